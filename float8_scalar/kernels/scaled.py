@@ -1,0 +1,36 @@
+"""What kernels take and return: bytes with their scales, and how to make them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import Grid
+
+# How a scale follows from a block's largest finite magnitude; see `reference.scale_from_amax`.
+SCALE_RULES = ("amax", "pow2", "mx")
+
+
+class Scaled(NamedTuple):
+    """`value = qdata * scale`, on plain tensors. The scale has `scale_shape(qdata.shape, grid)`."""
+
+    qdata: Tensor
+    scale: Tensor
+    grid: Grid
+
+    def t(self) -> "Scaled":
+        """The transpose of a matrix."""
+        if self.grid is None:
+            return Scaled(self.qdata.t(), self.scale, None)
+        return Scaled(self.qdata.t(), self.scale.t(), self.grid[::-1])
+
+
+class Encoding(NamedTuple):
+    """A cast to make. The grid has no offsets. `scale` is one of `SCALE_RULES`, or the scale."""
+
+    dtype: torch.dtype
+    grid: Grid
+    scale: str | Tensor = "amax"
+
+
+Operand = Scaled | Tensor
