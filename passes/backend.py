@@ -1,0 +1,125 @@
+"""`compile`, and the Dynamo back end behind it."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from . import compat, hooks
+from .boundary import Inputs, Outputs
+from .nodes import CPU, is_float_item, tensors_in, value_of
+from .rewrite import GuardedRewriter, Specialisation, fake_mode_of
+from .scalars import Scalars, home_of
+
+SWITCH = "FLOAT8_SCALAR_PASS"
+
+
+class Backend(hooks.Traced):
+    """Turns the floats of a Dynamo graph into tensors, then calls an inner back end."""
+
+    __name__ = "float8_scalar"
+
+    def __init__(self, inner: str | Callable[..., Any] = "inductor") -> None:
+        self.inner = inner
+        self._used: list[Any] = []
+
+    def __eq__(self, other: object) -> bool:
+        # Dynamo reuses a graph only for an equal back end.
+        return type(other) is type(self) and self.inner == other.inner  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def enabled(self) -> bool:
+        return os.environ.get(SWITCH) != "0" and compat.usable()
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`. Inductor frees its CUDA graphs here."""
+        while self._used:
+            self._used.pop().reset()
+
+    def __call__(
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        inner = compat.inner_backend(self.inner, mode, options)
+        if hasattr(inner, "reset") and inner not in self._used:
+            self._used.append(inner)
+        if not self.enabled():
+            return inner(module, example_inputs)
+        hooks.install()
+        return self.rewrite_and_compile(module, example_inputs, inner, [])
+
+    def rewrite_and_compile(
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        inner: Callable[..., Any],
+        frozen: list[Specialisation],
+    ) -> Callable[..., Any]:
+        nodes = [n for m in module.modules() if isinstance(m, GraphModule) for n in m.graph.nodes]
+        if not any(is_float_item(n) or isinstance(value_of(n), torch.SymFloat) for n in nodes):
+            with compat.stock_pass_satisfied():
+                return inner(module, example_inputs)
+        devices = (t.device for node in nodes for t in tensors_in(value_of(node)))
+        device = home_of(next((d for d in devices if d != CPU), CPU))
+        fake_mode = fake_mode_of(module)
+        finish = Outputs(module).split()
+        inputs = Inputs(module, fake_mode)
+        scalars = Scalars(fake_mode, aten=False, fetch=inputs.fetch)
+        GuardedRewriter(module, scalars, device, frozen).run()
+        # An unused CPU input turns CUDA graphs off. On the CPU, a wrapper costs more than it.
+        inputs.finish(drop_unused=device != CPU)
+        module.recompile()
+        with compat.stock_pass_satisfied():
+            compiled = inner(module, inputs.select(example_inputs))
+        return _wrap(compiled, inputs.select if inputs.changed else None, finish)
+
+
+def _wrap(
+    compiled: Callable[..., Any],
+    select: Callable[..., Any] | None,
+    finish: Callable[..., Any] | None,
+) -> Callable[..., Any]:
+    if select is None and finish is None:
+        return compiled
+
+    def run(*args: Any) -> Any:
+        results = compiled(*(select(args) if select else args))
+        return finish(args, results) if finish else results
+
+    return run
+
+
+backend = Backend()
+
+
+def compile(
+    model: Any = None, backend: str | Callable[..., Any] = "inductor", **kwargs: Any
+) -> Any:
+    """`torch.compile`, with no recompile when a Python float changes.
+
+    Args:
+        model: A function or module. Leave it out to get a decorator.
+        backend: The back end that compiles the rewritten graph: a name or a callable.
+        kwargs: Any keyword of `torch.compile`.
+    """
+    if isinstance(backend, str) and backend == Backend.__name__:
+        backend = "inductor"
+    ours = Backend(backend)
+    if not ours.enabled():
+        return torch.compile(model, backend=backend, **kwargs)
+    # An unknown back end, mode or option raises here, as in stock, and not on the first call.
+    torch.compile(lambda: None, backend=backend, **{k: _copy(v) for k, v in kwargs.items()})
+    hooks.install()
+    return torch.compile(model, backend=ours, **kwargs)
+
+
+def _copy(value: Any) -> Any:
+    # torch.compile removes entries from `options`.
+    return dict(value) if isinstance(value, dict) else value

@@ -1,0 +1,208 @@
+"""Every private torch name that the pass uses.
+
+Names are looked up on use, so this module imports on any torch. `usable` checks them all
+before the pass touches a graph.
+"""
+
+import contextlib
+import functools
+import inspect
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+NAMES = {
+    "InductorWrapper": "torch:_TorchCompileInductorWrapper",
+    "BackendWrapper": "torch:_TorchCompileWrapper",
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "fake_mode_of": "torch._subclasses.fake_tensor:maybe_get_fake_mode",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "tracing_context": "torch._guards:TracingContext.try_get",
+    "SymNode": "torch.fx.experimental.sym_node:SymNode",
+    "guard_scalar": "torch.fx.experimental.symbolic_shapes:guard_scalar",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "dynamo_config": "torch._dynamo:config",
+    "patch_dynamo_config": "torch._dynamo:config.patch",
+    "reset_code": "torch._dynamo:reset_code",
+    "dynamo_utils": "torch._dynamo:utils",
+    "run_node": "torch._dynamo.utils:run_node",
+    "VariableBuilder": "torch._dynamo.variables.builder:VariableBuilder",
+    "wrap_symfloat": "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat",
+    "current_tx": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    "settled_floats": "torch._dynamo.symbolic_convert:TensorifyState.force_specializations",
+}
+
+# Parameters of the two Dynamo functions that `hooks` wraps.
+SIGNATURES = {
+    "run_node": ("tracer", "node", "args", "kwargs", "nnmodule"),
+    "wrap_symfloat": ("self", "value"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _get(name)
+
+
+@functools.cache
+def _get(name: str) -> Any:
+    return pkgutil.resolve_name(NAMES[name])
+
+
+def missing() -> list[str]:
+    """Return the private names that this torch lacks, or defines differently."""
+    gone = []
+    for name, path in NAMES.items():
+        try:
+            found = pkgutil.resolve_name(path)
+        except (ImportError, AttributeError):
+            gone.append(path)
+            continue
+        if name in SIGNATURES and tuple(inspect.signature(found).parameters) != SIGNATURES[name]:
+            gone.append(path)
+    if not hasattr(torch.fx.experimental.symbolic_shapes.ShapeEnv(), "backed_var_to_val"):
+        gone.append("ShapeEnv.backed_var_to_val")
+    return gone
+
+
+@functools.cache
+def usable() -> bool:
+    """Whether the pass can run on this torch. Warns, once, if it cannot."""
+    gone = missing()
+    if gone:
+        warnings.warn(
+            f"float8_scalar: torch {torch.__version__} has moved {', '.join(gone)}. The scalar "
+            "pass is off and stock torch.compile takes over, so a changing float may recompile. "
+            "Upgrade float8-scalar, or use torch 2.11 to 2.14.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return not gone
+
+
+def inner_backend(backend: Any, mode: str | None, options: dict[str, Any] | None) -> Any:
+    """Return what `torch.compile(backend=backend, mode=mode, options=options)` would call."""
+    if not usable():
+        return _public_backend(mode, options)
+    if backend == "inductor":
+        return _get("InductorWrapper")(mode, options, None)
+    return _get("BackendWrapper")(backend, mode, options, None)
+
+
+def _public_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
+    # Only `torch.compile(backend="float8_scalar")` gets here, and its inner back end is Inductor.
+    from torch import _inductor
+
+    settings = {**_inductor.list_mode_options(mode or "default"), **(options or {})}
+    return functools.partial(_inductor.compile, options=settings)
+
+
+def backend_of(output_graph: Any) -> Any:
+    """Return the back end that Dynamo is tracing for, without torch's wrappers."""
+    backend = getattr(output_graph, "compiler_fn", None)
+    backend = getattr(backend, "_torchdynamo_orig_backend", backend)
+    return getattr(backend, "compiler_fn", backend)
+
+
+def shape_env() -> Any:
+    """Return the shape environment of the compilation in progress, if there is one."""
+    context = _get("tracing_context")()
+    return getattr(getattr(context, "fake_mode", None), "shape_env", None)
+
+
+def is_float_symbol(symbol: Any) -> bool:
+    return symbol.name.startswith(("zf", "zuf"))
+
+
+@contextlib.contextmanager
+def stock_pass_satisfied() -> Iterator[None]:
+    """Stop torch's own pass from specialising floats that are already tensors.
+
+    It restarts Dynamo for each float symbol that it neither rewrote nor specialised before.
+    Dynamo compiles under one lock, so no other thread sees the borrowed entries.
+    """
+    env, settled = shape_env(), _get("settled_floats")
+    symbols = env.backed_var_to_val if env is not None else ()
+    borrowed = {symbol.name for symbol in symbols if is_float_symbol(symbol)} - settled
+    settled.update(borrowed)
+    try:
+        yield
+    finally:
+        settled.difference_update(borrowed)
+
+
+@contextlib.contextmanager
+def tracing_root_graph(output_graph: Any) -> Iterator[None]:
+    """Make Dynamo add nodes to the outermost graph, even while it traces a subgraph."""
+    output_graph.tracers.append(output_graph.root_tracer)
+    try:
+        yield
+    finally:
+        output_graph.tracers.pop()
+
+
+def is_float_input(placeholder: Node) -> bool:
+    """Whether Dynamo made this 0-dim tensor input from a Python float."""
+    argument = placeholder.meta.get("grapharg")
+    return bool(getattr(argument, "pass_arg_as_tensor", False)) and (
+        placeholder.meta["example_value"].dtype == torch.float64
+    )
+
+
+def source_name(placeholder: Node) -> str | None:
+    """Return Dynamo's expression for an input, such as `L['self'].eps`."""
+    return getattr(getattr(placeholder, "_dynamo_source", None), "name", None)
+
+
+def mark_sourceless(placeholder: Node) -> None:
+    """AOTAutograd asks every input of a Dynamo graph for its source."""
+    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+
+
+def op_name(target: Any) -> tuple[str, str] | None:
+    """Return the namespace and name of a `torch.ops` operator."""
+    if isinstance(target, _get("OpOverload")):
+        target = target.overloadpacket
+    if not isinstance(target, _get("OpOverloadPacket")):
+        return None
+    namespace, name = target._qualified_op_name.split("::")
+    return namespace, name
+
+
+def sympy_function(name: str, function: Callable[..., float], template: str) -> Any:
+    """Return a sympy function that is never simplified, and that torch can guard on."""
+    import sympy
+
+    def evaluate(cls: type, *args: Any) -> Any:
+        if all(isinstance(arg, sympy.Number) for arg in args):
+            return sympy.Float(function(*map(float, args)))
+        return None
+
+    def to_python(self: Any, printer: Any) -> str:
+        # sympy prints 15 digits, and a float64 needs 17.
+        parts = [
+            repr(float(arg)) if isinstance(arg, sympy.Float) else printer._print(arg)
+            for arg in self.args
+        ]
+        return template.format(*(f"({part})" for part in parts))
+
+    members = {
+        "eval": classmethod(evaluate),
+        "is_real": True,
+        "_torch_handler_name": name,
+        _get("PythonPrinter").printmethod: to_python,
+    }
+    return type(f"float_{name}", (sympy.Function,), members)
+
+
+def symbols_of(number: Any) -> set[Any]:
+    """Return the symbols of a symbolic number, also those that a guard has since fixed."""
+    return number.node._expr.free_symbols

@@ -1,0 +1,124 @@
+"""Run tensor code on fake tensors, and splice the calls that it makes into a graph.
+
+Rules are therefore ordinary functions of tensors. A Dynamo graph receives torch calls, which
+subclasses and autograd see as they would in eager. An ATen graph receives ATen calls. Neither
+receives a Python function, which would bypass the AOTAutograd cache.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
+
+from . import compat
+from .nodes import SYMBOLIC, tensors_in, value_of
+
+_VALUE_KEYS = ("example_value", "val", "tensor_meta", "unbacked_bindings", "grapharg")
+
+
+class Recorder:
+    """Adds nodes in front of `anchor`."""
+
+    def __init__(self, anchor: Node, fake_mode: Any, aten: bool) -> None:
+        self.anchor, self.fake_mode, self.aten = anchor, fake_mode, aten
+        self.added: list[Node] = []
+        self._known: dict[int, tuple[Any, Node]] = {}
+
+    def read(self, node: Node) -> Any:
+        """Return a value that stands for `node` in the code to be recorded."""
+        value = value_of(node)
+        if isinstance(value, torch.Tensor):
+            value = self._stand_in(value)
+        self._known[id(value)] = value, node
+        return value
+
+    def nodes(self, values: Any) -> Any:
+        """Return `values` with each tensor and symbolic size replaced by its node."""
+        return map_aggregate(values, self._node)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record the calls made in the block. If it raises, the graph stays as it was."""
+        mode = _aten_mode(self) if self.aten else _TorchMode(self)
+        try:
+            with torch.no_grad(), self.fake_mode, mode:
+                yield
+        except Exception:
+            while self.added:
+                self.anchor.graph.erase_node(self.added.pop())
+            raise
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        name = function.__name__
+        if not tensors_in(result) and not name.startswith(("_foreach", "__setitem__")):
+            return result  # a query, such as `.dtype`
+        operands = self.nodes(tuple(args)), self.nodes(dict(kwargs))
+        is_method = not self.aten and function.__qualname__.startswith(("Tensor.", "TensorBase."))
+        node = self._add(name if is_method else function, *operands, result)
+        if isinstance(result, list | tuple):
+            for index, element in enumerate(result):
+                self._add(operator.getitem, (node, index), {}, element)
+        return result
+
+    def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
+        graph = self.anchor.graph
+        with graph.inserting_before(self.anchor):
+            kind = "call_method" if isinstance(target, str) else "call_function"
+            node = graph.create_node(kind, target, tuple(args), dict(kwargs))
+        node.meta = {key: v for key, v in self.anchor.meta.items() if key not in _VALUE_KEYS}
+        node.meta["val" if self.aten else "example_value"] = value
+        self._known[id(value)] = value, node
+        self.added.append(node)
+        return node
+
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        # A fresh tensor has no history: an in-place rule cannot disturb the traced value, and
+        # a value traced under vmap or inference_mode is usable outside it.
+        with self.fake_mode:
+            if compat.is_wrapper_subclass(tensor):
+                return tensor.detach()
+            return torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+            )
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
+            return value
+        if id(value) in self._known:
+            return self._known[id(value)][1]
+        return self._size_node(value)
+
+    def _size_node(self, size: Any) -> Any:
+        if size.node.expr.is_number:
+            return int(size)
+        for known, node in list(self._known.values()):
+            sizes = known.shape if isinstance(known, torch.Tensor) else ()
+            for dim, other in enumerate(sizes):
+                if isinstance(other, torch.SymInt) and other.node.expr == size.node.expr:
+                    return self._add(torch.ops.aten.sym_size.int, (node, dim), {}, size)
+            if isinstance(known, torch.SymInt) and known.node.expr == size.node.expr:
+                return node
+        raise NotImplementedError(f"the size {size} belongs to no operand")
+
+
+class _TorchMode(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.recorder.call(func, args, kwargs or {})
+
+
+def _aten_mode(recorder: Recorder) -> Any:
+    class AtenMode(compat.TorchDispatchMode):  # type: ignore[name-defined]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+            return recorder.call(func, args, kwargs or {})
+
+    return AtenMode()

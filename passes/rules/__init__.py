@@ -1,0 +1,22 @@
+"""The rules: for each op, the same computation with its floats as tensors.
+
+To add one, write a function in the file of its family and decorate it with `@rule`.
+"""
+
+from . import activations, factories, foreach, losses, norms, pointwise, products, random
+from .op import Op
+from .table import Match, match
+
+__all__ = [
+    "Match",
+    "Op",
+    "activations",
+    "factories",
+    "foreach",
+    "losses",
+    "match",
+    "norms",
+    "pointwise",
+    "products",
+    "random",
+]

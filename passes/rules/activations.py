@@ -1,0 +1,71 @@
+"""Activations with a float parameter. Each has eager's gradient at its kinks too."""
+
+import torch
+from torch import Tensor
+
+from .op import Op, Operand
+from .table import rule
+
+
+@rule("leaky_relu", floats="negative_slope")
+def leaky_relu(op: Op, input: Tensor, negative_slope: Operand, inplace: bool = False) -> Tensor:
+    x = op.wide(input)
+    return torch.where(x > 0, x, x * op.wide(negative_slope))
+
+
+@rule("aten.elu", floats="alpha scale input_scale")
+def scaled_elu(
+    op: Op, input: Tensor, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1
+) -> Tensor:
+    x = op.wide(input)
+    # The branch not taken must stay finite, or its gradient is inf * 0.
+    negative = torch.expm1(torch.where(x > 0, 0.0, x) * op.wide(input_scale)) * op.wide(alpha)
+    return torch.where(x > 0, x, negative) * op.wide(scale)
+
+
+@rule("elu", floats="alpha")
+def elu(op: Op, input: Tensor, alpha: Operand, inplace: bool = False) -> Tensor:
+    return scaled_elu(op, input, alpha)
+
+
+@rule("celu", floats="alpha")
+def celu(op: Op, input: Tensor, alpha: Operand, inplace: bool = False) -> Tensor:
+    op.require(lambda alpha: alpha != 0, alpha)
+    return scaled_elu(op, input, alpha, 1, 1 / alpha)
+
+
+@rule("softplus", floats="beta threshold")
+def softplus(op: Op, input: Tensor, beta: Operand = 1.0, threshold: Operand = 20.0) -> Tensor:
+    x, beta = op.wide(input), op.wide(beta)
+    linear = x * beta > op.wide(threshold)
+    return torch.where(linear, x, torch.where(linear, 0.0, x * beta).exp().log1p() / beta)
+
+
+@rule("hardtanh", floats="min_val max_val")
+def hardtanh(
+    op: Op, input: Tensor, min_val: Operand = -1.0, max_val: Operand = 1.0, inplace: bool = False
+) -> Tensor:
+    op.require(lambda low, high: low <= high, min_val, max_val)
+    low, high = op.tensor(min_val), op.tensor(max_val)
+    return torch.where(input <= low, low, torch.where(input >= high, high, input))
+
+
+@rule("threshold", "_threshold", floats="threshold value")
+def threshold(
+    op: Op, input: Tensor, threshold: Operand, value: Operand, inplace: bool = False
+) -> Tensor:
+    if not input.is_floating_point():
+        raise NotImplementedError("the input is not a floating tensor")
+    return torch.where(op.wide(input) <= op.wide(threshold), op.tensor(value), input)
+
+
+@rule("hardshrink", floats="lambd")
+def hardshrink(op: Op, input: Tensor, lambd: Operand) -> Tensor:
+    return torch.where(input.abs() <= op.tensor(lambd), 0.0, input)
+
+
+@rule("softshrink", floats="lambd")
+def softshrink(op: Op, input: Tensor, lambd: Operand) -> Tensor:
+    op.require(lambda lambd: lambd >= 0, lambd)
+    x, lambd = op.wide(input), op.wide(lambd)
+    return torch.where(x.abs() <= lambd, 0.0, x - x.sign() * lambd)

@@ -1,0 +1,99 @@
+"""Ops that put a float into a tensor."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .op import Op, Operand
+from .table import rule
+
+
+def _plain(options: dict[str, Any]) -> None:
+    if options.get("requires_grad") or options.get("pin_memory"):
+        raise NotImplementedError("the new tensor is pinned or requires grad")
+
+
+@rule("full", floats="fill_value")
+def full(op: Op, size: Any, fill_value: Operand, **options: Any) -> Tensor:
+    _plain(options)
+    return op.tensor(fill_value).expand(size).clone(memory_format=torch.contiguous_format)
+
+
+@rule("new_full", floats="fill_value")
+def new_full(op: Op, input: Tensor, size: Any, fill_value: Operand, **options: Any) -> Tensor:
+    _plain(options)
+    return input.new_empty(size, **options).copy_(op.tensor(fill_value))
+
+
+@rule("full_like", floats="fill_value")
+def full_like(op: Op, input: Tensor, fill_value: Operand, **options: Any) -> Tensor:
+    _plain(options)
+    return torch.empty_like(input, **options).copy_(op.tensor(fill_value))
+
+
+@rule("fill", floats="value", writes=True)
+def fill(op: Op, input: Tensor, value: Operand) -> Tensor:
+    return (input if op.in_place else input.clone()).copy_(op.tensor(value))
+
+
+@rule("tensor", "as_tensor", "asarray", "scalar_tensor", floats="data")
+def tensor(op: Op, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+    _plain(options)
+    if isinstance(data, list | tuple):
+        return torch.stack([tensor(op, element) for element in data])
+    if not op.is_number(data):
+        raise NotImplementedError("the data mixes floats and tensors")
+    return op.tensor(data).clone()
+
+
+@rule("new_tensor", floats="data")
+def new_tensor(op: Op, input: Tensor, data: Any, **options: Any) -> Tensor:
+    return tensor(op, data, **options)
+
+
+@rule("setitem", floats="value", writes=True)
+def setitem(op: Op, input: Tensor, index: Any, value: Operand) -> Tensor:
+    input[index] = op.tensor(value)
+    return input
+
+
+@rule("index_fill", floats="value")
+def index_fill(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    mask = torch.zeros_like(input, dtype=torch.bool).index_fill(dim, index, True)
+    return torch.where(mask, op.tensor(value), input)
+
+
+@rule("scatter", floats="value")
+def scatter(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    return input.scatter(dim, index, op.tensor(value).expand_as(index))
+
+
+@rule("index_add", floats="alpha")
+def index_add(
+    op: Op, input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Operand
+) -> Tensor:
+    return input.index_add(dim, index, (op.wide(source) * op.wide(alpha)).to(op.dtype))
+
+
+@rule("constant_pad_nd", floats="value")
+def constant_pad(op: Op, input: Tensor, pad: Any, value: Operand) -> Tensor:
+    inside = F.pad(torch.ones_like(input, dtype=torch.bool), pad)
+    return torch.where(inside, F.pad(input, pad), op.tensor(value))
+
+
+@rule("pad", floats="value")
+def pad(op: Op, input: Tensor, pad: Any, mode: str = "constant", value: Operand = None) -> Tensor:
+    if mode != "constant":
+        raise NotImplementedError("only constant padding takes a value")
+    return constant_pad(op, input, pad, value)
+
+
+@rule("linspace", floats="start end")
+def linspace(op: Op, start: Operand, end: Operand, steps: int, **options: Any) -> Tensor:
+    _plain(options)
+    if not op.dtype.is_floating_point:
+        raise NotImplementedError("the result is not a real floating tensor")
+    weights = torch.linspace(0, 1, steps, dtype=op.compute, device=op.device)
+    return torch.lerp(op.tensor(start, op.compute), op.tensor(end, op.compute), weights)

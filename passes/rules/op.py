@@ -1,0 +1,79 @@
+"""What a rule knows about the call that it replaces."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..nodes import hint_of
+
+# A constant, a changing float as a 0-dim float64 tensor, or a tensor of the program.
+Operand = Any
+
+
+class Op:
+    """Eager's result dtype and device, and casts that give eager's rounding."""
+
+    def __init__(self, results: list[Tensor], in_place: bool, guards: bool) -> None:
+        self.results, self.in_place = results, in_place
+        self.dtype, self.device = results[0].dtype, results[0].device
+        self._guards = guards
+        self._numbers: dict[int, Any] = {}
+
+    def element(self, index: int) -> "Op":
+        """Return the out-of-place op for one result of a `_foreach` call."""
+        op, result = copy.copy(self), self.results[index]
+        op.results, op.in_place, op.dtype, op.device = [result], False, result.dtype, result.device
+        return op
+
+    def adopt(self, tensor: Tensor, number: Any) -> Tensor:
+        self._numbers[id(tensor)] = number
+        return tensor
+
+    def changes(self, value: Operand) -> bool:
+        """Whether `value` was a Python float in the user's call."""
+        return id(value) in self._numbers
+
+    def is_number(self, value: Operand) -> bool:
+        return self.changes(value) or not isinstance(value, Tensor)
+
+    @property
+    def compute(self) -> torch.dtype:
+        """The real dtype that eager's kernel computes in."""
+        return torch.float64 if self.dtype.to_real() == torch.float64 else torch.float32
+
+    def wide(self, value: Operand) -> Operand:
+        """Return a tensor or changing float at the compute dtype. Constants pass through."""
+        if not isinstance(value, Tensor) or value.is_complex():
+            return value
+        if self.changes(value):
+            return self.tensor(value, self.compute)
+        return value.to(self.compute)
+
+    def tensor(self, value: Operand, dtype: torch.dtype | None = None) -> Tensor:
+        """Return any operand as a tensor of `dtype`, by default the result's."""
+        dtype = dtype or self.dtype
+        if not isinstance(value, Tensor):
+            return torch.full((), value, dtype=dtype, device=self.device)
+        tensor = value.to(dtype)
+        return (
+            tensor.to(self.device)
+            if self.changes(value) and value.device != self.device
+            else tensor
+        )
+
+    def require(self, condition: Callable[..., Any], *values: Operand) -> None:
+        """Guard on what eager checks, so that a bad value still raises eager's error."""
+        numbers = [self._numbers.get(id(value), value) for value in values]
+        if (
+            self._guards
+            and all(hint_of(n) is not None for n in numbers)
+            and not condition(*numbers)
+        ):
+            raise NotImplementedError("the value is outside the range that the rule covers")
+
+
+def is_constant(value: Operand, constant: float) -> bool:
+    return isinstance(value, int | float) and value == constant

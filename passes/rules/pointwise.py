@@ -1,0 +1,183 @@
+"""Arithmetic, comparisons and selection."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from .op import Op, Operand, is_constant
+from .table import rule
+
+
+def _term(op: Op, value: Operand) -> Operand:
+    # Eager's CPU kernels round a summand to the result's dtype; its GPU kernels do not.
+    if op.is_number(value) and op.device.type == "cpu" and op.dtype.is_floating_point:
+        return op.tensor(value).to(op.compute)
+    return op.wide(value)
+
+
+def _scaled_term(op: Op, value: Operand, alpha: Operand) -> Operand:
+    return _term(op, value) if is_constant(alpha, 1) else _term(op, value) * _term(op, alpha)
+
+
+@rule("add", floats="input other alpha")
+def add(op: Op, input: Operand, other: Operand, alpha: Operand = 1) -> Tensor:
+    _check_alpha(op, alpha)
+    return _term(op, input) + _scaled_term(op, other, alpha)
+
+
+@rule("sub", "subtract", floats="input other alpha")
+def sub(op: Op, input: Operand, other: Operand, alpha: Operand = 1) -> Tensor:
+    _check_alpha(op, alpha)
+    return _term(op, input) - _scaled_term(op, other, alpha)
+
+
+@rule("rsub", floats="input other alpha")
+def rsub(op: Op, input: Operand, other: Operand, alpha: Operand = 1) -> Tensor:
+    return sub(op, other, input, alpha)
+
+
+def _check_alpha(op: Op, alpha: Operand) -> None:
+    if not op.is_number(alpha):
+        raise NotImplementedError("this is the deprecated form add(input, alpha, other)")
+
+
+def _is_subclass(value: Operand) -> bool:
+    return compat.is_wrapper_subclass(value) and value.is_floating_point()
+
+
+@rule("mul", "multiply", floats="input other", writes=True)
+def mul(op: Op, input: Operand, other: Operand) -> Tensor:
+    # A subclass may have a cheap way to scale itself, which an upcast would lose.
+    if _is_subclass(input):
+        return input.mul_(op.wide(other)) if op.in_place else input * op.wide(other)
+    if _is_subclass(other):
+        return other * op.wide(input)
+    return op.wide(input) * op.wide(other)
+
+
+@rule("div", "divide", "true_divide", "truediv", floats="input other")
+def div(op: Op, input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is not None:
+        return torch.div(op.wide(input), op.wide(other), rounding_mode=rounding_mode)
+    return (input if _is_subclass(input) else op.wide(input)) / op.wide(other)
+
+
+@rule("floor_divide", "floordiv", floats="input other")
+def floor_divide(op: Op, input: Operand, other: Operand) -> Tensor:
+    return div(op, input, other, rounding_mode="floor")
+
+
+@rule("pow", floats="input exponent")
+def power(op: Op, input: Operand, exponent: Operand) -> Tensor:
+    return torch.pow(_term(op, input), _term(op, exponent))
+
+
+def _at_result_dtype(function: Callable[..., Tensor], *names: str) -> None:
+    @rule(*names, floats="input other")
+    def binary(op: Op, input: Operand, other: Operand) -> Tensor:
+        return function(op.tensor(input), op.tensor(other))
+
+
+_at_result_dtype(torch.remainder, "remainder", "mod")
+_at_result_dtype(torch.fmod, "fmod")
+_at_result_dtype(torch.copysign, "copysign")
+_at_result_dtype(torch.float_power, "float_power")
+_at_result_dtype(torch.xlogy, "xlogy", "special_xlogy")
+_at_result_dtype(torch.special.xlog1py, "special_xlog1py")
+
+
+def _comparison(function: Callable[[Any, Any], Any], *names: str) -> None:
+    @rule(*names, floats="input other")
+    def compare(op: Op, input: Operand, other: Operand) -> Tensor:
+        tensor = other if op.changes(input) else input
+        inexact = tensor.is_floating_point() or tensor.is_complex()
+        dtype = tensor.dtype if inexact else torch.get_default_dtype()
+        return function(op.tensor(input, dtype), op.tensor(other, dtype))
+
+
+_comparison(operator.eq, "eq")
+_comparison(operator.ne, "ne", "not_equal")
+_comparison(operator.lt, "lt", "less")
+_comparison(operator.le, "le", "less_equal")
+_comparison(operator.gt, "gt", "greater")
+_comparison(operator.ge, "ge", "greater_equal")
+
+
+@rule("clamp", "clip", floats="min max")
+def clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
+    low, high = (None if bound is None else op.tensor(bound) for bound in (min, max))
+    return torch.clamp(op.tensor(input), low, high)
+
+
+@rule("clamp_min", floats="min")
+def clamp_min(op: Op, input: Tensor, min: Operand) -> Tensor:
+    return torch.clamp_min(op.tensor(input), op.tensor(min))
+
+
+@rule("clamp_max", floats="max")
+def clamp_max(op: Op, input: Tensor, max: Operand) -> Tensor:
+    return torch.clamp_max(op.tensor(input), op.tensor(max))
+
+
+@rule("lerp", floats="weight")
+def lerp(op: Op, input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    return torch.lerp(op.wide(input), op.wide(end), op.wide(weight))
+
+
+@rule("addcmul", floats="value")
+def addcmul(op: Op, input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand) -> Tensor:
+    return op.wide(input) + op.wide(value) * op.wide(tensor1) * op.wide(tensor2)
+
+
+@rule("addcdiv", floats="value")
+def addcdiv(op: Op, input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand) -> Tensor:
+    return op.wide(input) + op.wide(value) * op.wide(tensor1) / op.wide(tensor2)
+
+
+@rule("prims.fma", floats="a b c")
+def fma(op: Op, a: Operand, b: Operand, c: Operand) -> Tensor:
+    """Dynamo's spelling of `addcmul_` and `addcdiv_`."""
+    return op.wide(a) * op.wide(b) + op.wide(c)
+
+
+@rule("where", floats="input other")
+def where(op: Op, condition: Tensor, input: Operand, other: Operand) -> Tensor:
+    return torch.where(condition, op.tensor(input), op.tensor(other))
+
+
+@rule("Tensor.where", floats="other")
+def where_method(op: Op, input: Tensor, condition: Tensor, other: Operand) -> Tensor:
+    return where(op, condition, input, other)
+
+
+@rule("masked_fill", floats="value")
+def masked_fill(op: Op, input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    # Unlike `where`, masked_fill returns a contiguous tensor, and `.view` may follow.
+    return torch.where(mask, op.tensor(value), input).contiguous()
+
+
+@rule("nan_to_num", floats="nan posinf neginf")
+def nan_to_num(
+    op: Op, input: Tensor, nan: Operand = None, posinf: Operand = None, neginf: Operand = None
+) -> Tensor:
+    if not input.is_floating_point():
+        raise NotImplementedError("the input is not a real floating tensor")
+    largest = torch.finfo(input.dtype).max
+    result = input
+    for mask, value, default in (
+        (input.isnan(), nan, 0.0),
+        (input == torch.inf, posinf, largest),
+        (input == -torch.inf, neginf, -largest),
+    ):
+        result = torch.where(mask, op.tensor(default if value is None else value), result)
+    return result
+
+
+@rule("logit", "special_logit", floats="eps")
+def logit(op: Op, input: Tensor, eps: Operand) -> Tensor:
+    op.require(lambda eps: 0 <= eps <= 0.5, eps)
+    return torch.logit(torch.clamp(op.wide(input), op.wide(eps), 1 - op.wide(eps)))

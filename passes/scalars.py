@@ -1,0 +1,132 @@
+"""Which nodes of a graph are changing floats, and the tensor that stands for each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .arithmetic import DOMAINS, OPERATIONS, operation_of
+from .nodes import CPU, SYMBOLIC, hint_of, is_float_item, value_of
+from .recorder import Recorder
+
+# Returns the node that holds an input float on a device, or None if it is no such input.
+Fetch = Callable[[Node, torch.device], Node | None]
+
+
+def home_of(device: torch.device) -> torch.device:
+    """Return where float64 arithmetic for `device` runs. Apple GPUs have no float64."""
+    return CPU if device.type == "mps" else device
+
+
+class Scalars:
+    """Lowers the scalar arithmetic of one graph on demand, once per expression and device.
+
+    It follows the graph's nodes and not their sympy expressions, because sympy reorders and
+    cancels terms as if floats were real numbers.
+    """
+
+    def __init__(self, fake_mode: Any, aten: bool, fetch: Fetch | None = None) -> None:
+        self.fake_mode, self.aten, self.fetch = fake_mode, aten, fetch
+        self.changing: set[Node] = set()  # numbers that depend on a float
+        self.added: set[Node] = set()
+        self._held: dict[Node, Node] = {}  # floats that arrive as tensors, by subgraph boundary
+        self._lowerable: dict[Node, bool] = {}
+        self._tensors: dict[Any, Node] = {}
+
+    def hold(self, number: Node, tensor: Node) -> None:
+        """Note that `tensor`, a 0-dim float64 tensor that is never written, equals `number`."""
+        self._held[number] = tensor
+        self.changing.add(number)
+
+    def observe(self, node: Node) -> bool:
+        """Return whether `node` is a number that depends on a float. Call in graph order."""
+        value = value_of(node)
+        if isinstance(value, SYMBOLIC) and (
+            is_float_item(node)
+            or (node.op == "placeholder" and isinstance(value, torch.SymFloat))
+            or any(arg in self.changing for arg in node.all_input_nodes)
+        ):
+            self.changing.add(node)
+        return node in self.changing
+
+    def lowerable(self, number: Any) -> bool:
+        if not isinstance(number, Node):
+            return isinstance(number, int | float)
+        if number not in self._lowerable:
+            self._lowerable[number] = self._is_leaf(number) or (
+                operation_of(number) is not None and all(map(self.lowerable, number.args))
+            )
+        return self._lowerable[number]
+
+    def tensor(self, number: Any, device: torch.device, anchor: Node) -> Node:
+        """Return a 0-dim float64 node that equals `number`, for a consumer at `anchor`."""
+        device = home_of(device)
+        # A stack, since an unrolled loop can chain more operations than Python can recurse.
+        pending = [number]
+        while pending:
+            top = pending[-1]
+            operands = top.args if isinstance(top, Node) and not self._is_leaf(top) else ()
+            waiting = [arg for arg in operands if _key(arg, device) not in self._tensors]
+            if waiting:
+                pending += waiting
+            elif _key(pending.pop(), device) not in self._tensors:
+                self._tensors[_key(top, device)] = self._lower(top, device, anchor)
+        return self._tensors[_key(number, device)]
+
+    def boxed(self, number: Any, device: torch.device, anchor: Node) -> Node:
+        """Return a tensor filled with a constant, or with a number that stays in the graph."""
+        return self._emit(
+            anchor, lambda n: torch.full((), n, dtype=torch.float64, device=device), number
+        )
+
+    def _is_leaf(self, node: Node) -> bool:
+        is_size = node not in self.changing and isinstance(value_of(node), torch.SymInt | int)
+        return node in self._held or is_float_item(node) or is_size
+
+    def _lower(self, number: Any, device: torch.device, anchor: Node) -> Node:
+        if isinstance(number, Node) and (number in self._held or is_float_item(number)):
+            return self._source(number, device, anchor)
+        if not isinstance(number, Node) or self._is_leaf(number):
+            return self.boxed(number, device, anchor)
+        name = operation_of(number)
+        assert name is not None
+        operands = tuple(self._tensors[_key(arg, device)] for arg in number.args)
+        if (name, operands) not in self._tensors:
+            self._guard_domain(name, number)
+            self._tensors[name, operands] = self._emit(anchor, OPERATIONS[name], *operands)
+        return self._tensors[name, operands]
+
+    def _source(self, number: Node, device: torch.device, anchor: Node) -> Node:
+        if number not in self._held:
+            tensor: Any = number.args[0]
+            if self.fetch and (fetched := self.fetch(tensor, device)):
+                return fetched
+            # Copied where `.item()` stood, since the tensor may be written afterwards.
+            self._held[number] = self._emit(number, _snapshot, tensor)
+        held = self._held[number]
+        if value_of(held).device == device:
+            return held
+        return self._emit(anchor, lambda t: t.to(device), held)
+
+    def _guard_domain(self, name: str, node: Node) -> None:
+        operands = [value_of(arg) for arg in node.args]
+        if not self.aten and name in DOMAINS and all(hint_of(v) is not None for v in operands):
+            bool(DOMAINS[name](*operands))
+
+    def _emit(self, anchor: Node, function: Callable[..., torch.Tensor], *operands: Any) -> Node:
+        recorder = Recorder(anchor, self.fake_mode, self.aten)
+        values = [recorder.read(arg) if isinstance(arg, Node) else arg for arg in operands]
+        with recorder.recording():
+            result = function(*values)
+        self.added.update(recorder.added)
+        return recorder.nodes(result)
+
+
+def _key(number: Any, device: torch.device) -> tuple[Any, torch.device]:
+    # repr tells 0.0 from -0.0.
+    return number if isinstance(number, Node) else repr(float(number)), device
+
+
+def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(()).to(home_of(tensor.device)).to(torch.float64, copy=True)
