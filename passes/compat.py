@@ -112,6 +112,14 @@ def backend_of(output_graph: Any) -> Any:
     return getattr(backend, "compiler_fn", backend)
 
 
+def uncompiled(function: Any) -> Any:
+    """Return the function or module behind the result of `torch.compile`."""
+    if isinstance(function, torch.nn.Module):
+        return getattr(function, "_orig_mod", function)
+    is_compiled = getattr(function, "_torchdynamo_wrapper_id", id(function)) == id(function)
+    return getattr(function, "_torchdynamo_orig_callable", function) if is_compiled else function
+
+
 def shape_env() -> Any:
     """Return the shape environment of the compilation in progress, if there is one."""
     context = _get("tracing_context")()
@@ -155,11 +163,6 @@ def is_float_input(placeholder: Node) -> bool:
     return bool(getattr(argument, "pass_arg_as_tensor", False)) and (
         placeholder.meta["example_value"].dtype == torch.float64
     )
-
-
-def source_name(placeholder: Node) -> str | None:
-    """Return Dynamo's expression for an input, such as `L['self'].eps`."""
-    return getattr(getattr(placeholder, "_dynamo_source", None), "name", None)
 
 
 def mark_sourceless(placeholder: Node) -> None:

@@ -27,7 +27,6 @@ from .nodes import SYMBOLIC, hint_of, leaves
 # symbolic exp or log at all.
 _EXACT: dict[str, tuple[Callable[..., float], str]] = {
     "add": (operator.add, "({} + {})"),
-    "sub": (operator.sub, "({} - {})"),
     "mul": (operator.mul, "({} * {})"),
     "exp": (math.exp, "math.exp{}"),
     "log": (math.log, "math.log{}"),
@@ -117,6 +116,8 @@ def _symbolic_result(node: Node, args: Any) -> torch.SymFloat | None:
         return None
     if name == "pow":
         return _power(*args)
+    if name == "sub":
+        name, args = "add", (args[0], -args[1])
     is_float = name in ("exp", "log") or any(isinstance(a, float | torch.SymFloat) for a in args)
     if name not in _EXACT or not is_float:
         return None

@@ -154,7 +154,8 @@ class GuardedRewriter(Rewriter):
             item.meta["example_value"] = number
             with self.scalars.fake_mode:
                 tensor = torch.empty((), dtype=torch.float64, device=self.device)
-            node.meta["example_value"], node.type = tensor, None
+            # Dynamo lets a subgraph's input share its `meta` with the node outside.
+            node.meta, node.type = {**node.meta, "example_value": tensor}, None
             self.scalars.hold(item, node)
 
     def pass_as_tensors(self, node: Node) -> None:

@@ -1,0 +1,57 @@
+import math
+
+import pytest
+import torch
+
+from float8_scalar import passes
+from tests.passes.programs import CASES, make_input
+from tests.passes.support import check
+
+
+def test_a_clean_function_has_no_findings():
+    report = passes.explain(CASES["math_log"], make_input(), 0.3)
+    assert (report.findings, report.dynamic) == ((), ("s",))
+    assert str(report).startswith("No float causes a recompile")
+
+
+def special_function(x, s):
+    return x * math.erf(s)
+
+
+@pytest.mark.parametrize(
+    ("function", "op", "line", "remedy"),
+    [
+        (CASES["interpolate_scale"], "interpolate", "scale_factor=1 + s", "size="),
+        (CASES["shape_from_float"], "getitem", "int(s * 7)", "mask"),
+        (CASES["branch_on_float"], "Python code", "s > 0.5", "torch.where"),
+        (special_function, "Python code", "math.erf(s)", "torch.tensor"),
+    ],
+)
+def test_a_finding_names_the_float_the_op_the_line_and_a_remedy(function, op, line, remedy):
+    (finding,) = passes.explain(function, make_input(), s=0.3).findings
+    assert (finding.name, finding.op) == ("s", op)
+    assert line in finding.source
+    assert f"{function.__code__.co_filename.rpartition('/')[2]}:" in finding.source
+    assert remedy in finding.remedy
+
+
+def test_the_suggested_spellings_need_one_graph():
+    def function(x, s):
+        y = torch.where(torch.tensor(s) > 0.5, x * s, x + s)
+        return y * torch.erf(torch.tensor(s, dtype=torch.float64))
+
+    assert len(check(function)) == 1
+
+
+def test_attributes_of_a_compiled_module_are_named():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.LayerNorm(8))
+    report = passes.explain(passes.compile(model), make_input())
+    names = sorted(finding.name.partition(".")[2] for finding in report.findings)
+    assert names == ["0.eps", "0.momentum"]
+    assert [name.partition(".")[2] for name in report.dynamic] == ["1.eps"]
+
+
+def test_explaining_uses_up_no_recompiles():
+    for _ in range(10):
+        assert passes.explain(CASES["mul"], make_input(), 0.3).dynamic == ("s",)
+    assert len(check(CASES["mul"])) == 1
