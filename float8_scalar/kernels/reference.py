@@ -58,7 +58,9 @@ def encode(x: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     limits = FORMATS[dtype]
     x = x.to(scale.dtype)
     quotient = x / spread(torch.where(scale == 0, 1.0, scale), x.shape, grid)
-    saturated = quotient.clamp(-limits.max, limits.max)
+    # Not `clamp`: Triton 3.8 miscompiles a NaN-propagating min beside a transposed float8 store.
+    saturated = torch.where(quotient < -limits.max, -limits.max, quotient)
+    saturated = torch.where(quotient > limits.max, limits.max, saturated)
     infinite = quotient if limits.has_inf else quotient.new_full((), math.nan)
     result = torch.where(x.abs() < math.inf, saturated, infinite)
     return torch.where(result != result, math.nan, result).to(dtype)

@@ -34,3 +34,33 @@ class Encoding(NamedTuple):
 
 
 Operand = Scaled | Tensor
+
+
+class Path(NamedTuple):
+    """The kernel that a product takes, and why."""
+
+    name: str
+    reason: str
+
+
+def data_of(operand: Operand) -> Tensor:
+    return operand.qdata if isinstance(operand, Scaled) else operand
+
+
+def tensors_of(*things: Operand | Encoding | None) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    for thing in things:
+        if isinstance(thing, Scaled):
+            tensors += thing[:2]
+        elif isinstance(thing, Encoding):
+            tensors += () if isinstance(thing.scale, str) else (thing.scale,)
+        elif thing is not None:
+            tensors.append(thing)
+    return tensors
+
+
+def same_encoding(first: Encoding | None, second: Encoding | None) -> bool:
+    if first is None or second is None or first[:2] != second[:2]:
+        return False
+    both_rules = isinstance(first.scale, str) and isinstance(second.scale, str)
+    return first.scale is second.scale or (both_rules and first.scale == second.scale)

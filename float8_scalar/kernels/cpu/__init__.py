@@ -1,0 +1,1 @@
+"""Kernels for the CPU, on the optional C extension."""

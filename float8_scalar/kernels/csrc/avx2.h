@@ -1,0 +1,41 @@
+/* AVX2 pieces shared by the casts and the products. Only functions marked AVX2 use these
+ * instructions, so the extension loads on any x86-64 processor. */
+#ifndef FLOAT8_AVX2_H
+#define FLOAT8_AVX2_H
+
+#include <immintrin.h>
+
+#include "scalar.h"
+
+#define AVX2 __attribute__((target("avx2,fma,f16c")))
+#define SPLAT(bits) _mm256_set1_epi32((int)(bits))
+#define AS_INT _mm256_castps_si256
+#define AS_FLOAT _mm256_castsi256_ps
+
+/* A prefetch never faults, but C allows no pointer beyond an array, so the sum is an integer. */
+INLINE void prefetch(const void *base, int64_t bytes) {
+    __builtin_prefetch((const void *)((uintptr_t)base + bytes), 0, 2);
+}
+
+typedef struct {
+    __m256 low, high;
+} Sixteen;
+
+/* What widen16's results must be multiplied by: the two exponent biases differ. */
+INLINE float widen_factor(FormatId id) { return id == E4M3 ? 256.0f : 1.0f; }
+
+/* Decodes 16 codes of E4M3 or E5M2 by moving their bits into halves. */
+AVX2 INLINE Sixteen widen16(FormatId id, const uint8_t *q) {
+    __m256i codes = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)q));
+    __m256i halves = _mm256_slli_epi16(codes, id == E4M3 ? 7 : 8);
+    if (id == E4M3) {
+        /* The top exponent bit holds a copy of the sign and must be set for NaN alone. NaN is
+         * the one code whose increment carries into that bit. */
+        __m256i next = _mm256_add_epi16(halves, _mm256_set1_epi16(0x80));
+        halves = _mm256_xor_si256(halves, _mm256_and_si256(next, _mm256_set1_epi16(0x4000)));
+    }
+    return (Sixteen){_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                     _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+
+#endif

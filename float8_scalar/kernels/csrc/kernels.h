@@ -1,0 +1,111 @@
+/* Float8 casts and small products on raw memory. kernels/reference.py defines the results. */
+#ifndef FLOAT8_KERNELS_H
+#define FLOAT8_KERNELS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+#define SIGN_BIT 0x80000000u
+#define INF_BITS 0x7F800000u /* also the mask of the exponent field */
+
+/* The numbers of these three enums are shared with kernels/cpu/extension.py. */
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, DTYPE_COUNT } Dtype;
+typedef enum { E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, FORMAT_COUNT } FormatId;
+typedef enum { RULE_AMAX, RULE_POW2, RULE_MX, RULE_GIVEN, RULE_COUNT } Rule;
+
+typedef struct {
+    FormatId id;
+    float max;
+    int mantissa_bits, bias;
+    bool has_inf, unsigned_zero;
+    float values[256];
+} Format;
+
+extern Format formats[FORMAT_COUNT];
+void fill_format_tables(void);
+
+/* The scales along a run: the first covers `first` elements and each later one `block`. */
+typedef struct {
+    const float *data;
+    int64_t stride, first, block;
+} RunScales;
+
+/* Work on one run of adjacent elements. There is one table per instruction set. */
+typedef struct {
+    const char *name;
+    /* Raises out[b] to the bits of block b's largest finite magnitude. */
+    void (*amax)(const char *x, Dtype, int64_t n, int64_t first, int64_t block, uint32_t *out);
+    void (*encode)(const char *x, Dtype, uint8_t *q, const Format *, int64_t n, RunScales);
+    void (*decode)(const uint8_t *q, const Format *, char *out, Dtype, int64_t n, RunScales);
+} Runs;
+
+/* Element i of a dimension uses scale (i + offset) / block. */
+typedef struct {
+    int64_t size, block, offset;
+} Axis;
+
+/* A batch of matrices. The source has adjacent columns; the result and the scales are dense. */
+typedef struct {
+    const Runs *runs;
+    const char *source;
+    char *result;
+    float *scale;
+    Dtype dtype;
+    const Format *format;
+    Rule rule;
+    int threads;
+    int64_t batch, batch_stride, row_stride;
+    Axis rows, columns;
+} Cast;
+
+void cast_amax(const Cast *);
+void cast_quantize(const Cast *);
+void cast_dequantize(const Cast *);
+
+/* out (m, n) = x (m, k) @ w (k, n) + bias. One of w's strides is 1. */
+#define PRODUCT_MAX_ROWS 64
+typedef struct {
+    const char *x, *bias;
+    const uint8_t *w;
+    const float *scale;
+    char *out;
+    Dtype x_dtype, bias_dtype, out_dtype;
+    const Format *format;
+    int threads;
+    int64_t m, x_stride_m, x_stride_k, bias_stride;
+    int64_t w_stride_k, w_stride_n, scale_stride_k, scale_stride_n;
+    Axis k, n;
+} Product;
+
+extern const Runs portable_runs;
+#if defined(__x86_64__)
+extern const Runs avx2_runs;
+bool avx2_product(const Product *); /* false when out of memory */
+#endif
+
+/* Calls task(context, i) for each i below count; `work` is in elements. */
+void parallel_for(int64_t count, int64_t work, int threads, void (*task)(const void *, int64_t),
+                  const void *context);
+bool find_thread_pool(void);
+
+INLINE int64_t size_of(Dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE int64_t scale_index(Axis axis, int64_t i) { return (i + axis.offset) / axis.block; }
+
+INLINE RunScales scales_from(const float *line, int64_t stride, Axis axis, int64_t start) {
+    int64_t index = scale_index(axis, start);
+    int64_t first = (index + 1) * axis.block - axis.offset - start;
+    return (RunScales){line + index * stride, stride, first, axis.block};
+}
+
+/* Visits the blocks [start, end) of a run of n elements; b counts them. */
+#define FOR_BLOCKS(n, first, block)                                 \
+    for (int64_t b = 0, start = 0, end = MIN(first, n); start < (n); \
+         b++, start = end, end = MIN(end + (block), n))
+
+#endif

@@ -1,0 +1,124 @@
+/* The Python entry points. They take addresses and sizes as integers, so that one build serves
+ * every torch; kernels/cpu/ checks the tensors behind them. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include "kernels.h"
+
+#define INTERFACE 1 /* kernels/cpu/extension.py refuses a build with another number */
+#define ADDRESS(value) ((void *)(intptr_t)(value))
+
+static const Runs *best_runs = &portable_runs, *runs = &portable_runs;
+
+static bool require(bool condition, const char *message) {
+    if (!condition) PyErr_Format(PyExc_ValueError, "float8 CPU kernel: %s", message);
+    return condition;
+}
+
+static bool read_integers(PyObject *const *args, Py_ssize_t given, int64_t *out, Py_ssize_t count) {
+    if (!require(given == count, "wrong number of arguments")) return false;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        out[i] = PyLong_AsLongLong(args[i]);
+        if (out[i] == -1 && PyErr_Occurred()) return false;
+        if (!require(out[i] >= 0, "an argument is negative")) return false;
+    }
+    return true;
+}
+
+static bool check_axis(Axis axis) {
+    return require(axis.size > 0 && axis.offset < axis.block,
+                   "sizes and blocks must be positive, and an offset below its block");
+}
+
+static bool check_memory(bool present) {
+    return require(present, "a tensor has no memory; its storage may have been freed");
+}
+
+enum { AMAX, QUANTIZE, DEQUANTIZE, CAST_COUNT };
+
+typedef struct {
+    int64_t kind, source, result, scale, dtype, format, rule, threads, batch, batch_stride, row_stride;
+    Axis rows, columns;
+} CastArguments;
+
+static PyObject *cast(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    static void (*const kernels[CAST_COUNT])(const Cast *) = {cast_amax, cast_quantize, cast_dequantize};
+    CastArguments a;
+    if (!read_integers(args, count, (int64_t *)&a, sizeof a / sizeof(int64_t)) ||
+        !require(a.kind < CAST_COUNT && a.dtype < DTYPE_COUNT && a.format < FORMAT_COUNT &&
+                     a.rule < RULE_COUNT, "unknown cast, dtype, format or rule") ||
+        !check_axis(a.rows) || !check_axis(a.columns) ||
+        !require(a.kind == DEQUANTIZE || !(a.rows.offset || a.columns.offset),
+                 "only decoding takes offsets") ||
+        !check_memory(a.source && a.scale && (a.result || a.kind == AMAX)))
+        return NULL;
+    Cast c = {runs, ADDRESS(a.source), ADDRESS(a.result), ADDRESS(a.scale), a.dtype,
+              &formats[a.format], a.rule, (int)a.threads, a.batch, a.batch_stride, a.row_stride,
+              a.rows, a.columns};
+    Py_BEGIN_ALLOW_THREADS
+    kernels[a.kind](&c);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+typedef struct {
+    int64_t out, out_dtype, threads, m;
+    int64_t x, x_dtype, x_stride_m, x_stride_k;
+    int64_t bias, bias_dtype, bias_stride;
+    int64_t w, format, w_stride_k, w_stride_n;
+    int64_t scale, scale_stride_k, scale_stride_n;
+    Axis k, n;
+} ProductArguments;
+
+static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    ProductArguments a;
+    if (!read_integers(args, count, (int64_t *)&a, sizeof a / sizeof(int64_t)) ||
+        !require(best_runs != &portable_runs, "the fused product needs AVX2") ||
+        !require(a.out_dtype < DTYPE_COUNT && a.x_dtype < DTYPE_COUNT && a.bias_dtype < DTYPE_COUNT &&
+                     a.format < FORMAT_COUNT, "unknown dtype or format") ||
+        !require(a.m > 0 && a.m <= PRODUCT_MAX_ROWS, "too many or too few rows") ||
+        !require(a.w_stride_k == 1 || a.w_stride_n == 1, "one stride of the weights must be 1") ||
+        !check_axis(a.k) || !check_axis(a.n) || !check_memory(a.out && a.x && a.w && a.scale))
+        return NULL;
+#if defined(__x86_64__)
+    Product p = {ADDRESS(a.x), ADDRESS(a.bias), ADDRESS(a.w), ADDRESS(a.scale), ADDRESS(a.out),
+                 a.x_dtype, a.bias_dtype, a.out_dtype, &formats[a.format], (int)a.threads, a.m,
+                 a.x_stride_m, a.x_stride_k, a.bias_stride, a.w_stride_k, a.w_stride_n,
+                 a.scale_stride_k, a.scale_stride_n, a.k, a.n};
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    done = avx2_product(&p);
+    Py_END_ALLOW_THREADS
+    if (!done) return PyErr_NoMemory();
+#endif
+    Py_RETURN_NONE;
+}
+
+static PyObject *use_portable(PyObject *self, PyObject *flag) {
+    runs = flag == Py_True ? &portable_runs : best_runs;
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"cast", (PyCFunction)(void (*)(void))cast, METH_FASTCALL, "Measure, encode or decode."},
+    {"product", (PyCFunction)(void (*)(void))product, METH_FASTCALL, "Multiply by float8 weights."},
+    {"use_portable", use_portable, METH_O, "Cast as other processors do; for tests."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    fill_format_tables();
+#if defined(__x86_64__)
+    /* Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about. */
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) runs = best_runs = &avx2_runs;
+#endif
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddIntConstant(module, "INTERFACE", INTERFACE) ||
+                   PyModule_AddIntConstant(module, "THREADED", find_thread_pool()) ||
+                   PyModule_AddStringConstant(module, "INSTRUCTIONS", best_runs->name)))
+        Py_CLEAR(module);
+    return module;
+}

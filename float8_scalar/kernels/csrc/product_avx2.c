@@ -1,0 +1,202 @@
+/* A few rows times float8 weights. The weights are read once and decoded in registers or in the
+ * first-level cache, so the product moves a quarter of float32's bytes. */
+#if defined(__x86_64__)
+#include <stdlib.h>
+
+#include "avx2.h"
+
+#define STRIP 12         /* outputs per task when weights are adjacent along k */
+#define PANEL_OUTPUTS 6
+#define PANEL_DEPTH 1024
+#define BAND 512         /* outputs per task when weights are adjacent along n */
+#define BAND_DEPTH 4
+
+typedef struct {
+    const Product *p;
+    const float *x; /* float32 rows of `pitch` elements, padded with zeros */
+    float *sums;    /* (m, n), for the bands */
+    int64_t pitch;
+} Job;
+
+AVX2 INLINE __m128 sum_lanes4(__m256 a, __m256 b, __m256 c, __m256 d) {
+    __m256 pairs = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+    return _mm_add_ps(_mm256_castps256_ps128(pairs), _mm256_extractf128_ps(pairs, 1));
+}
+
+INLINE void finish(const Product *p, int64_t row, int64_t column, float sum) {
+    if (p->bias) sum += load_one(p->bias, p->bias_dtype, column * p->bias_stride);
+    store_one(p->out, p->out_dtype, row * p->n.size + column, sum);
+}
+
+INLINE const float *scales_of_output(const Product *p, int64_t column) {
+    return p->scale + scale_index(p->n, column) * p->scale_stride_n;
+}
+
+/* One or two rows times four outputs, decoded in registers. */
+AVX2 INLINE void direct4(FormatId id, int m, const Job *job, int64_t left) {
+    const Product *p = job->p;
+    const uint8_t *w[4];
+    const float *scale[4];
+    int64_t ahead = 4 * p->w_stride_n;
+    __m256 totals[2][4] = {0};
+    for (int j = 0; j < 4; j++) {
+        int64_t column = MIN(left + j, p->n.size - 1);
+        w[j] = p->w + column * p->w_stride_n;
+        scale[j] = scales_of_output(p, column);
+    }
+    FOR_BLOCKS(p->k.size, p->k.block - p->k.offset, p->k.block) {
+        __m256 sums[2][4] = {0}; /* with one row, its low and high halves */
+        for (int64_t k = start; k < end; k += 16) {
+            const float *x = job->x + k, *last = x + (m - 1) * job->pitch;
+            prefetch(w[0], ahead + k / 16 % 4 * p->w_stride_n + k);
+            for (int j = 0; j < 4; j++) {
+                Sixteen v = widen16(id, w[j] + k);
+                sums[0][j] = _mm256_fmadd_ps(v.low, _mm256_load_ps(x), sums[0][j]);
+                sums[1][j] = _mm256_fmadd_ps(v.high, _mm256_load_ps(last + 8), sums[1][j]);
+                if (m == 1) continue;
+                sums[0][j] = _mm256_fmadd_ps(v.high, _mm256_load_ps(x + 8), sums[0][j]);
+                sums[1][j] = _mm256_fmadd_ps(v.low, _mm256_load_ps(last), sums[1][j]);
+            }
+        }
+        for (int j = 0; j < 4; j++) {
+            __m256 factor = _mm256_set1_ps(scale[j][b * p->scale_stride_k]);
+            if (m == 1) sums[0][j] = _mm256_add_ps(sums[0][j], sums[1][j]);
+            for (int i = 0; i < m; i++)
+                totals[i][j] = _mm256_fmadd_ps(sums[i][j], factor, totals[i][j]);
+        }
+    }
+    for (int i = 0; i < m; i++) {
+        float four[4];
+        _mm_storeu_ps(four, sum_lanes4(totals[i][0], totals[i][1], totals[i][2], totals[i][3]));
+        for (int j = 0; j < MIN(4, p->n.size - left); j++)
+            finish(p, i, left + j, four[j] * widen_factor(id));
+    }
+}
+
+AVX2 static void direct_strip(const void *context, int64_t index) {
+    const Job *job = context;
+    const Product *p = job->p;
+    for (int64_t left = index * STRIP; left < MIN((index + 1) * STRIP, p->n.size); left += 4) {
+        if (p->format->id == E4M3)
+            p->m == 1 ? direct4(E4M3, 1, job, left) : direct4(E4M3, 2, job, left);
+        else
+            p->m == 1 ? direct4(E5M2, 1, job, left) : direct4(E5M2, 2, job, left);
+    }
+}
+
+/* Adds the dot products of four rows of x with three decoded outputs. Twelve sums, three
+ * weights and one input fill the sixteen registers. */
+AVX2 static void dots4x3(const float *x, int64_t pitch, const float *panel, int64_t depth,
+                         float sums[][PRODUCT_MAX_ROWS], int64_t row) {
+    __m256 s[3][4];
+    for (int j = 0; j < 3; j++)
+        for (int i = 0; i < 4; i++) s[j][i] = _mm256_setzero_ps();
+    for (int64_t k = 0; k < depth; k += 8) {
+        __m256 w[3];
+        for (int j = 0; j < 3; j++) w[j] = _mm256_load_ps(panel + j * PANEL_DEPTH + k);
+        for (int i = 0; i < 4; i++) {
+            __m256 input = _mm256_load_ps(x + i * pitch + k);
+            __asm__("" : "+x"(input)); /* load it once, not in each of its three uses */
+            for (int j = 0; j < 3; j++) s[j][i] = _mm256_fmadd_ps(input, w[j], s[j][i]);
+        }
+    }
+    for (int j = 0; j < 3; j++) {
+        __m128 four = sum_lanes4(s[j][0], s[j][1], s[j][2], s[j][3]);
+        _mm_storeu_ps(sums[j] + row, _mm_add_ps(_mm_loadu_ps(sums[j] + row), four));
+    }
+}
+
+/* Any rows, format and grid: decodes a panel into the cache, then multiplies. */
+AVX2 static void panel_strip(const void *context, int64_t index) {
+    const Job *job = context;
+    const Product *p = job->p;
+    _Alignas(64) float panel[PANEL_OUTPUTS * PANEL_DEPTH];
+    float sums[PANEL_OUTPUTS][PRODUCT_MAX_ROWS] = {{0}};
+    int64_t left = index * PANEL_OUTPUTS;
+    for (int64_t k = 0; k < p->k.size; k += PANEL_DEPTH) {
+        int64_t depth = MIN(PANEL_DEPTH, p->k.size - k);
+        for (int j = 0; j < PANEL_OUTPUTS; j++) {
+            int64_t column = MIN(left + j, p->n.size - 1);
+            float *line = panel + j * PANEL_DEPTH;
+            RunScales scales = scales_from(scales_of_output(p, column), p->scale_stride_k, p->k, k);
+            avx2_runs.decode(p->w + column * p->w_stride_n + k, p->format, (char *)line, FLOAT32,
+                             depth, scales);
+            for (int64_t i = depth; i % 8; i++) line[i] = 0;
+        }
+        for (int64_t row = 0; row < p->m; row += 4)
+            for (int j = 0; j < PANEL_OUTPUTS; j += 3)
+                dots4x3(job->x + row * job->pitch + k, job->pitch, panel + j * PANEL_DEPTH, depth,
+                        sums + j, row);
+    }
+    for (int64_t row = 0; row < p->m; row++)
+        for (int j = 0; j < MIN(PANEL_OUTPUTS, p->n.size - left); j++)
+            finish(p, row, left + j, sums[j][row]);
+}
+
+/* Weights adjacent along n: adds multiples of decoded lines to a band of the output. */
+AVX2 static void band(const void *context, int64_t index) {
+    const Job *job = context;
+    const Product *p = job->p;
+    _Alignas(64) float lines[BAND_DEPTH][BAND] = {{0}};
+    float *sums = job->sums + index * p->m * BAND;
+    int64_t left = index * BAND, width = MIN(BAND, p->n.size - left);
+    memset(sums, 0, p->m * BAND * sizeof *sums);
+    for (int64_t k = 0; k < p->k.size; k += BAND_DEPTH) {
+        for (int j = 0; j < BAND_DEPTH; j++) {
+            if (k + j >= p->k.size) {
+                memset(lines[j], 0, sizeof lines[j]);
+                continue;
+            }
+            const uint8_t *w = p->w + (k + j) * p->w_stride_k + left;
+            const float *scale = p->scale + scale_index(p->k, k + j) * p->scale_stride_k;
+            for (int64_t i = 0; i < width; i += 64) prefetch(w, 2 * BAND_DEPTH * p->w_stride_k + i);
+            avx2_runs.decode(w, p->format, (char *)lines[j], FLOAT32, width,
+                             scales_from(scale, p->scale_stride_n, p->n, left));
+        }
+        for (int64_t row = 0; row < p->m; row++) {
+            __m256 x[BAND_DEPTH];
+            for (int j = 0; j < BAND_DEPTH; j++) x[j] = _mm256_set1_ps(job->x[row * job->pitch + k + j]);
+            for (int64_t i = 0; i < width; i += 8) {
+                __m256 sum = _mm256_load_ps(sums + row * BAND + i);
+                for (int j = 0; j < BAND_DEPTH; j++)
+                    sum = _mm256_fmadd_ps(x[j], _mm256_load_ps(lines[j] + i), sum);
+                _mm256_store_ps(sums + row * BAND + i, sum);
+            }
+        }
+    }
+    for (int64_t row = 0; row < p->m; row++)
+        for (int64_t i = 0; i < width; i++) finish(p, row, left + i, sums[row * BAND + i]);
+}
+
+INLINE void gather_as(Dtype dtype, const char *x, int64_t stride, int64_t n, float *out) {
+    for (int64_t i = 0; i < n; i++) out[i] = load_one(x, dtype, i * stride);
+}
+
+static bool decodes_in_registers(const Product *p) {
+    return p->m <= 2 && !p->format->unsigned_zero && p->k.size % 16 == 0 && p->k.block % 16 == 0 &&
+           p->k.offset % 16 == 0;
+}
+
+AVX2 bool avx2_product(const Product *p) {
+    bool along_k = p->w_stride_k == 1, direct = along_k && decodes_in_registers(p);
+    /* The spare line keeps rows whose length is a power of two in different cache sets. */
+    int64_t pitch = CEIL_DIV(p->k.size, 16) * 16 + 16, rows = direct ? p->m : CEIL_DIV(p->m, 4) * 4;
+    int64_t bands = along_k ? 0 : CEIL_DIV(p->n.size, BAND);
+    float *x;
+    if (posix_memalign((void **)&x, 64, (rows * pitch + bands * p->m * BAND) * sizeof *x)) return false;
+    memset(x, 0, rows * pitch * sizeof *x);
+    for (int64_t row = 0; row < p->m; row++)
+        WITH_DTYPE(p->x_dtype, gather_as, p->x + row * p->x_stride_m * size_of(p->x_dtype),
+                   p->x_stride_k, p->k.size, x + row * pitch);
+    Job job = {p, x, x + rows * pitch, pitch};
+    int64_t work = p->m * p->k.size * p->n.size;
+    if (direct)
+        parallel_for(CEIL_DIV(p->n.size, STRIP), work, p->threads, direct_strip, &job);
+    else if (along_k)
+        parallel_for(CEIL_DIV(p->n.size, PANEL_OUTPUTS), work, p->threads, panel_strip, &job);
+    else
+        parallel_for(bands, work, p->threads, band, &job);
+    free(x);
+    return true;
+}
+#endif

@@ -1,0 +1,1 @@
+"""Kernels for GPUs. Triton is imported on first use, and never on the CPU."""

@@ -1,0 +1,45 @@
+"""What a GPU can do."""
+
+import importlib.util
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+OCP_FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
+_AMD_FORMATS = {"gfx942": (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz), "gfx950": OCP_FORMATS}
+
+
+class Card(NamedTuple):
+    name: str
+    sm: int  # 90 for compute capability 9.0; 0 for a card that is not NVIDIA's
+    formats: tuple[torch.dtype, ...]  # those that its tensor cores multiply
+    cuda: tuple[int, int]  # the toolkit that torch was built with
+    triton: bool
+
+    def converts(self, dtype: torch.dtype) -> bool:
+        """Whether Triton may use the card's own instructions for this format."""
+        return self.sm >= 89 and dtype in OCP_FORMATS
+
+
+def nvidia(sm: int, cuda: tuple[int, int] = (13, 0), triton: bool = True) -> Card:
+    formats = OCP_FORMATS if sm >= 89 else ()
+    return Card(f"SM {sm // 10}.{sm % 10}", sm, formats, cuda, triton and sm >= 80)
+
+
+@cache
+def card_at(index: int) -> Card:
+    if not torch.cuda.is_available():  # fake tensors can name a device that is not there
+        return Card("an absent GPU", 0, (), (0, 0), triton=False)
+    properties = torch.cuda.get_device_properties(index)
+    triton = importlib.util.find_spec("triton") is not None
+    if torch.version.cuda is None:
+        name = properties.gcnArchName.partition(":")[0]
+        return Card(name, 0, _AMD_FORMATS.get(name, ()), (0, 0), triton)
+    major, minor = map(int, torch.version.cuda.split(".")[:2])
+    return nvidia(10 * properties.major + properties.minor, (major, minor), triton)
+
+
+def card_of(x: Tensor) -> Card | None:
+    return card_at(x.device.index) if x.is_cuda else None

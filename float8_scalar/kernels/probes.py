@@ -1,0 +1,78 @@
+"""Small, hard inputs on which a kernel is compared with the reference.
+
+They are made on the CPU, from a generator of their own, so a check leaves the user's seed alone.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import Grid, scale_shape
+from float8_scalar.kernels import reference
+from float8_scalar.kernels.scaled import Encoding, Operand, Scaled
+
+
+def normal(shape: Sequence[int], seed: int = 0) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def values(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Many magnitudes, with zeros, infinities and NaNs; the last row is all zeros."""
+    x = normal(shape) * (2 * normal(shape, 1)).clamp(max=8).exp()
+    for start, special in enumerate((math.inf, -math.inf, math.nan, 0.0, -0.0, 1e-39), 1):
+        x.view(-1)[start::1009] = special
+    if shape[0] > 1:
+        x[-1] = 0
+    return x.to(dtype)
+
+
+def scales(shape: Sequence[int], grid: Grid) -> Tensor:
+    return normal(scale_shape(shape, grid), 2).mul(0.5).exp()
+
+
+def encoding_like(encoding: Encoding, shape: Sequence[int]) -> Encoding:
+    given = isinstance(encoding.scale, Tensor)
+    return encoding._replace(scale=scales(shape, encoding.grid)) if given else encoding
+
+
+def codes(shape: Sequence[int], dtype: torch.dtype, grid: Grid) -> Scaled:
+    """Every code of a format, many times over."""
+    qdata = (torch.arange(math.prod(shape), device="cpu") % 257).to(torch.uint8).view(dtype)
+    return Scaled(qdata.view(tuple(shape)), scales(shape, grid), grid)
+
+
+def factor(shape: Sequence[int], dtype: torch.dtype, grid: Grid, seed: int) -> Scaled:
+    """A finite operand whose scales are powers of two that differ from block to block."""
+    qdata = normal(shape, seed).mul(4).to(dtype)
+    return Scaled(qdata, reference.floor_pow2(scales(shape, grid) / 4), grid)
+
+
+def moved(operand: Operand, device: torch.device) -> Operand:
+    if isinstance(operand, Tensor):
+        return operand.to(device)
+    return Scaled(operand.qdata.to(device), operand.scale.to(device), operand.grid)
+
+
+def identical(actual: Tensor, expected: Tensor) -> bool:
+    """Equal bytes for float8, and equal values, NaN included, for the rest."""
+    actual = actual.cpu()
+    if actual.dtype != expected.dtype or actual.shape != expected.shape:
+        return False
+    if actual.element_size() == 1:
+        return torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+    return torch.allclose(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def same_cast(actual: Scaled, expected: Scaled) -> bool:
+    return identical(actual.qdata, expected.qdata) and identical(actual.scale, expected.scale)
+
+
+def same_product(actual: Tensor, expected: Tensor) -> bool:
+    """Allows for a bfloat16 result and for tensor cores' short sums, but not for a wrong scale."""
+    if actual.shape != expected.shape:
+        return False
+    error = (actual.cpu().float() - expected.float()).abs().max()
+    return bool(error <= expected.float().abs().max() / 64)

@@ -1,0 +1,140 @@
+"""The tuned kernels as torch custom ops, which is how tracers and dispatch modes see them.
+
+Each op works with or without the C extension and Triton, because a cached graph may outlive them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import Grid, scale_shape
+from float8_scalar.formats import scale_dtype
+from float8_scalar.kernels.checks import check_encoding, check_grid, check_product, check_scale
+from float8_scalar.kernels.cpu import casts
+from float8_scalar.kernels.cpu import products as cpu_products
+from float8_scalar.kernels.cuda import cards
+from float8_scalar.kernels.cuda import products as cuda_products
+from float8_scalar.kernels.padding import unpadded
+from float8_scalar.kernels.scaled import Encoding, Operand, Scaled
+
+_library = torch.library.Library("float8_kernels", "FRAGMENT")
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, fake, "Meta")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return getattr(torch.ops.float8_kernels, name).default
+
+
+def _flat(grid: Grid) -> list[int]:
+    return [number for block, offset in grid or () for number in (block or 0, offset)]
+
+
+def _grid(flat: list[int]) -> Grid:
+    return tuple((flat[i] or None, flat[i + 1]) for i in range(0, len(flat), 2)) or None
+
+
+def _like(result: Tensor, x: Tensor) -> Tensor:
+    """`result` in the layout that the fake kernel promised, which the reference may not keep."""
+    if result.stride() == x.stride():
+        return result
+    promised = torch.empty_like(x, dtype=result.dtype)
+    return result if result.stride() == promised.stride() else promised.copy_(result)
+
+
+def _amax_kernel(x: Tensor, grid: list[int]) -> Tensor:
+    check_grid(x, _grid(grid))
+    return casts.amax(x, _grid(grid)).contiguous()
+
+
+def _new_scale(x: Tensor, grid: list[int]) -> Tensor:
+    return x.new_empty(scale_shape(x.shape, _grid(grid)), dtype=scale_dtype(x.dtype))
+
+
+def _quantize_kernel(
+    x: Tensor, dtype: torch.dtype, grid: list[int], scale: str | Tensor
+) -> tuple[Tensor, Tensor]:
+    encoding = Encoding(dtype, _grid(grid), scale)
+    check_encoding(x, encoding)
+    scaled = casts.quantize(x, encoding)
+    return _like(scaled.qdata, x), scaled.scale.contiguous()
+
+
+def _dequantize_kernel(qdata: Tensor, scale: Tensor, grid: list[int], dtype: torch.dtype) -> Tensor:
+    check_scale(qdata, scale, _grid(grid))
+    return _like(casts.dequantize(Scaled(qdata, scale, _grid(grid)), dtype), qdata)
+
+
+def _operand(data: Tensor, scale: Tensor | None, grid: list[int]) -> Operand:
+    return data if scale is None else Scaled(data, scale, _grid(grid))
+
+
+def _matmul_kernel(*arguments: Any) -> Tensor:
+    a, b = _operand(*arguments[:3]), _operand(*arguments[3:6])
+    dtype, bias, (m, n), fast_accum = arguments[6:]
+    check_product(a, b, bias, (m, n))
+    if card := cards.card_of(arguments[0]):
+        return cuda_products.matmul(a, b, dtype, bias, (m, n), fast_accum, card)
+    return cpu_products.matmul(*unpadded(a, b, (m, n)), dtype, bias)
+
+
+_amax = define("amax(Tensor x, int[] grid) -> Tensor", _amax_kernel, _new_scale)
+_quantize = define(
+    "quantize(Tensor x, ScalarType dtype, int[] grid, str rule) -> (Tensor, Tensor)",
+    _quantize_kernel,
+    lambda x, dtype, grid, rule: (torch.empty_like(x, dtype=dtype), _new_scale(x, grid)),
+)
+_encode = define(
+    "encode(Tensor x, ScalarType dtype, int[] grid, Tensor scale) -> Tensor",
+    lambda *arguments: _quantize_kernel(*arguments)[0],
+    lambda x, dtype, grid, scale: torch.empty_like(x, dtype=dtype),
+)
+_dequantize = define(
+    "dequantize(Tensor qdata, Tensor scale, int[] grid, ScalarType dtype) -> Tensor",
+    _dequantize_kernel,
+    lambda qdata, scale, grid, dtype: torch.empty_like(qdata, dtype=dtype),
+)
+_matmul = define(
+    "matmul(Tensor a, Tensor? a_scale, int[] a_grid, Tensor b, Tensor? b_scale, int[] b_grid, "
+    "ScalarType dtype, Tensor? bias, SymInt[] shape, bool fast_accum) -> Tensor",
+    _matmul_kernel,
+    lambda *arguments: arguments[0].new_empty(arguments[8], dtype=arguments[6]),
+)
+
+
+def amax(x: Tensor, grid: Grid) -> Tensor:
+    return _amax(x, _flat(grid))
+
+
+def quantize(x: Tensor, encoding: Encoding) -> Scaled:
+    dtype, grid, scale = encoding
+    if isinstance(scale, Tensor):
+        return Scaled(_encode(x, dtype, _flat(grid), scale), scale, grid)
+    qdata, found = _quantize(x, dtype, _flat(grid), scale)
+    return Scaled(qdata, found, grid)
+
+
+def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
+    return _dequantize(scaled.qdata, scaled.scale, _flat(scaled.grid), dtype)
+
+
+def _arguments(operand: Operand) -> tuple[Tensor, Tensor | None, list[int]]:
+    if isinstance(operand, Tensor):
+        return operand, None, []
+    return operand.qdata, operand.scale, _flat(operand.grid)
+
+
+def matmul(
+    a: Operand,
+    b: Operand,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    shape: tuple[int, int],
+    fast_accum: bool,
+) -> Tensor:
+    return _matmul(*_arguments(a), *_arguments(b), dtype, bias, shape, fast_accum)

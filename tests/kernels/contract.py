@@ -1,0 +1,168 @@
+"""What every back end must do. `quantize` and `dequantize` arguments take and give CPU tensors."""
+
+import math
+import random
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from float8_scalar.blocks import grid_of, scale_shape
+from float8_scalar.formats import FORMATS
+from float8_scalar.kernels import SCALE_RULES, Encoding, Scaled, probes, reference
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+BLOCKS = (None, (1, None), (None, 1), (1, 128), (128, 1), (128, 128), (1, 32), (32, 1))
+
+# The encodings of the operands of a linear layer's products, with the summed dimension last.
+RECIPES = {
+    "tensorwise": (Encoding(E4M3, None), Encoding(E4M3, None), Encoding(E5M2, None)),
+    "rowwise": (Encoding(E4M3, grid_of((1, None), 2), "pow2"),) * 3,
+    "blockwise": tuple(Encoding(E4M3, grid_of(b, 2)) for b in ((1, 128), (128, 128), (1, 128))),
+    "mxfp8": (Encoding(E4M3, grid_of((1, 32), 2), "mx"),) * 3,
+}
+
+
+def oracle_type(dtype):
+    return getattr(ml_dtypes, str(dtype).removeprefix("torch."))
+
+
+def assert_identical(actual, expected):
+    if actual.element_size() == 1:
+        assert actual.dtype == expected.dtype
+        actual, expected = actual.view(torch.uint8), expected.view(torch.uint8)
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def check_every_code(dequantize, dtype, wide):
+    codes = torch.arange(256, dtype=torch.uint8)
+    expected = torch.from_numpy(codes.numpy().view(oracle_type(dtype)).astype(np.float32))
+    actual = dequantize(Scaled(codes.view(dtype), torch.ones(()), None), wide)
+    assert_identical(actual, expected.to(wide))
+    numbers = ~expected.isnan()
+    assert torch.equal(actual[numbers].signbit(), expected[numbers].signbit())
+
+
+def every_input(wide):
+    """Every half; for float32, every bfloat16 and its two neighbours, which lie beside each tie."""
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int32)
+    if wide == torch.float32:
+        return torch.cat([(halves << 16) + step for step in (-1, 0, 1)]).view(wide)
+    return halves.to(torch.int16).view(wide)
+
+
+def check_every_input(quantize, dtype, wide):
+    x, limits = every_input(wide), FORMATS[dtype]
+    in_range = x.float().nan_to_num(0).clamp(-limits.max, limits.max)
+    expected = torch.from_numpy(in_range.numpy().astype(oracle_type(dtype)).view(np.uint8))
+    expected[~x.isfinite()] = limits.nan_code
+    if limits.has_inf:
+        expected[x == math.inf], expected[x == -math.inf] = 0x7C, 0xFC
+    assert_identical(quantize(x, Encoding(dtype, None, torch.ones(()))).qdata, expected.view(dtype))
+
+
+def check_cast(quantize, dequantize, x, encoding):
+    actual, expected = quantize(x, encoding), reference.quantize(x, encoding)
+    assert_identical(actual.scale, expected.scale)
+    assert_identical(actual.qdata, expected.qdata)
+    assert_identical(dequantize(expected, x.dtype), reference.dequantize(expected, x.dtype))
+
+
+def random_view(rng, make, shape):
+    """A tensor of `shape` that may be permuted, sliced, stepped or expanded."""
+    order = rng.sample(range(len(shape)), len(shape))
+    steps = [rng.choice((1, 1, 1, 1, 1, 1, 2, 0)) for _ in shape]
+    starts = [rng.choice((0, 0, 3)) for _ in shape]
+    sizes = [
+        start + max(1, size * step) for size, step, start in zip(shape, steps, starts, strict=True)
+    ]
+    x = make([sizes[dim] for dim in order] or [1])
+    x = x.permute([order.index(dim) for dim in range(len(shape))]) if shape else x[0]
+    return x[
+        tuple(slice(s, None, step or 1) for s, step in zip(starts, steps, strict=True))
+    ].expand(shape)
+
+
+def random_grid(rng, rank, offsets=False):
+    blocks = [rng.choice((None, None, 1, 1, 3, 16, 32, 40, 128)) for _ in range(rank)]
+    grid = tuple((block, rng.randrange(block) if block and offsets else 0) for block in blocks)
+    return grid if grid and rng.random() < 0.85 else None
+
+
+def random_shape(rng):
+    rank = rng.choice((0, 1, 2, 2, 2, 3, 4))
+    sizes = (1, 2, 7, 32, 50, 129, 300) if rank < 3 else (1, 2, 5, 33)[: 7 - rank]
+    return [rng.choice(sizes) for _ in range(rank)]
+
+
+def random_scale(rng, shape, grid):
+    """Mostly ordinary, with zero, negative and extreme entries."""
+    choices = torch.tensor([1.0, 0.37, 3.1, -0.02, 0.0, 1e-30, 1e30, 0.11])
+
+    def make(size):
+        generator = torch.Generator().manual_seed(rng.randrange(1000))
+        return choices[torch.randint(len(choices), size, generator=generator)]
+
+    return random_view(rng, make, scale_shape(shape, grid))
+
+
+def random_cast(seed, dtypes=DTYPES):
+    rng = random.Random(seed)
+    shape, wide = random_shape(rng), rng.choice(dtypes)
+    size = 1 if wide == torch.float16 else rng.choice((1, 1, 1e-20, 1e-38, 1e34))
+    x = random_view(rng, lambda s: (probes.values(s, torch.float32) * size).to(wide), shape)
+    grid = random_grid(rng, len(shape))
+    scale = rng.choice((*SCALE_RULES, random_scale(rng, shape, grid)))
+    return x, Encoding(rng.choice(list(FORMATS)), grid, scale)
+
+
+def random_scaled(rng, shape, finite=False):
+    dtype, grid = rng.choice(list(FORMATS)), random_grid(rng, len(shape), rng.random() < 0.5)
+    if finite:
+        qdata = random_view(rng, lambda s: probes.normal(s, len(s)).to(dtype), shape)
+        return Scaled(qdata, random_view(rng, probes.normal, scale_shape(shape, grid)), grid)
+    qdata = random_view(rng, lambda s: probes.codes(s, dtype, None).qdata, shape)
+    return Scaled(qdata, random_scale(rng, shape, grid), grid)
+
+
+def exact(operand):
+    return (
+        reference.dequantize(operand, torch.float64)
+        if isinstance(operand, Scaled)
+        else operand.double()
+    )
+
+
+def assert_product(actual, a, b, dtype, bias=None, roundings=1, sum_error=2e-6):
+    """Against float64, within the error of the sum and of the result's rounding."""
+    a, b = exact(a), exact(b)
+    added = torch.zeros(()) if bias is None else bias.double()
+    expected = a @ b + added
+    assert actual.dtype == dtype and actual.shape == expected.shape and actual.is_contiguous()
+    rounded = expected.abs() + (roundings - 1) * added.abs()
+    bound = (
+        sum_error * (a.abs() @ b.abs() + added.abs()) + roundings * torch.finfo(dtype).eps * rounded
+    )
+    assert ((actual.cpu().double() - expected).abs() <= bound + torch.finfo(dtype).tiny).all()
+
+
+def flipped(encoding):
+    return encoding._replace(grid=encoding.grid and encoding.grid[::-1])
+
+
+def check_linear(kernels, recipe, sizes, dtype, device="cpu", **tolerance):
+    """The three products of a linear layer, through `prepare` and `matmul`."""
+    m, k, n = sizes
+    shapes = ((m, k), (n, k), (m, n))
+    plain = [probes.normal(shape, seed).to(dtype) for seed, shape in enumerate(shapes)]
+    bias = probes.normal([n], 9).to(dtype)
+    pairs = list(zip(plain, RECIPES[recipe], strict=True))
+    x, w, g = (kernels.prepare(t.to(device), e, flipped(e)) for t, e in pairs)
+    rx, rw, rg = ([reference.quantize(t, each) for each in (e, flipped(e))] for t, e in pairs)
+    out = kernels.matmul(x[0], w[0].t(), dtype, bias.to(device), (m, n), fast_accum=True)
+    assert_product(out, rx[0], rw[0].t(), dtype, bias, roundings=2, **tolerance)
+    grad_x = kernels.matmul(g[0], w[1], dtype, shape=(m, k))
+    assert_product(grad_x, rg[0], rw[1], dtype, **tolerance)
+    grad_w = kernels.matmul(g[1].t(), x[1], dtype, shape=(n, k))
+    assert_product(grad_w, rg[1].t(), rx[1], dtype, **tolerance)

@@ -1,0 +1,61 @@
+"""Canaries for the private torch names in kernels/compat.py."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from float8_scalar.kernels import compat
+
+
+def answers(x):
+    return compat.is_direct(x), compat.takes_custom_ops(x)
+
+
+def test_plain_tensors_and_parameters_are_direct():
+    assert answers(torch.ones(2)) == answers(torch.nn.Parameter(torch.ones(2))) == (True, True)
+
+
+def test_traced_tensors_take_custom_ops():
+    assert answers(FakeTensorMode().from_tensor(torch.ones(2))) == (False, True)
+    x, seen = torch.ones(2), []
+    with FunctionalTensorMode():
+        seen.append(answers(FunctionalTensor.to_functional(x)))
+    make_fx(lambda t: seen.append(answers(t)))(x)
+    assert seen == [(False, True)] * 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_rest_take_plain_ops():
+    class Foreign(torch.Tensor):
+        pass
+
+    seen = [answers(torch.ones(2).as_subclass(Foreign))]
+    torch.vmap(lambda t: seen.append(answers(t)) or t)(torch.ones(2))
+    torch.jit.trace(lambda t: seen.append(answers(t)) or t + 1, torch.ones(2), check_trace=False)
+    assert seen == [(False, False)] * 3
+
+
+def test_is_known_adds_no_guard():
+    seen = []
+
+    def ask(x):
+        seen.extend(compat.is_known(size % 16 == 0) for size in (x.shape[0], x.shape[0] * 16))
+
+    graph = make_fx(ask, tracing_mode="symbolic")(torch.ones(32))
+    assert seen == [False, True] and not graph.shape_env.guards
+
+
+def test_the_scaled_products_take_our_keywords():
+    a = torch.empty(32, 16, dtype=torch.float8_e4m3fn, device="meta")
+    one, options = torch.ones((), device="meta"), {"out_dtype": torch.bfloat16}
+    out = compat.scaled_mm(a, a.t(), one, one, bias=None, use_fast_accum=True, **options)
+    assert out.shape == (32, 32)
+    schema = torch.ops.aten._scaled_grouped_mm.default._schema
+    assert {"offs", "out_dtype"} <= {argument.name for argument in schema.arguments[4:]}
+
+
+def test_assert_async_raises_its_message():
+    with pytest.raises(RuntimeError, match="the reason"):
+        compat.assert_async(torch.tensor(False), "the reason")

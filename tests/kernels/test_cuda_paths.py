@@ -1,0 +1,167 @@
+"""The GPU paths' own argument preparation, on CPU data, against a checker of CUDA's rules."""
+
+import random
+
+import pytest
+import torch
+
+from float8_scalar import kernels
+from float8_scalar.blocks import grid_of
+from float8_scalar.kernels import Encoding, Scaled, compat, probes, reference
+from float8_scalar.kernels.cuda import cards, trust
+from tests.kernels import contract, cuda_rules
+from tests.kernels.contract import DTYPES, E4M3, E5M2, RECIPES, assert_product
+
+pytestmark = pytest.mark.filterwarnings("error:float8_scalar's")
+
+
+@pytest.fixture
+def on_card(monkeypatch):
+    monkeypatch.setattr(trust, "verdicts", {})
+    return lambda sm, **k: cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False, **k))
+
+
+@pytest.mark.parametrize("sm", [80, 89, 90, 100])
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_7_tokens_and_50_features_in_all_three_products(on_card, sm, recipe, dtype):
+    calls = on_card(sm)
+    contract.check_linear(kernels, recipe, (7, 40, 50), dtype)
+    if sm > 80 and recipe in ("tensorwise", "rowwise"):
+        assert calls == [recipe if dtype == torch.bfloat16 else "tensorwise"] * 3
+    else:
+        assert set(calls) == ({"1x32"} if (sm, recipe) == (100, "mxfp8") else set())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("sizes", [(0, 32, 16), (1, 1, 1), (16, 0, 5), (200, 300, 130)], ids=str)
+def test_degenerate_and_ragged_sizes(on_card, recipe, sizes):
+    for sm in (90, 100):
+        on_card(sm)
+        contract.check_linear(kernels, recipe, sizes, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("cuda", "kinds"), [((12, 9), {"blockwise", "1x128"}), ((12, 8), set())])
+def test_block_scales_use_cublas_where_it_has_them(on_card, cuda, kinds):
+    calls = on_card(90, cuda=cuda)
+    contract.check_linear(kernels, "blockwise", (250, 512, 510), torch.bfloat16)
+    assert set(calls) == kinds
+
+
+def test_mx_kernel_is_not_given_scales_that_are_not_powers_of_two(on_card):
+    calls = on_card(100)
+    x = probes.normal((32, 64))
+    scaled, _ = kernels.prepare(x, Encoding(E4M3, grid_of((1, 32), 2), "amax"), None)
+    assert_product(kernels.matmul(scaled, scaled.t(), x.dtype), scaled, scaled.t(), x.dtype)
+    assert not calls
+
+
+def test_prepared_mx_operands_decode(on_card):
+    on_card(100)
+    x, encoding = probes.normal((32, 64)), RECIPES["mxfp8"][0]
+    expected = reference.dequantize(reference.quantize(x, encoding), x.dtype)
+    assert torch.equal(kernels.dequantize(kernels.prepare(x, encoding, None)[0], x.dtype), expected)
+
+
+def test_any_operands_obey_the_rules(on_card):
+    calls = on_card(90)
+    grids = (None, None, grid_of((1, None), 2), grid_of((1, None), 2), ((8, 3), (None, 0)))
+    for seed in range(300):
+        rng = random.Random(seed)
+        m, k, n = (rng.choice((1, 7, 16, 32, 50)) for _ in range(3))
+        operands = []
+        for shape in ((m, k), (n, k)):
+            dtype, grid = rng.choice((E4M3, E4M3, E5M2)), rng.choice(grids)
+            qdata = contract.random_view(rng, lambda s, d=dtype: probes.normal(s).to(d), shape)
+            scale = contract.random_view(rng, probes.normal, probes.scales(shape, grid).shape)
+            usual = Scaled(qdata, scale, grid)
+            operands.append(rng.choice([usual] * 5 + [contract.random_scaled(rng, shape, True)]))
+        a, b, dtype = operands[0], operands[1].t(), rng.choice(DTYPES)
+        bias = rng.choice((None, contract.random_view(rng, probes.normal, [n]).to(dtype)))
+        assert_product(kernels.matmul(a, b, dtype, bias), a, b, dtype, bias)
+    assert calls.count("tensorwise") > 50 and calls.count("rowwise") > 10
+
+
+def test_a_padded_operand_meets_a_plain_one(on_card):
+    on_card(90)
+    x, w = probes.normal((7, 40)), probes.normal((50, 40), 1)
+    encoding = Encoding(E4M3, grid_of((1, None), 2), probes.scales(w.shape, grid_of((1, None), 2)))
+    padded, exact = kernels.prepare(w, encoding, None)[0], reference.quantize(w, encoding)
+    assert padded.qdata.shape == (64, 48)
+    assert_product(kernels.matmul(x, padded.t(), x.dtype, shape=(7, 50)), x, exact.t(), x.dtype)
+    assert_product(kernels.matmul(padded, x.t(), x.dtype, shape=(50, 7)), exact, x.t(), x.dtype)
+
+
+def test_prepared_operands_reach_the_kernel_without_a_copy(on_card, monkeypatch):
+    on_card(90)
+    seen, checked = [], compat.scaled_mm
+    monkeypatch.setattr(compat, "scaled_mm", lambda *a, **k: seen.extend(a[:2]) or checked(*a, **k))
+    encoding = Encoding(E4M3, None)
+    g, x = (kernels.prepare(probes.normal(s), None, encoding)[1] for s in ((7, 50), (7, 40)))
+    kernels.matmul(g.t(), x, torch.bfloat16, shape=(50, 40))
+    assert [t.data_ptr() for t in seen] == [g.qdata.data_ptr(), x.qdata.data_ptr()]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"a": torch.ones(7, 32).to(E5M2), "b": torch.ones(48, 32).to(E5M2).t()},
+        {"b": torch.ones(50, 32).to(E4M3).t()},
+        {"b": torch.ones(32, 48).to(E4M3)},
+        {"scale_a": torch.ones(7, 1)},
+        {"scale_a": torch.ones((), dtype=torch.float64)},
+        {"bias": torch.ones(48)},
+    ],
+    ids=lambda change: "-".join(change),
+)
+def test_the_checker_refuses_what_cuda_refuses(change):
+    valid = {"a": torch.ones(7, 32).to(E4M3), "b": torch.ones(48, 32).to(E4M3).t()}
+    valid |= {"scale_a": torch.ones(()), "scale_b": torch.ones(()), "bias": None}
+    valid |= {"out_dtype": torch.float32, "use_fast_accum": False}
+    assert (cuda_rules.scaled_mm(cards.nvidia(90), [], **valid) == 32).all()
+    with pytest.raises(cuda_rules.Refused):
+        cuda_rules.scaled_mm(cards.nvidia(90), [], **valid | change)
+
+
+@pytest.mark.parametrize("fault", ["does not match", "failed to build or run"])
+def test_a_faulty_kernel_warns_once_and_is_replaced(on_card, monkeypatch, fault):
+    on_card(100)
+    checked = compat.scaled_mm
+
+    def faulty(a, b, scale_a, scale_b, **options):
+        if "failed" in fault:
+            raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+        return checked(
+            a, b, scale_a, scale_b.view(torch.uint8).roll(1).view(scale_b.dtype), **options
+        )
+
+    monkeypatch.setattr(compat, "scaled_mm", faulty)
+    with pytest.warns(RuntimeWarning, match=fault):
+        contract.check_linear(kernels, "mxfp8", (7, 40, 50), torch.float32)
+    contract.check_linear(kernels, "mxfp8", (7, 40, 50), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "capability", "name"),
+    [
+        ("tensorwise", (8, 9), "scaled_mm_tensorwise"),
+        ("tensorwise", (8, 0), "triton"),
+        ("tensorwise", (7, 5), "decode"),
+        ("rowwise", (9, 0), "scaled_mm_rowwise"),
+        ("blockwise", (9, 0), "scaled_mm_blockwise"),
+        ("blockwise", (8, 9), "triton"),
+        ("mxfp8", (9, 0), "triton"),
+        ("mxfp8", (10, 0), "scaled_mm_mx"),
+    ],
+)
+def test_plan(recipe, capability, name):
+    x, w, _ = RECIPES[recipe]
+    assert kernels.plan(x, w, 4096, 4096, torch.bfloat16, "cuda", capability).name == name
+
+
+def test_plan_for_plain_inputs_depends_on_their_rows():
+    weight = RECIPES["rowwise"][1]
+    names = [
+        kernels.plan(None, weight, m, 4096, torch.bfloat16, "cuda", (9, 0)).name for m in (1, 512)
+    ]
+    assert names == ["triton_weight_only", "decode"]

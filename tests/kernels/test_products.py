@@ -1,0 +1,97 @@
+import math
+import random
+
+import pytest
+import torch
+
+from float8_scalar import kernels
+from float8_scalar.blocks import grid_of
+from float8_scalar.formats import FORMATS
+from float8_scalar.kernels import Encoding, Scaled, probes, reference
+from float8_scalar.kernels.cpu import extension
+from tests.kernels import contract
+from tests.kernels.contract import BLOCKS, DTYPES, E4M3, assert_product
+
+
+def test_any_shape_strides_and_grid_match_float64():
+    for seed in range(500):
+        rng = random.Random(seed)
+        m = rng.choice((1, 1, 2, 3, 7, 16, 33, 70))
+        k, n = rng.choice((1, 5, 16, 96, 250)), rng.choice((1, 5, 12, 50))
+        k, n = rng.choice(((k, n), (k, n), (k, n), (1104, n), (k, 600)))
+        dtype = rng.choice(DTYPES)
+        a = contract.random_view(rng, lambda s, dtype=dtype: probes.normal(s, 7).to(dtype), (m, k))
+        a = rng.choice((a, a, contract.random_scaled(rng, (m, k), finite=True)))
+        b = contract.random_scaled(rng, (k, n), finite=True)
+        bias = rng.choice((None, contract.random_view(rng, probes.normal, [n]).to(dtype)))
+        assert_product(kernels.matmul(a, b, dtype, bias), a, b, dtype, bias)
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_weight_only_products_on_two_threads(block, rows):
+    weights = kernels.quantize(probes.normal((301, 576), 1), Encoding(E4M3, grid_of(block, 2))).t()
+    x, before = probes.normal((rows, 576)), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert_product(kernels.matmul(x, weights, x.dtype), x, weights, x.dtype)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_a_non_finite_value_spoils_only_its_own_outputs(dtype, rows):
+    x, w = probes.normal((rows, 64)), probes.normal((13, 64), 1)
+    w[3, 20], w[12, 63] = math.nan, -math.inf
+    x[1:2, 5] = math.inf
+    for weights in (w, w.t().contiguous().t()):
+        scaled = kernels.quantize(weights, Encoding(dtype, grid_of((1, None), 2))).t()
+        actual, expected = kernels.matmul(x, scaled, x.dtype), reference.matmul(x, scaled, x.dtype)
+        assert torch.equal(actual.isfinite(), expected.isfinite())
+
+
+@pytest.mark.parametrize("recipe", contract.RECIPES)
+@pytest.mark.parametrize("sizes", [(7, 40, 50), (130, 256, 64), (0, 40, 50)], ids=str)
+def test_the_three_products_of_a_linear_layer(recipe, sizes):
+    contract.check_linear(kernels, recipe, sizes, torch.float32)
+
+
+def test_bad_products_raise():
+    x, w = torch.ones(2, 8), Scaled(torch.ones(8, 4).to(E4M3), torch.ones(()), None)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        kernels.matmul(x[:, :7], w, x.dtype)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        kernels.matmul(x[:, :7], w, x.dtype, shape=(2, 4))
+    with pytest.raises(RuntimeError, match="less than"):
+        kernels.matmul(x, w, x.dtype, shape=(2, 5))
+    with pytest.raises(RuntimeError, match="bias has shape"):
+        kernels.matmul(x, w, x.dtype, torch.ones(3))
+    with pytest.raises(RuntimeError, match="one device"):
+        kernels.matmul(x, w, x.dtype, torch.ones(4, device="meta"))
+    with pytest.raises(ValueError, match="the scale has shape"):
+        kernels.matmul(x, w._replace(grid=grid_of((1, None), 2)), x.dtype)
+
+
+def test_self_check_passes_and_names_the_kernels():
+    checks = kernels.self_check("cpu")
+    assert all(check.ok for check in checks)
+    assert "C extension" in checks[0].kernel and "threaded" in checks[0].kernel
+
+
+def test_self_check_notices_a_wrong_kernel(monkeypatch):
+    monkeypatch.setitem(extension.RULE_IDS, "mx", extension.RULE_IDS["amax"])
+    failed = {check.name for check in kernels.self_check("cpu") if not check.ok}
+    assert "mxfp8 casts" in failed and "tensorwise casts" not in failed
+
+
+def test_without_the_extension_plan_says_how_to_get_it(monkeypatch):
+    monkeypatch.setattr(extension, "native", None)
+    path = kernels.plan(None, Encoding(E4M3, None), 1, 576, torch.float32, "cpu")
+    assert path.name == "decode" and "C compiler" in path.reason
+    assert all(check.ok for check in kernels.self_check("cpu"))
+
+
+def test_worth_float8():
+    assert kernels.worth_float8(4096, 14336) and kernels.worth_float8(4096, 4096)
+    assert not any(kernels.worth_float8(*size) for size in ((2048, 1024), (576, 49152), (0, 0)))

@@ -1,0 +1,79 @@
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from float8_scalar import kernels
+from float8_scalar.blocks import grid_of
+from float8_scalar.kernels import Encoding, probes, reference
+from float8_scalar.kernels.cuda import cards
+from tests.kernels.contract import E4M3, RECIPES, assert_identical, flipped
+
+
+def products_of(recipe):
+    def products(x, w, g):
+        (m, k), n = x.shape, w.shape[0]
+        pairs = zip((x, w, g), RECIPES[recipe], strict=True)
+        xs, ws, gs = (kernels.prepare(t, e, flipped(e)) for t, e in pairs)
+        return (
+            kernels.matmul(xs[0], ws[0].t(), x.dtype, shape=(m, n)),
+            kernels.matmul(gs[0], ws[1], x.dtype, shape=(m, k)),
+            kernels.matmul(gs[1].t(), xs[1], x.dtype, shape=(n, k)),
+        )
+
+    return products
+
+
+def inputs(m, device="cpu"):
+    shapes = ((m, 40), (50, 40), (m, 50))
+    return [probes.normal(s, i).to(device, torch.bfloat16) for i, s in enumerate(shapes)]
+
+
+def targets(graph):
+    return [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+def test_a_cpu_trace_holds_the_custom_ops_and_replays(recipe, mode):
+    products = products_of(recipe)
+    graph = make_fx(products, tracing_mode=mode)(*inputs(7))
+    assert targets(graph).count("float8_kernels.matmul.default") == 3
+    other = [t * 2 for t in inputs(7 if mode == "real" else 133)]
+    for actual, expected in zip(graph(*other), products(*other), strict=True):
+        assert_identical(actual, expected)
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_a_gpu_trace_holds_only_ops_that_inductor_knows(recipe, monkeypatch):
+    monkeypatch.setattr(cards, "card_of", lambda x: cards.nvidia(90))
+    graph = make_fx(products_of(recipe), tracing_mode="symbolic")(*inputs(7, "meta"))
+    assert targets(graph).count("aten._scaled_mm.default") == 3
+    assert not any("float8_kernels" in name or "local_scalar" in name for name in targets(graph))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_meta_tensors(recipe):
+    shapes = [out.shape for out in products_of(recipe)(*inputs(7, "meta"))]
+    assert shapes == [(7, 50), (7, 40), (50, 40)]
+
+
+@pytest.mark.parametrize("x", [probes.normal((40, 6)).t(), probes.normal((6, 40)).double()])
+def test_opcheck(x):
+    ops, grid = torch.ops.float8_kernels, [1, 0, 32, 0]
+    qdata, scale = ops.quantize(x, E4M3, grid, "amax")
+    for op, arguments in (
+        (ops.amax, (x, grid)),
+        (ops.quantize, (x, E4M3, grid, "amax")),
+        (ops.encode, (x, E4M3, grid, scale)),
+        (ops.dequantize, (qdata, scale, grid, x.dtype)),
+        (ops.matmul, (qdata, scale, grid, x.t(), None, [], x.dtype, None, [6, 6], False)),
+    ):
+        report = torch.library.opcheck(op.default, arguments, test_utils="test_faketensor")
+        assert report == {"test_faketensor": "SUCCESS"}
+
+
+def test_vmap_takes_plain_ops():
+    x, encoding = probes.normal((3, 4, 40)), Encoding(E4M3, grid_of((None,), 2))
+    actual = torch.vmap(lambda t: kernels.dequantize(kernels.quantize(t, encoding), t.dtype))(x)
+    rowwise = reference.quantize(x, Encoding(E4M3, grid_of((None,), 3)))
+    assert_identical(actual, reference.dequantize(rowwise, x.dtype))
