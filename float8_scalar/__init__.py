@@ -1,7 +1,40 @@
 """A scaled float8 tensor, and a compiler pass that keeps Python floats as tensors."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 # In a checkout, ops/, passes/ and integrations/ sit beside this package instead of inside it.
 if not (Path(__file__).parent / "ops").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
+
+from float8_scalar import nn, ops, passes  # noqa: F401
+from float8_scalar.casts import quantize
+from float8_scalar.dispatch import strict
+from float8_scalar.nn.conversion import convert, large_enough, revert
+from float8_scalar.nn.functional import linear
+from float8_scalar.nn.recipes import Cast, Recipe
+from float8_scalar.tensor import Float8Tensor
+
+if TYPE_CHECKING:
+    from float8_scalar.passes import compile
+
+__all__ = [
+    "Cast",
+    "Float8Tensor",
+    "Recipe",
+    "compile",
+    "convert",
+    "large_enough",
+    "linear",
+    "nn",
+    "passes",
+    "quantize",
+    "revert",
+    "strict",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "compile":  # loads Dynamo, which takes seconds
+        return passes.compile
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -85,6 +85,17 @@ def common_axis(first: Axis, second: Axis) -> Axis:
     return block, first[1] % block
 
 
+def merge_axes(outer_size: int, outer: Axis, inner_size: int, inner: Axis) -> Axis:
+    """The axis of two neighbouring dimensions, flattened into one."""
+    if inner[0] == 1 and inner_size != 1:
+        return EACH
+    if inner[0] is not None and count(inner_size, inner) != 1:
+        return common_block(inner[0], inner[1], inner_size), 0
+    if outer[0] is None or outer_size == 1:
+        return WHOLE
+    return outer[0] * int(inner_size), outer[1] * int(inner_size)
+
+
 def is_refinement(fine: Grid, coarse: Grid) -> bool:
     """Whether every block of `fine` lies inside one block of `coarse`."""
     if coarse is None:

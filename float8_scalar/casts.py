@@ -1,0 +1,107 @@
+"""`quantize` and `dequantize`, and the torch ops that stand for them in graphs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import compat, kernels
+from float8_scalar.blocks import Block, check_block, grid_of
+from float8_scalar.dispatch import rule
+from float8_scalar.fingerprint import FINGERPRINT
+from float8_scalar.formats import check_high_precision, format_of
+from float8_scalar.kernels import SCALE_RULES, Encoding
+from float8_scalar.parts import check_usable, checked_scale
+from float8_scalar.tensor import Float8Tensor, decode, new
+
+LIBRARY = torch.library.Library("float8_scalar", "FRAGMENT")
+
+
+def quantize(
+    x: Tensor,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    block: Block = None,
+    scale: Tensor | float | str | None = None,
+) -> Float8Tensor:
+    """Round `x` to the float8 format `dtype`, with one scale per `block`.
+
+    By default each scale maps its block's largest finite magnitude to the format's maximum.
+    `scale="pow2"` rounds that scale up to a power of two, and `scale="mx"` picks the power of two
+    of the OCP MX specification. A float or a tensor is used as the scale, and values beyond its
+    range saturate. The gradient passes through to `x` unchanged.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; accepted is a torch.Tensor")
+    format_of(dtype)
+    check_high_precision(x.dtype, "the dtype of x")
+    block = check_block(block)
+    if isinstance(scale, str) and scale not in SCALE_RULES:
+        raise ValueError(
+            f"scale is {scale!r}; accepted are None, a float, a tensor and {', '.join(SCALE_RULES)}"
+        )
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        if scale is not None and not isinstance(scale, (str, Tensor)):
+            scale = torch.full((), scale, dtype=torch.float64, device=x.device)
+        return torch.ops.float8_scalar.quantize(
+            x,
+            dtype,
+            None if block is None else [extent or 0 for extent in block],
+            scale if isinstance(scale, Tensor) else None,
+            scale if isinstance(scale, str) else "amax",
+            FINGERPRINT,
+        )
+    return _quantize(x, dtype, block, "amax" if scale is None else scale)
+
+
+def _quantize(x: Tensor, dtype: torch.dtype, block: Block, scale: Tensor | float | str) -> Any:
+    if isinstance(x, Float8Tensor):
+        x = x.dequantize()
+    elif hasattr(x, "__tensor_flatten__"):
+        raise TypeError(
+            f"x is a {type(x).__name__}; accepted are plain tensors and Float8Tensors. For a "
+            "DTensor, use float8_scalar.integrations.distributed.quantize"
+        )
+    if isinstance(scale, str):
+        encoding, pow2 = Encoding(dtype, grid_of(block, x.ndim), scale), scale != "amax"
+    else:
+        check_usable(scale)
+        stored, grid = checked_scale(scale, x, x.dtype, block)
+        encoding = Encoding(dtype, grid, stored.detach())
+        pow2 = getattr(scale, "dtype", None) == torch.float8_e8m0fnu
+    t = _Quantize.apply(x, encoding, pow2)
+    compat.record_call(_quantize, (x, dtype, block, scale), t)
+    return t
+
+
+class _Quantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, encoding: Encoding, pow2: bool) -> Tensor:
+        return new(kernels.quantize(x.detach(), encoding), x.dtype, pow2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.dequantize() if isinstance(grad, Float8Tensor) else grad, None, None
+
+
+def _quantize_op(
+    x: Tensor, dtype: torch.dtype, block: list[int] | None, scale: Tensor | None, how: str, _: str
+) -> Tensor:
+    extents = None if block is None else tuple(extent or None for extent in block)
+    return _quantize(x, dtype, extents, how if scale is None else scale)
+
+
+# Dynamo records this op and does not look inside; AOTAutograd then traces through it. The last
+# argument ties the compile caches to the code that was traced.
+LIBRARY.define(
+    "quantize(Tensor x, ScalarType dtype, int[]? block, Tensor? scale, str rule, str code) -> Tensor"
+)
+LIBRARY.impl("quantize", _quantize_op, "CompositeImplicitAutograd")
+
+LIBRARY.define("dequantize(Tensor t) -> Tensor")
+LIBRARY.impl("dequantize", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_autograd("float8_scalar::dequantize", lambda _, grad: grad, lib=LIBRARY)
+
+
+@rule(torch.ops.float8_scalar.dequantize.default, result="plain")
+def dequantize(op: compat.OpOverload, t: Float8Tensor) -> Tensor:
+    return decode(t)

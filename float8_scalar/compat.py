@@ -1,0 +1,147 @@
+"""The private torch names that the tensor needs. `tests/test_compat.py` has a canary for each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# Tracing wraps plain tensors in these. They are not foreign subclasses.
+TRACING_TYPES = (FakeTensor, FunctionalTensor)
+
+make_wrapper: Any = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+share_storage: Any = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def is_traced(x: Tensor) -> bool:
+    return isinstance(x, TRACING_TYPES)
+
+
+def storage_id(x: Tensor) -> int:
+    return x.untyped_storage()._cdata
+
+
+def arguments(op: OpOverload) -> list[Any]:
+    return op._schema.arguments
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines `op` by other ops, and so it can be decomposed."""
+    return op.namespace != "prim" and op._can_decompose()
+
+
+def is_zero(size: int) -> bool:
+    """`size == 0`, taking a size that depends on data to be positive."""
+    if isinstance(size, int):
+        return size == 0
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(size == 0)
+
+
+def in_backward_formula() -> bool:
+    """Whether one of torch's own derivative formulas is running, and not a recomputed forward."""
+    node = torch._C._current_autograd_node()
+    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_pass_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
+@contextmanager
+def _metadata_only() -> Iterator[None]:
+    before = torch._C._meta_in_tls_dispatch_include()
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            yield
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(before)
+
+
+def set_geometry(wrapper: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> None:
+    """Change a wrapper subclass's own sizes, without dispatching to it."""
+    with _metadata_only():
+        torch.ops.aten.as_strided_.default(wrapper, size, stride, offset)
+
+
+def record_call(function: Callable[..., Tensor], args: tuple[Any, ...], result: Tensor) -> None:
+    """Tell a bare `make_fx` how a subclass was made; it would bake the result in as a constant.
+
+    Nothing is recorded under AOTAutograd, which takes subclasses apart itself.
+    """
+    keys = torch._C._TorchDispatchModeKey
+    mode = torch._C._get_dispatch_mode(keys.PROXY)
+    if mode is None or torch._C._get_dispatch_mode(keys.FUNCTIONAL) is not None:
+        return
+    from torch.fx.experimental.proxy_tensor import get_proxy_slot, track_tensor_tree
+
+    tracer = mode.tracer
+    if function not in mode.decomposition_table:
+        args = tree_map_only(
+            Tensor, lambda x: get_proxy_slot(x, tracer, x, lambda e: e.proxy), args
+        )
+        proxy = tracer.create_proxy("call_function", function, args, {})
+        track_tensor_tree(result, proxy, constant=None, tracer=tracer)
+
+
+def wait_for_collective(result: Any) -> None:
+    """Wait for the work object among the results of a c10d op."""
+    for item in tree_leaves(result):
+        if isinstance(item, torch.ScriptObject):
+            work = torch._C._distributed_c10d.Work.unbox(item)
+            if work is not None:
+                work.wait()
+
+
+def all_max(x: Tensor, groups: Sequence[str]) -> Tensor:
+    """The elementwise maximum over the ranks of the named process groups."""
+    for name in groups:
+        collectives = torch.ops._c10d_functional
+        x = collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "max", name))
+    return x
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+def unsafe_view(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`view` of a temporary, which autograd need not track as a view when it is written to."""
+    return x if x.ndim == len(shape) else torch.ops.aten._unsafe_view(x, shape)
+
+
+def all_gather(x: Tensor, dim: int, group: str, ranks: int) -> Tensor:
+    collectives = torch.ops._c10d_functional
+    joined = collectives.wait_tensor(
+        collectives.all_gather_into_tensor(x.contiguous(), ranks, group)
+    )
+    return torch.cat(joined.unflatten(0, (ranks, x.shape[0])).unbind(), dim) if dim else joined
+
+
+def reduce_scatter(x: Tensor, dim: int, group: str, ranks: int) -> Tensor:
+    collectives = torch.ops._c10d_functional
+    stacked = torch.cat(x.chunk(ranks, dim)) if dim else x.contiguous()
+    return collectives.wait_tensor(collectives.reduce_scatter_tensor(stacked, "sum", ranks, group))

@@ -1,0 +1,5 @@
+"""Layers that train in float8."""
+
+from float8_scalar.nn.modules import Linear
+
+__all__ = ["Linear"]

@@ -1,0 +1,102 @@
+"""The state of delayed scaling.
+
+Forward and backward only read a layer's history. What they see leaves as the gradient of a
+*probe*, a leaf tensor of the layer's, and joins the history when the backward pass ends. So a
+recomputed forward or a second use of the layer gets the same scales, evaluation changes nothing,
+and compiled graphs hold no mutation.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import compat, kernels
+
+# Autograd adds the gradients of a probe that is used n times. The root of a sum of eighth powers
+# is their maximum to within n ** (1 / 8), and float64 has the range for it.
+POWER = 8
+
+
+def observe(x: Tensor) -> Tensor:
+    """The largest finite magnitude, and 1 if anything is not finite, else 0."""
+    largest = kernels.amax(x, None)
+    if compat.is_zero(x.numel()):
+        return torch.stack([largest, largest])
+    finite = torch.stack(torch.aminmax(x)).isfinite().all()
+    return torch.stack([largest, (~finite).to(largest.dtype)])
+
+
+def expected_amax(past: Tensor, now: Tensor, margin: int) -> Tensor:
+    """With no history, as on the first step, the present stands in for it."""
+    largest = torch.where(past > 0, past.to(now.dtype), now) * 2.0**margin
+    return largest.clamp(max=torch.finfo(now.dtype).max)
+
+
+def report(seen: Sequence[Tensor | None], device: torch.device) -> Tensor:
+    """The probe's gradient, from what `observe` gave for the input, weight and gradient."""
+    nothing = torch.zeros(2, dtype=torch.float64, device=device)
+    table = torch.stack([nothing if row is None else row.double() for row in seen])
+    return torch.where(table[:, 1] > 0, math.inf, table[:, 0] ** POWER)
+
+
+def new_history(length: int, device: torch.device) -> Tensor:
+    """Rows for the input, weight and gradient; newest first; 0 where nothing is known."""
+    with torch.inference_mode(False):
+        return torch.zeros(3, length, dtype=torch.float32, device=device)
+
+
+def new_probe(layer: Any) -> Tensor:
+    with torch.inference_mode(False):
+        probe = torch.zeros(3, dtype=torch.float64, device=layer.amax_history.device)
+    reference = weakref.ref(layer)
+    probe.requires_grad_().register_post_accumulate_grad_hook(lambda p: _collect(reference(), p))
+    return probe
+
+
+_Reports = list[tuple[Any, Tensor]]
+
+
+class _Pass:
+    """One backward pass's reports. The engine holds it, so a pass that fails leaves nothing."""
+
+    def __init__(self) -> None:
+        self.reports: _Reports = []
+
+    def __call__(self) -> None:
+        batches: dict[Any, _Reports] = {}
+        for layer, seen in sorted(self.reports, key=lambda item: item[0]._rank_order):
+            key = seen.device, layer.recipe.history, layer._amax_groups
+            batches.setdefault(key, []).append((layer, seen))
+        for (_, _, groups), batch in batches.items():
+            _commit(batch, groups)
+
+
+_passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+_lock = threading.Lock()  # autograd runs one thread per device
+
+
+def _collect(layer: Any, probe: Tensor) -> None:
+    seen, probe.grad = probe.grad, None
+    if layer is None or seen is None:
+        return
+    with _lock:
+        current = _passes.get(compat.backward_pass_id())
+        if current is None:
+            current = _passes[compat.backward_pass_id()] = _Pass()
+            compat.after_backward(current)
+        current.reports.append((layer, seen))
+
+
+@torch.no_grad()
+def _commit(batch: _Reports, groups: tuple[str, ...]) -> None:
+    """A pass that overflowed anywhere is forgotten everywhere: a loss scaler discards it too."""
+    seen = compat.all_max(torch.stack([seen for _, seen in batch]), groups)
+    histories = [layer.amax_history for layer, _ in batch]
+    old = torch.stack(histories)
+    moved = torch.cat([(seen ** (1 / POWER)).float().unsqueeze(2), old[:, :, :-1]], dim=2)
+    compat.copy_each(histories, torch.where(seen.isfinite().all(), moved, old).unbind())

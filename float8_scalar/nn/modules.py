@@ -1,0 +1,119 @@
+"""Linear layers whose products run in float8."""
+
+import itertools
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.nn import delayed
+from float8_scalar.nn.functional import stateful_linear
+from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
+
+_created = itertools.count()
+
+
+class Float8Layer(torch.nn.Module):
+    """What a layer gains by conversion. It adds no parameter."""
+
+    weight: Tensor
+    bias: Tensor | None
+    amax_history: Tensor | None
+    plain_class: type  # what the layer was
+    transposed = False  # the weight is (in_features, out_features), as in GPT-2's Conv1D
+
+    _probe: Tensor | None = None
+    _amax_groups: tuple[str, ...] = ()  # the process groups that share one history
+    _rank_order: int  # gives the layers the same order on every rank
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | str) -> None:
+        self._recipe = as_recipe(recipe)
+        history = self._buffers.get("amax_history")
+        if not self._recipe.is_delayed:
+            self._set_history(None)
+        elif history is None or history.shape[1] != self._recipe.history:
+            self._set_history(delayed.new_history(self._recipe.history, self.weight.device))
+
+    def _set_history(self, history: Tensor | None) -> None:
+        self._buffers["amax_history"] = history
+        self._probe = None if history is None else delayed.new_probe(self)
+        if history is not None:
+            vars(self).setdefault("_rank_order", next(_created))
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight.t() if self.transposed else self.weight
+        probe = self._probe if self.training else None
+        return stateful_linear(input, weight, self.bias, self._recipe, self.amax_history, probe)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), f"recipe={name_of(self._recipe)}"]))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The history follows the layer's device. It ignores `half()`, and `to_empty()` clears it."""
+        before = self.amax_history
+        super()._apply(fn, recurse)
+        if before is not None and self.amax_history is not None:
+            history = delayed.new_history(before.shape[1], self.amax_history.device)
+            if history.device != before.device:
+                before = history if before.is_meta else history.copy_(before)
+            self._set_history(before)
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A checkpoint with weights but no history starts the history afresh."""
+        key, weight = prefix + "amax_history", state.get(prefix + "weight")
+        if self.amax_history is not None and key not in state and weight is not None:
+            state[key] = delayed.new_history(self._recipe.history, weight.device)
+        super()._load_from_state_dict(state, prefix, *args)
+        self._set_history(self.amax_history)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Classes made by `float8_class` have no name to be found by, and hooks do not pickle."""
+        state = {name: value for name, value in self.__getstate__().items() if name != "_probe"}
+        if type(self) is not float8_class(self.plain_class):
+            return object.__new__, (type(self),), state
+        return _blank_layer, (self.plain_class,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._set_history(self.amax_history)
+
+
+class Linear(Float8Layer, torch.nn.Linear):  # type: ignore[misc]
+    """`torch.nn.Linear` with float8 products. Its parameters stay in high precision."""
+
+    plain_class = torch.nn.Linear
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        recipe: Recipe | str = "tensorwise",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = recipe  # type: ignore[assignment]
+
+
+@cache
+def float8_class(plain: type) -> type[Float8Layer]:
+    """The float8 subclass of `plain`, so that `isinstance` checks on a layer keep holding."""
+    if plain is torch.nn.Linear:
+        return Linear
+    attributes: dict[str, Any] = {"plain_class": plain}
+    if not issubclass(plain, torch.nn.Linear):
+        attributes |= {"transposed": True, "__repr__": torch.nn.Module.__repr__}
+    return type(f"Float8{plain.__name__}", (Float8Layer, plain), attributes)
+
+
+def _blank_layer(plain: type) -> Float8Layer:
+    return object.__new__(float8_class(plain))

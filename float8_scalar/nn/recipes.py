@@ -1,0 +1,151 @@
+"""Recipes: how each operand of a linear layer's three products is cast."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import Block, check_block
+from float8_scalar.formats import format_of
+from float8_scalar.kernels import SCALE_RULES
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+SCALINGS = (*SCALE_RULES, "delayed")
+
+
+@dataclass(frozen=True)
+class Cast:
+    """How one operand is rounded.
+
+    `block` is None for one scale, or (extent along the dimension that the product keeps, extent
+    along the one that it sums over). `scale` is "amax", "pow2" or "mx" as in `quantize`,
+    "delayed", or the scale itself: a float or a one-element tensor.
+    """
+
+    dtype: torch.dtype = E4M3
+    block: Block = None
+    scale: str | float | Tensor = "amax"
+
+    def __post_init__(self) -> None:
+        format_of(self.dtype)
+        if self.block is not None and (
+            check_block(self.block) != self.block or len(self.block) != 2
+        ):
+            raise ValueError(
+                f"block is {self.block!r}; a Cast accepts None or a tuple of two, such as (1, 128)"
+            )
+        if not _is_scale(self.scale):
+            raise ValueError(
+                f"scale is {self.scale!r}; accepted are {', '.join(SCALINGS)}, a positive finite "
+                "float and a one-element tensor"
+            )
+        if self.block is not None and self.scaling not in SCALE_RULES:
+            raise ValueError(f"a {self.scaling} scale covers a whole tensor; pass block=None")
+
+    @property
+    def scaling(self) -> str:
+        return self.scale if isinstance(self.scale, str) else "fixed"
+
+
+def _is_scale(scale: object) -> bool:
+    if isinstance(scale, str):
+        return scale in SCALINGS
+    if isinstance(scale, Tensor):
+        return scale.numel() == 1
+    if torch.compiler.is_compiling():
+        return True  # comparing a changing float would tie the graph to it
+    return isinstance(scale, (int, float)) and 0 < scale < math.inf
+
+
+Product = tuple[Cast | None, Cast | None] | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The casts of a linear layer. None leaves an operand, or a product, in high precision.
+
+    output: the casts of (input, weight).
+    grad_input: those of (gradient, weight).
+    grad_weight: those of (gradient, input).
+    history, margin: a delayed scale fits 2 ** margin times the largest magnitude that the last
+        `history` backward passes saw.
+    recast_weight: backward casts the rounded weight that forward used, not the original.
+    fast_accum: lets the forward product use the faster, less exact accumulation of GPU kernels.
+    """
+
+    output: Product = (Cast(), Cast())
+    grad_input: Product = (Cast(E5M2), Cast())
+    grad_weight: Product = (Cast(E5M2), Cast())
+    history: int = 16
+    margin: int = 0
+    recast_weight: bool = False
+    fast_accum: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("output", "grad_input", "grad_weight"):
+            pair = getattr(self, name)
+            if pair is not None and not (
+                isinstance(pair, tuple)
+                and len(pair) == 2
+                and all(cast is None or isinstance(cast, Cast) for cast in pair)
+            ):
+                raise TypeError(f"{name} is {pair!r}; accepted are None and a tuple of two Casts")
+        if type(self.history) is not int or self.history < 1:
+            raise ValueError(f"history is {self.history!r}; accepted is a positive integer")
+        if type(self.margin) is not int or not 0 <= self.margin <= 16:
+            raise ValueError(f"margin is {self.margin!r}; accepted are the integers 0 to 16")
+
+    @staticmethod
+    def named(name: str) -> "Recipe":
+        if not isinstance(name, str) or name not in NAMED:
+            raise ValueError(f"recipe is {name!r}; accepted are {', '.join(NAMED)} and a Recipe")
+        return NAMED[name]
+
+    @staticmethod
+    def delayed(history: int = 16, margin: int = 0) -> "Recipe":
+        """Inputs and gradients are scaled from earlier steps; weights, which are at hand, are not."""
+        x, w, g = Cast(scale="delayed"), Cast(), Cast(E5M2, scale="delayed")
+        return Recipe((x, w), (g, w), (g, x), history, margin)
+
+    @staticmethod
+    def fixed(input: Any = "amax", weight: Any = "amax", grad: Any = "amax") -> "Recipe":
+        """Tensorwise with given scales, so that `value = float8 * scale`. The rest are dynamic."""
+        x, w, g = Cast(scale=input), Cast(scale=weight), Cast(E5M2, scale=grad)
+        return Recipe((x, w), (g, w), (g, x))
+
+    @property
+    def casts(self) -> tuple[Cast | None, ...]:
+        """All six, in the order of the fields."""
+        none = (None, None)
+        return (*(self.output or none), *(self.grad_input or none), *(self.grad_weight or none))
+
+    @property
+    def is_delayed(self) -> bool:
+        return any(cast is not None and cast.scaling == "delayed" for cast in self.casts)
+
+
+def as_recipe(recipe: "Recipe | str") -> Recipe:
+    return recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
+
+
+def name_of(recipe: Recipe) -> str:
+    if any(cast is not None and cast.scaling == "fixed" for cast in recipe.casts):
+        return "fixed"
+    return next((name for name, known in NAMED.items() if known == recipe), "custom")
+
+
+# Power-of-two scales round a value alike along rows and along columns.
+_ROW = Cast(block=(1, None), scale="pow2")
+_STRIP, _TILE = Cast(block=(1, 128)), Cast(block=(128, 128))
+_MX = Cast(block=(1, 32), scale="mx")
+
+NAMED = {
+    "tensorwise": Recipe(),
+    "rowwise": Recipe((_ROW, _ROW), (_ROW, _ROW), (_ROW, _ROW)),
+    "rowwise_with_gw_hp": Recipe((_ROW, _ROW), (_ROW, Cast(scale="pow2")), None),
+    "blockwise": Recipe((_STRIP, _TILE), (_STRIP, _TILE), (_STRIP, _STRIP), fast_accum=False),
+    "mxfp8": Recipe((_MX, _MX), (_MX, _MX), (_MX, _MX), recast_weight=True, fast_accum=False),
+    "delayed": Recipe.delayed(),
+}

@@ -1,0 +1,146 @@
+"""The linear product on DTensors: tensor and sequence parallelism.
+
+Each rank runs the ordinary float8 product on its shards, with any scale that spans a sharded
+dimension agreed across ranks. So the casts are those of one process.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import compat, kernels
+from float8_scalar.formats import scale_dtype
+from float8_scalar.kernels import Encoding, Scaled
+from float8_scalar.nn.products import GRAD, WEIGHT, Plan, X
+from float8_scalar.tensor import Float8Tensor, new
+
+M, N, K = range(3)
+
+
+def is_dtensor(x: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # too slow to import for nothing
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    plan: Plan,
+    fixed: Sequence[Tensor | None],
+    local_linear: Callable[..., Tensor],
+) -> Tensor:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    if not all(is_dtensor(t) for t in (x, weight, bias) if t is not None):
+        raise TypeError(
+            "a float8 linear got both DTensors and plain tensors; make the input, weight and bias "
+            "all DTensors, as parallelize_module does. After fully_shard, call the sharded module "
+            "itself, so that its weights are gathered"
+        )
+    mesh, last, whole = weight.device_mesh, x.ndim - 1, Replicate()
+    # Per mesh dimension: what is split, then the placements of x, its gradient, the weight, its
+    # gradient and the output.
+    rows: list[tuple[Any, ...]] = []
+    for on_x, on_weight in zip(x.placements, weight.placements, strict=True):
+        if on_weight == Shard(0):
+            rows.append((N, whole, Partial(), on_weight, on_weight, Shard(last)))
+        elif on_weight == Shard(1):
+            rows.append((K, Shard(last), Shard(last), on_weight, on_weight, Partial()))
+        elif type(on_x) is Shard and on_x.dim < last:
+            rows.append((M, on_x, on_x, whole, Partial(), on_x))
+        else:
+            rows.append((None, whole, whole, whole, whole, whole))
+    split, x_on, x_grad_on, weight_on, weight_grad_on, output_on = zip(*rows, strict=True)
+    names = [mesh.get_group(dim).group_name for dim in range(mesh.ndim)]
+    shards: Any = tuple(
+        tuple(g for g, s in zip(names, split, strict=True) if s == d) for d in (M, N, K)
+    )
+    plan = plan._replace(shards=shards)
+    _check_blocks(plan, weight.shape, [(s, mesh.size(dim)) for dim, s in enumerate(split)])
+
+    if split == (N,) and _can_gather_bytes(x, weight, plan):
+        encoding = plan.encoding(X, 0)
+        assert encoding is not None
+        if encoding.scale == "fixed":
+            encoding = encoding._replace(scale=fixed[0])  # type: ignore[arg-type]
+        local_x = _GatherBytes.apply(
+            x.to_local(), x.placements[0].dim, encoding, names[0], mesh.size()
+        )
+    else:
+        local_x = _waited(x.redistribute(mesh, x_on).to_local(grad_placements=x_grad_on))
+    local_weight = _waited(
+        weight.redistribute(mesh, weight_on).to_local(grad_placements=weight_grad_on)
+    )
+    local_bias = None
+    if bias is not None:
+        bias_on = [Shard(0) if s == N else whole for s in split]
+        grad_on = [Partial() if s == M else on for s, on in zip(split, bias_on, strict=True)]
+        local_bias = _waited(bias.redistribute(mesh, bias_on).to_local(grad_placements=grad_on))
+        if any(s == K and mesh.get_local_rank(dim) for dim, s in enumerate(split)):
+            local_bias = local_bias - local_bias.detach()  # one rank adds it; all get its gradient
+    output = local_linear(local_x, local_weight, local_bias, plan)
+    shape = torch.Size((*x.shape[:-1], weight.shape[0]))
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(output, mesh, output_on, shape=shape, stride=stride)
+
+
+def _waited(x: Tensor) -> Tensor:
+    return x.wait() if hasattr(x, "wait") and not x.requires_grad else x
+
+
+def _check_blocks(plan: Plan, weight: torch.Size, splits: Sequence[tuple[Any, int]]) -> None:
+    """Every rank knows the global sizes, so every rank raises."""
+    for feature, size, name in ((N, weight[0], "output"), (K, weight[1], "input")):
+        users = [(WEIGHT, 0), (GRAD, 1)] if feature == N else [(WEIGHT, 1), (X, 1)]
+        encodings = [(plan.encoding(matrix, side), dim) for matrix, dim in users for side in (0, 1)]
+        blocks = {e.grid[dim][0] or 1 for e, dim in encodings if e is not None and e.grid}
+        shard = size
+        for ranks in (ranks for split, ranks in splits if split == feature):
+            shard = -(-shard // ranks)
+            if any(shard % block for block in blocks) and ranks > 1:
+                raise ValueError(
+                    f"tensor parallelism cuts {size} {name} features into shards of {shard}, which "
+                    f"splits this recipe's blocks of {max(blocks)}; use shards that are a multiple "
+                    "of the block, or the tensorwise or rowwise recipe"
+                )
+
+
+def _can_gather_bytes(x: Any, weight: Any, plan: Plan) -> bool:
+    """Whether each rank can cast its own tokens and send those, with no change to any result."""
+    on, rows = x.placements[0], plan.encoding(X, 0)
+    if not on.is_shard() or on.dim == x.ndim - 1 or x.shape[on.dim] % x.device_mesh.size():
+        return False
+    if rows is None or rows.scale == "delayed" or isinstance(x.to_local(), Float8Tensor):
+        return False
+    if torch.is_grad_enabled() and weight.requires_grad and plan.encoding(X, 1) != rows:
+        return False
+    return rows.grid is None or rows.grid[0][0] == 1
+
+
+class _GatherBytes(torch.autograd.Function):
+    """Cast a shard of tokens and all-gather it. Backward reduce-scatters the plain gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, encoding: Encoding, group: str, ranks: int) -> Any:
+        ctx.dim, ctx.group, ctx.ranks = dim, group, ranks
+        dtype, grid, scale = encoding
+        if grid is not None:
+            grid = ((1, 0),) * (x.ndim - 1) + grid[1:]
+        elif isinstance(scale, str):
+            scale = kernels.scale_from_amax(
+                compat.all_max(kernels.amax(x, None), [group]), dtype, scale
+            )
+        else:
+            scale = scale.to(x.device, scale_dtype(x.dtype), copy=True).reshape(())
+        qdata, scale, _ = kernels.quantize(x, Encoding(dtype, grid, scale))
+        qdata = compat.all_gather(qdata.view(torch.uint8), dim, group, ranks).view(dtype)
+        scale = scale if grid is None else compat.all_gather(scale, dim, group, ranks)
+        return new(Scaled(qdata, scale, grid), x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return compat.reduce_scatter(grad, ctx.dim, ctx.group, ctx.ranks), None, None, None, None

@@ -1,0 +1,70 @@
+"""What a tensor and its views share.
+
+A view's bytes alias its root's. Its scale does too, unless it had to be refined. A refined scale
+is a copy, which a write to the root would leave stale, so it is read from the root anew.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import compat
+from float8_scalar.blocks import Axes, count
+from float8_scalar.geometry import Geometry
+from float8_scalar.kernels import Scaled
+
+
+class Root:
+    __slots__ = ("__weakref__", "data", "pow2", "traced_views")
+
+    def __init__(self, data: Scaled | None, pow2: bool) -> None:
+        self.data = data  # None where a compiled graph was handed a view without its root
+        self.pow2 = pow2  # writes keep the scales powers of two
+        # Reading a traced tensor's scale must add nothing to the graph, so writes update these.
+        self.traced_views: list[weakref.ref[Any]] = []
+
+
+_reassembled: weakref.WeakValueDictionary[int, Root] = weakref.WeakValueDictionary()
+
+
+def reassembled_root(data: Scaled, pow2: bool, is_view: bool) -> Root:
+    """The root of a tensor that is rebuilt from its parts.
+
+    A compiled graph may return a tensor and a view of it, in either order. They find each other
+    here, by the storage of their bytes.
+    """
+    if type(data.qdata) is not Tensor:
+        return Root(None if is_view else data, pow2)
+    key = compat.storage_id(data.qdata)
+    root = _reassembled.get(key)
+    if root is None or (root.data is not None and not is_view):
+        root = _reassembled[key] = Root(None, pow2)
+    if not is_view:
+        root.data = data
+    return root
+
+
+def geometry_of(x: Tensor) -> Geometry:
+    return Geometry(tuple(x.shape), x.stride(), x.storage_offset())  # type: ignore[arg-type]
+
+
+def read_scale(base: Scaled, view: Geometry, grid: Axes | None) -> Tensor:
+    """The scale, on `grid`, of a strided view of `base`: that of each block's first element."""
+    if base.grid is None:
+        return base.scale if grid is None else base.scale.expand(list(map(count, view.size, grid)))
+    layout, device = geometry_of(base.qdata), base.scale.device
+    position = torch.full((), view.offset - layout.offset, dtype=torch.int64, device=device)
+    for dim, axis in enumerate(grid or ()):
+        blocks = torch.arange(count(view.size[dim], axis), device=device)
+        starts = (blocks * (axis[0] or 0) - axis[1]).clamp(min=0)
+        position = position.unsqueeze(-1) + starts * view.stride[dim]
+    index = [torch.zeros_like(position)] * len(base.grid)
+    for dim in layout.outer_to_inner():
+        block, offset = base.grid[dim]
+        if block is not None:
+            index[dim] = (position // layout.stride[dim] + offset) // block
+        position = position % layout.stride[dim]
+    # A 0-dim index would be read on the host.
+    return base.scale[tuple(i.unsqueeze(0) for i in index)].squeeze(0)

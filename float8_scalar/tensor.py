@@ -1,0 +1,290 @@
+"""The tensor subclass. What each op does to it is in `ops/`."""
+
+import copy
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8_scalar import compat, dispatch, kernels
+from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
+from float8_scalar.fingerprint import FINGERPRINT
+from float8_scalar.formats import check_high_precision, format_of
+from float8_scalar.kernels import Scaled
+from float8_scalar.kernels.scales import reduce_blocks
+from float8_scalar.parts import checked_scale
+from float8_scalar.readable import Readable
+from float8_scalar.roots import Root, geometry_of, read_scale, reassembled_root
+
+FIELDS = ("qdata", "_scale", "_grid", "_root", "_is_part", "_scale_is_copy")
+PICKLE_VERSION = 1
+
+
+class Metadata(NamedTuple):
+    """What a compiled graph is specialised on, beside the inner tensors."""
+
+    grid: Grid
+    dtype: torch.dtype
+    pow2: bool
+    is_part: bool
+
+
+class Float8Tensor(Readable):
+    """Float8 bytes and scales that behave as the plain tensor `qdata * scale`.
+
+    `dtype` is the dtype of that value. `block` is the extent that shares one scale. `scale` is a
+    float, a tensor with one element, or a tensor with one element per block. The new tensor takes
+    over `qdata` without copying it, unless its elements overlap or have gaps.
+    """
+
+    qdata: Tensor
+    _scale: Tensor
+    _grid: Grid
+    _root: Root
+    _is_part: bool  # a view, other than detach() or alias() of a root
+    _scale_is_copy: bool
+
+    __torch_function__ = compat.no_torch_function
+
+    @staticmethod
+    def __new__(
+        cls: Any,
+        qdata: Tensor,
+        scale: Tensor | float,
+        dtype: torch.dtype = torch.float32,
+        block: Block = None,
+    ) -> "Float8Tensor":
+        format_of(getattr(qdata, "dtype", type(qdata)), "the dtype of qdata")
+        check_high_precision(dtype, "dtype")
+        stored, grid = checked_scale(scale, qdata, dtype, block)
+        if not geometry_of(qdata).is_dense():
+            qdata = qdata.clone()
+        pow2 = getattr(scale, "dtype", None) == torch.float8_e8m0fnu
+        return assemble(qdata.detach(), stored, grid, dtype, pow2)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Everything is set up in `__new__`, where autograd can see it."""
+
+    @property
+    def scale(self) -> Tensor:
+        """The multiplier of each block: 0-dim, or of the data's rank."""
+        if self._scale_is_copy and not compat.is_traced(self._scale):
+            return self._current_scale()
+        return self._scale
+
+    @property
+    def block(self) -> Block:
+        """The extent that shares one scale, per dimension. None stands for all of it."""
+        return block_of(self._grid)
+
+    @property
+    def block_offset(self) -> tuple[int, ...]:
+        """How far into its first block each dimension starts. A slice can make it non-zero."""
+        return tuple(offset for _, offset in self._grid or [(None, 0)] * self.ndim)
+
+    def dequantize(self) -> Tensor:
+        """The value, as a new plain tensor. Differentiable."""
+        return torch.ops.float8_scalar.dequantize(self)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """A plain `other` is quantised as this tensor is: an object cannot change its class."""
+        if not isinstance(other, Float8Tensor):
+            check_high_precision(other.dtype, "the dtype of the new .data")
+            grid = grid_of(self.block, self.ndim) if other.ndim == self.ndim else None
+            encoding = kernels.Encoding(
+                self.qdata.dtype, grid, "pow2" if self._root.pow2 else "amax"
+            )
+            other = new(kernels.quantize(other.detach(), encoding), other.dtype, self._root.pow2)
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        adopt(self, other)
+
+    def share_memory_(self) -> "Float8Tensor":
+        for x in (self.qdata, self._scale, *(self._root.data or ())[:2]):
+            x.share_memory_()  # type: ignore[union-attr]
+        return self
+
+    def is_shared(self) -> bool:
+        return self.qdata.is_shared()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A view is saved with its root, as a plain view is saved with its whole storage."""
+        base, view = self._root.data, None
+        if base is None:
+            base = Scaled(self.qdata.clone(), self._scale.clone(), self._grid)
+        elif self._is_part:
+            view = (*geometry_of(self.qdata), self._grid)
+        state = {name: value for name, value in vars(self).items() if name not in FIELDS}
+        # pickle cannot load a float8 storage, but it can load bytes.
+        root = (base.qdata.view(torch.uint8), base.qdata.dtype, base.scale, base.grid)
+        parts = (root, self._root.pow2, view, self.dtype, self.requires_grad, state)
+        return restore, (PICKLE_VERSION, *parts)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Tensor":
+        if not self.is_leaf:
+            raise RuntimeError("only a graph leaf can be deep-copied; call detach() or clone()")
+        result = restore(*copy.deepcopy(self.__reduce_ex__(2)[1], memo))
+        result.grad = copy.deepcopy(self.grad, memo)
+        return result
+
+    def _current_scale(self) -> Tensor:
+        base = self._root.data
+        return (
+            self._scale if base is None else read_scale(base, geometry_of(self.qdata), self._grid)
+        )
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if len(types) > 1 and not all(issubclass(kind, _UNDERSTOOD) for kind in types):
+            return NotImplemented  # DTensor and its like unwrap themselves first
+        return dispatch.run(op, args, kwargs or {})
+
+    def __tensor_flatten__(self) -> tuple[list[str], Metadata]:
+        return ["qdata", "scale"], Metadata(self._grid, self.dtype, self._root.pow2, self._is_part)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], metadata: Metadata, outer_size: Any, outer_stride: Any
+    ) -> "Float8Tensor":
+        grid, dtype, pow2, is_part = metadata
+        data = Scaled(inner["qdata"], inner["scale"], grid)
+        root = reassembled_root(data, pow2, is_part)
+        return _wrap(data, dtype, root, is_part, is_part, outer_size, outer_stride)
+
+    def _stable_hash_for_caching(self) -> str:
+        parts = [
+            (x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, x.requires_grad)
+            for x in (self, self.qdata, self._scale)
+        ]
+        return f"Float8Tensor {FINGERPRINT} {self.__tensor_flatten__()[1]} {parts}"
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        """The gradient of a compiled graph's float8 output is traced as a plain tensor."""
+        tangent = torch.empty_like(self.qdata, dtype=self.dtype)
+        # AOTAutograd asks the result for its inner tensors, whatever its class.
+        tangent.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
+        return tangent
+
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: Any = None) -> Tensor | None:
+        return self.dequantize() if kind is Tensor else None
+
+
+_UNDERSTOOD = (Float8Tensor, *compat.TRACING_TYPES)
+
+
+def _wrap(
+    data: Scaled,
+    dtype: torch.dtype,
+    root: Root,
+    is_part: bool,
+    scale_is_copy: bool,
+    size: Any = None,
+    stride: Any = None,
+) -> Float8Tensor:
+    qdata, scale, grid = data
+    t = compat.make_wrapper(
+        Float8Tensor,
+        qdata.shape if size is None else size,
+        qdata.stride() if stride is None else stride,
+        qdata.storage_offset(),
+        dtype=dtype,
+        device=qdata.device,
+    )
+    t.qdata, t._scale, t._grid = qdata, scale, grid or None
+    t._root, t._is_part, t._scale_is_copy = root, is_part, scale_is_copy
+    if scale_is_copy and compat.is_traced(scale):
+        root.traced_views.append(weakref.ref(t))
+    return t
+
+
+def new(data: Scaled, dtype: torch.dtype, pow2: bool = False) -> Float8Tensor:
+    """A tensor that owns `data`: dense bytes, and a scale that nothing else refers to."""
+    if data.grid == ():
+        data = data._replace(grid=None)
+    return _wrap(data, dtype, Root(data, pow2), False, False)
+
+
+def view_of(
+    t: Float8Tensor, data: Scaled, scale_is_copy: bool, is_part: bool = True
+) -> Float8Tensor:
+    """A view of `t`, whose bytes `data.qdata` aliases."""
+    if t.is_inference() != torch.is_inference_mode_enabled():
+        # A view is an inference tensor if its base is one, whatever the mode.
+        with torch.inference_mode(t.is_inference()):
+            view = _wrap(data, t.dtype, t._root, is_part, scale_is_copy)
+    else:
+        view = _wrap(data, t.dtype, t._root, is_part, scale_is_copy)
+    compat.share_storage(view, t)
+    return view
+
+
+def scaled(t: Float8Tensor) -> Scaled:
+    return Scaled(t.qdata, t.scale, t._grid)
+
+
+def decode(t: Float8Tensor) -> Tensor:
+    """`dequantize` for code that runs below autograd."""
+    return kernels.dequantize(scaled(t), t.dtype)
+
+
+def adopt(t: Float8Tensor, other: Float8Tensor) -> None:
+    """Make `t` refer to the bytes and scales of `other`."""
+    for name in FIELDS:
+        setattr(t, name, getattr(other, name))
+    if t._scale_is_copy and compat.is_traced(t._scale):
+        t._root.traced_views.append(weakref.ref(t))
+
+
+def restore(version: int, *parts: Any) -> Float8Tensor:
+    """Unpickle. Saved files refer to this function by name, so it must stay here."""
+    if version != PICKLE_VERSION:
+        raise ValueError(
+            f"this Float8Tensor was saved in format version {version!r}, and this release reads "
+            f"version {PICKLE_VERSION}; upgrade float8-scalar"
+        )
+    (raw, encoding, scale, grid), pow2, view, dtype, requires_grad, state = parts
+    base = Scaled(raw.view(encoding), scale, grid)
+    if tuple(scale.shape) != scale_shape(raw.shape, grid):
+        raise ValueError(
+            f"a saved Float8Tensor of shape {tuple(raw.shape)} and block {block_of(grid)} has a "
+            f"scale of shape {tuple(scale.shape)}; the file is damaged, so save it again"
+        )
+    t = new(base, dtype, pow2)
+    if view is not None:
+        qdata = base.qdata.as_strided(*view[:3])
+        t = view_of(t, Scaled(qdata, read_scale(base, geometry_of(qdata), view[3]), view[3]), True)
+    vars(t).update(state)
+    return t.requires_grad_(requires_grad)  # type: ignore[return-value]
+
+
+torch.serialization.add_safe_globals([restore])
+
+
+def assemble(qdata: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype, pow2: bool) -> Any:
+    """`new`, for code that runs above autograd and tracing: the scale may require grad."""
+    t = _Assemble.apply(qdata, scale, grid, dtype, pow2)
+    compat.record_call(assemble, (qdata, scale, grid, dtype, pow2), t)
+    return t
+
+
+class _Assemble(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, qdata: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype, pow2: bool
+    ) -> Tensor:
+        ctx.grid, ctx.dtype = grid, scale.dtype
+        ctx.save_for_backward(qdata)
+        return new(Scaled(qdata, scale.detach(), grid), dtype, pow2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (qdata,) = ctx.saved_tensors
+        summed = reduce_blocks(grad.to(ctx.dtype) * qdata.to(ctx.dtype), ctx.grid, torch.sum)
+        return None, summed, None, None, None

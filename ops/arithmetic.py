@@ -1,0 +1,91 @@
+"""Arithmetic that needs no new rounding: changes of scale, and of sign."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import kernels
+from float8_scalar.compat import OpOverload
+from float8_scalar.dispatch import rule
+from float8_scalar.formats import FORMATS, HIGH_PRECISION, scale_dtype
+from float8_scalar.ops.common import aten, like, raw
+from float8_scalar.tensor import Float8Tensor, decode, scaled
+
+SIGN, MAGNITUDE = 0x80, 0x7F
+
+
+def block_factor(t: Any, factor: Any) -> tuple[Any, torch.dtype] | None:
+    """`factor`, ready to multiply the scale of `t`, and the dtype of the product.
+
+    None unless the factor is real and constant over each block.
+    """
+    if not isinstance(t, Float8Tensor) or isinstance(factor, complex):
+        return None
+    if not isinstance(factor, Tensor):
+        return factor, t.dtype
+    if factor.ndim > t.ndim or factor.is_complex() or factor.layout != torch.strided:
+        return None
+    if factor.device != t.device and not (factor.is_cpu and factor.ndim == 0):
+        return None
+    dtype = t.dtype
+    if factor.is_floating_point() and (factor.ndim or not t.ndim):
+        if factor.dtype not in HIGH_PRECISION:
+            return None
+        dtype = torch.promote_types(dtype, factor.dtype)
+    for dim in range(-factor.ndim, 0):
+        if factor.shape[dim] != 1:
+            if factor.shape[dim] != t.shape[dim] or t.shape[dim] == 0:
+                return None
+            if factor.stride(dim) == 0:
+                factor = factor.narrow(dim, 0, 1)
+            elif t._grid is None or t._grid[dim][0] != 1:
+                return None
+    if isinstance(factor, Float8Tensor):
+        factor = decode(factor)
+    factor = factor.to(scale_dtype(dtype))
+    return (factor.reshape(()) if t._grid is None else factor), dtype
+
+
+def _rescale(op: OpOverload, t: Any, other: Any) -> Tensor:
+    found = block_factor(t, other)
+    if found is None:
+        return NotImplemented
+    factor, dtype = found
+    scale = op(t.scale.to(scale_dtype(dtype)), factor)
+    # The bytes are copied, or a later write to `t` would change the result too.
+    return like(t, t.qdata.clone(), scale, t._grid, dtype, pow2=False)
+
+
+@rule(aten.mul.Tensor, aten.mul.Scalar, result="float8")
+def mul(op: OpOverload, a: Any, b: Any) -> Tensor:
+    result = _rescale(aten.mul.Tensor, a, b)
+    return _rescale(aten.mul.Tensor, b, a) if result is NotImplemented else result
+
+
+@rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, result="float8")
+def div(op: OpOverload, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+    return _rescale(aten.div.Tensor, a, b) if rounding_mode is None else NotImplemented
+
+
+def _with_sign(t: Float8Tensor, changed: Tensor) -> Tensor:
+    if FORMATS[t.qdata.dtype].unsigned_zero:  # there the sign bit alone tells 0 from NaN
+        return torch.where(raw(t) & MAGNITUDE == 0, raw(t), changed)
+    return changed
+
+
+@rule(aten.neg.default, result="float8")
+def neg(op: OpOverload, t: Float8Tensor) -> Tensor:
+    return like(t, _with_sign(t, raw(t) ^ SIGN), t.scale, t._grid)
+
+
+@rule(aten.abs.default, result="float8")
+def abs_(op: OpOverload, t: Float8Tensor) -> Tensor:
+    return like(t, _with_sign(t, raw(t) & MAGNITUDE), t.scale.abs(), t._grid)
+
+
+@rule(aten.relu.default, result="float8")
+def relu(op: OpOverload, t: Float8Tensor) -> Tensor:
+    """The sign is that of the value: a scale may be negative, and NaN has none."""
+    negative = kernels.dequantize(scaled(t), scale_dtype(t.dtype)) < 0
+    return like(t, torch.where(negative, 0, raw(t)), t.scale, t._grid)

@@ -1,0 +1,79 @@
+"""Copies, moves and dtype changes, and ops that read a tensor's shape but not its values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import grid_of, scale_shape
+from float8_scalar.compat import OpOverload, tree_map_only
+from float8_scalar.dispatch import rule
+from float8_scalar.formats import HIGH_PRECISION, scale_dtype
+from float8_scalar.kernels import Scaled
+from float8_scalar.ops.common import aten, like
+from float8_scalar.tensor import Float8Tensor, new
+
+
+@rule(aten.clone.default, aten.alias_copy.default, aten.detach_copy.default, result="float8")
+def clone(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
+    return like(t, t.qdata.clone(**kwargs), t.scale, t._grid)
+
+
+@rule(aten._to_copy.default, result="float8")
+def to_copy(op: OpOverload, t: Float8Tensor, dtype: Any = None, **kwargs: Any) -> Tensor:
+    """Between floating-point dtypes only the outer one changes. Autocast arrives here."""
+    if (dtype or t.dtype) not in HIGH_PRECISION or kwargs.get("layout") not in (None, t.layout):
+        return NotImplemented
+    qdata = op(t.qdata, **kwargs)
+    kwargs["memory_format"] = torch.contiguous_format
+    scale = t.scale
+    if t.dtype == torch.float64 and dtype not in (None, torch.float64):
+        limit = torch.finfo(torch.float32).max  # an infinite scale would turn zeros into NaN
+        scale = scale.clamp(-limit, limit)
+    # The copy may still be under way, so the new scale is not read again on the host.
+    scale = op(scale, dtype=scale_dtype(dtype or t.dtype), **kwargs)
+    return new(Scaled(qdata, scale, t._grid), dtype or t.dtype, t._root.pow2)
+
+
+@rule(aten._pin_memory.default, result="float8")
+def pin_memory(op: OpOverload, t: Float8Tensor, *args: Any) -> Tensor:
+    data = Scaled(op(t.qdata, *args), op(t.scale.contiguous(), *args), t._grid)
+    return new(data, t.dtype, t._root.pow2)
+
+
+@rule(aten.record_stream.default, result="plain")
+def record_stream(op: OpOverload, t: Float8Tensor, stream: Any) -> None:
+    for x in (t.qdata, t._scale):
+        op(x, stream)
+
+
+@rule(aten.is_pinned.default, aten.is_same_size.default, aten.is_set_to.default, result="plain")
+def ask_bytes(op: OpOverload, *args: Any) -> Any:
+    return op(*tree_map_only(Float8Tensor, lambda t: t.qdata, args))
+
+
+@rule(
+    aten.zeros_like.default,
+    aten.ones_like.default,
+    aten.full_like.default,
+    aten.rand_like.default,
+    aten.randn_like.default,
+    aten.new_empty.default,
+    aten.new_empty_strided.default,
+    aten.new_zeros.default,
+    aten.new_ones.default,
+    aten.new_full.default,
+    result="plain",
+)
+def factory(op: OpOverload, t: Float8Tensor, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    return op(t.qdata, *args, dtype=dtype or t.dtype, **kwargs)
+
+
+@rule(aten.empty_like.default, result="float8")
+def empty_like(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
+    """Float8 only in the form that `Module.to_empty` uses. Any other caller wants a buffer for
+    results, which must not be rounded."""
+    if kwargs.get("device") is None or kwargs.get("dtype") is not None:
+        return factory(op, t, **kwargs)
+    qdata, grid = op(t.qdata, **kwargs), grid_of(t.block, t.ndim)
+    return like(t, qdata, qdata.new_ones(scale_shape(t.shape, grid), dtype=t._scale.dtype), grid)

@@ -1,0 +1,75 @@
+"""Ops without a rule: decode, run the op, and write back whatever its schema says it changes."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from float8_scalar import compat
+from float8_scalar.compat import OpOverload, tree_leaves, tree_map_only
+from float8_scalar.dispatch import check_may_decode, rule
+from float8_scalar.ops.drafts import Draft
+from float8_scalar.tensor import Float8Tensor, decode
+
+# The batch norm ops change these without their schemas saying so. So do all of c10d's collectives.
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+
+
+@rule(None, result="plain")
+def fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    if compat.is_composite(op):  # under inference_mode, ops such as `linear` arrive whole
+        return op.decompose(*args, **kwargs)
+    if _aliases_input(op) and isinstance(args[0], Float8Tensor):
+        raise RuntimeError(
+            f"{op} would share or reinterpret the memory of its input, which for a Float8Tensor "
+            "holds no plain values; apply it to .dequantize(), or use .qdata for the bytes"
+        )
+    check_may_decode(op)
+    return run_decoded(op, args, kwargs)
+
+
+@cache
+def _aliases_input(op: OpOverload) -> bool:
+    changes_geometry = torch.Tag.inplace_view in op.tags
+    return changes_geometry or (op.is_view and op.namespace in ("aten", "prims"))
+
+
+@cache
+def _written(op: OpOverload) -> list[tuple[int, str]]:
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(compat.arguments(op))
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (argument.name in _UNDECLARED_WRITES and "batch_norm" in op.name())
+        or op.namespace == "c10d"
+    ]
+
+
+def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(op)]
+    targets = {id(t): t for t in tree_leaves(written) if isinstance(t, Float8Tensor)}
+    by_storage: dict[int, list[Float8Tensor]] = {}
+    for t in targets.values():
+        by_storage.setdefault(compat.storage_id(t.qdata), []).append(t)
+    drafts = {key: Draft(group) for key, group in by_storage.items()}
+    views = {id(t): drafts[key].view(t) for key, group in by_storage.items() for t in group}
+
+    plain_args, plain_kwargs = tree_map_only(
+        Float8Tensor, lambda t: views[id(t)] if id(t) in views else decode(t), (args, kwargs)
+    )
+    result = op(*plain_args, **plain_kwargs)
+    if not targets:
+        return result
+
+    for key, t in targets.items():
+        if views[key].shape != t.shape:
+            raise RuntimeError(
+                f"{op} needs an output of shape {tuple(views[key].shape)}, and a Float8Tensor of "
+                f"shape {tuple(t.shape)} cannot be resized; pass one of the right shape"
+            )
+    if op.namespace == "c10d":
+        compat.wait_for_collective(result)
+    for draft in drafts.values():
+        draft.commit()
+    originals = {id(views[key]): t for key, t in targets.items()}
+    return tree_map_only(torch.Tensor, lambda x: originals.get(id(x), x), result)

@@ -1,0 +1,64 @@
+"""Matrix products. The result is a plain tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import kernels
+from float8_scalar.compat import OpOverload
+from float8_scalar.dispatch import rule
+from float8_scalar.ops.common import aten
+from float8_scalar.tensor import Float8Tensor, decode, scaled
+
+
+def plain(x: Tensor) -> Tensor:
+    return decode(x) if isinstance(x, Float8Tensor) else x
+
+
+def _fit(a: Tensor, b: Tensor, *others: Tensor) -> bool:
+    """Whether the kernels take these matrices. If not, torch's own op reports what is wrong."""
+    alike = all(
+        (x.dtype, x.device, x.layout) == (a.dtype, a.device, torch.strided) for x in (a, b, *others)
+    )
+    return alike and a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    left, right = (scaled(x) if isinstance(x, Float8Tensor) else x for x in (a, b))
+    return kernels.matmul(left, right, dtype, bias)
+
+
+@rule(aten.mm.default, result="plain")
+def mm(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
+    return _product(a, b, a.dtype) if _fit(a, b) else op(plain(a), plain(b))
+
+
+@rule(aten.addmm.default, result="plain")
+def addmm(op: OpOverload, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    bias = plain(bias)
+    is_row = bias.ndim == 1 and b.ndim == 2 and bias.shape[0] == b.shape[1]
+    if is_row and _fit(a, b, bias) and beta == 1 and alpha == 1:
+        return _product(a, b, a.dtype, bias)
+    return op(bias, plain(a), plain(b), beta=beta, alpha=alpha)
+
+
+@rule(aten.mv.default, result="plain")
+def mv(op: OpOverload, a: Tensor, vector: Tensor) -> Tensor:
+    if vector.ndim == 1 and _fit(a, vector.unsqueeze(1)):
+        return _product(vector.unsqueeze(0), a.t(), a.dtype).squeeze(0)
+    return op(plain(a), plain(vector))
+
+
+@rule(aten.bmm.default, result="plain")
+def bmm(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
+    """One kernel call where the batch shares its right operand, as in `matmul(x, weight)`."""
+    if a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0] > 0 and isinstance(b, Float8Tensor):
+        if (b.shape[0] == 1 or b.stride(0) == 0) and _fit(a[0], b[0]):
+            return _product(a.flatten(0, 1), b[0], a.dtype).view(*a.shape[:2], b.shape[2])
+    return op(plain(a), plain(b))
+
+
+@rule(aten.baddbmm.default, aten.dot.default, result="plain")
+def without_kernel(op: OpOverload, *args: Tensor, **kwargs: Any) -> Tensor:
+    return op(*map(plain, args), **kwargs)

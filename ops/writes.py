@@ -1,0 +1,80 @@
+"""Writes that can skip the draft, because they replace or rescale a whole tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import is_refinement
+from float8_scalar.compat import OpOverload
+from float8_scalar.dispatch import RULES, rule
+from float8_scalar.kernels import Encoding
+from float8_scalar.kernels.scales import refine
+from float8_scalar.ops.arithmetic import block_factor
+from float8_scalar.ops.common import aten, sibling
+from float8_scalar.ops.drafts import encode, root_data, store
+from float8_scalar.ops.fallback import run_decoded
+from float8_scalar.tensor import Float8Tensor, decode
+
+
+def _is_whole(t: Tensor) -> bool:
+    return isinstance(t, Float8Tensor) and not t._is_part
+
+
+def _holds_exactly(t: Float8Tensor, source: Tensor) -> bool:
+    return (
+        isinstance(source, Float8Tensor)
+        and source.qdata.dtype == t.qdata.dtype
+        and source._scale.dtype == t._scale.dtype
+        and is_refinement(t._grid, source._grid)
+        and (source._root.pow2 or not t._root.pow2)
+    )
+
+
+@rule(aten.copy_.default, result="write")
+def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Tensor:
+    if not _is_whole(t) or not isinstance(source, Tensor) or source.shape != t.shape:
+        return run_decoded(op, (t, source, non_blocking), {})
+    data = root_data(t)
+    if _holds_exactly(t, source):
+        scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
+        store(t._root, data, source.qdata, scale.reshape(data.scale.shape).clone())
+    elif not (t.is_meta and not source.is_meta):
+        values = decode(source) if isinstance(source, Float8Tensor) else source
+        encoding = Encoding(t.qdata.dtype, t._grid, "pow2" if t._root.pow2 else "amax")
+        store(t._root, data, *encode(values.to(t.device, t.dtype), encoding)[:2])
+    return t
+
+
+@rule(aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar, result="write")
+def rescale_(op: OpOverload, t: Any, other: Any) -> Tensor:
+    found = block_factor(t, other) if _is_whole(t) and not t._root.pow2 else None
+    if found is None:
+        return run_decoded(op, (t, other), {})
+    apply = torch.mul if op.overloadpacket is aten.mul_ else torch.div
+    store(t._root, root_data(t), None, apply(t.scale, found[0]))
+    return t
+
+
+_SIGN_OPS = {sibling(op, "_"): op for op in (aten.neg.default, aten.abs.default, aten.relu.default)}
+
+
+@rule(*_SIGN_OPS, result="write")
+def change_sign_(op: OpOverload, t: Float8Tensor) -> Tensor:
+    if not _is_whole(t):
+        return run_decoded(op, (t,), {})
+    result = RULES[_SIGN_OPS[op]].handler(_SIGN_OPS[op], t)
+    store(t._root, root_data(t), result.qdata, result.scale)
+    return t
+
+
+@rule(
+    aten.fill_.Scalar,
+    aten.fill_.Tensor,
+    aten.zero_.default,
+    aten.index_put_.default,
+    result="write",
+)
+def assign(op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """These only store values, so `strict` allows them."""
+    return run_decoded(op, args, kwargs)
