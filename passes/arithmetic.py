@@ -62,7 +62,9 @@ _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "max", "min
 def operation_of(node: Node) -> str | None:
     """Return the key in `OPERATIONS` for a node that computes a number from numbers."""
     namespace, name = name_of(node)
-    name = name.removeprefix("_").removeprefix("sym_")
+    if name.startswith("__"):
+        namespace = "operator"  # a method of the number, such as `__round__`
+    name = name.strip("_").removeprefix("sym_")
     if namespace == "operator" and name.removeprefix("i") in _BINARY:
         name = name.removeprefix("i")
     arity = 2 if name in _BINARY else 1

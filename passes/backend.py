@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.fx import GraphModule
@@ -35,6 +35,11 @@ class Backend(hooks.Traced):
     def enabled(self) -> bool:
         return os.environ.get(SWITCH) != "0" and compat.usable()
 
+    def prepare(self) -> Self:
+        if self.enabled():
+            hooks.install()
+        return self
+
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`. Inductor frees its CUDA graphs here."""
         while self._used:
@@ -52,7 +57,6 @@ class Backend(hooks.Traced):
             self._used.append(inner)
         if not self.enabled():
             return inner(module, example_inputs)
-        hooks.install()
         return self.rewrite_and_compile(module, example_inputs, inner, [])
 
     def rewrite_and_compile(
@@ -69,6 +73,7 @@ class Backend(hooks.Traced):
         devices = (t.device for node in nodes for t in tensors_in(value_of(node)))
         device = home_of(next((d for d in devices if d != CPU), CPU))
         fake_mode = fake_mode_of(module)
+        compat.detach_graph(module)
         finish = Outputs(module).split()
         inputs = Inputs(module, fake_mode)
         scalars = Scalars(fake_mode, aten=False, fetch=inputs.fetch)
@@ -96,7 +101,11 @@ def _wrap(
     return run
 
 
-backend = Backend()
+def __getattr__(name: str) -> Backend:
+    # `torch.compile(backend="float8_scalar")` asks for `backend` before it traces anything.
+    if name != "backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return Backend().prepare()
 
 
 def compile(
@@ -116,8 +125,7 @@ def compile(
         return torch.compile(model, backend=backend, **kwargs)
     # An unknown back end, mode or option raises here, as in stock, and not on the first call.
     torch.compile(lambda: None, backend=backend, **{k: _copy(v) for k, v in kwargs.items()})
-    hooks.install()
-    return torch.compile(model, backend=ours, **kwargs)
+    return torch.compile(model, backend=ours.prepare(), **kwargs)
 
 
 def _copy(value: Any) -> Any:

@@ -106,16 +106,23 @@ class Outputs:
                 self._copies[node] = self._move(node)
         self.host.output(tuple(self._read(n) if isinstance(n, Node) else n for n in returned))
         self.output.args = (tuple(self._returned),)
+        for node in [n for n in needed if n.target is torch.scalar_tensor]:
+            node.graph.erase_node(node)
         return GraphModule(torch.nn.Module(), self.host).forward
 
     def _floats(self) -> set[Node]:
         floats: set[Node] = set()
         for node in self.output.graph.nodes:
             is_source = is_float_item(node) or _is_subgraph_result(node)
-            is_number = isinstance(value_of(node), SYMBOLIC)
+            is_number = isinstance(value_of(node), SYMBOLIC) or self._is_boxed(node)
             if is_number and (is_source or floats.intersection(node.all_input_nodes)):
                 floats.add(node)
         return floats
+
+    def _is_boxed(self, node: Node) -> bool:
+        # Dynamo returns a float as a CPU tensor, and calls `.item()` on that itself.
+        only_returned = list(node.users) == [self.output]
+        return node.target is torch.scalar_tensor and only_returned and value_of(node).device == CPU
 
     def _move(self, node: Node) -> Node:
         if _is_subgraph_result(node):

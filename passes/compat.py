@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 NAMES = {
     "InductorWrapper": "torch:_TorchCompileInductorWrapper",
@@ -35,13 +35,19 @@ NAMES = {
     "run_node": "torch._dynamo.utils:run_node",
     "VariableBuilder": "torch._dynamo.variables.builder:VariableBuilder",
     "wrap_symfloat": "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat",
+    "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "trace": "torch._dynamo.symbolic_convert:InstructionTranslator.run",
+    "clear_speculation_log": "torch._dynamo.symbolic_convert:SpeculationLog.clear",
+    "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
+    "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "current_tx": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "settled_floats": "torch._dynamo.symbolic_convert:TensorifyState.force_specializations",
 }
 
-# Parameters of the two Dynamo functions that `hooks` wraps.
+# Parameters of the Dynamo functions that `hooks` wraps.
 SIGNATURES = {
     "run_node": ("tracer", "node", "args", "kwargs", "nnmodule"),
+    "trace": ("self",),
     "wrap_symfloat": ("self", "value"),
 }
 
@@ -165,9 +171,27 @@ def is_float_input(placeholder: Node) -> bool:
     )
 
 
+def detach_graph(module: GraphModule) -> None:
+    """Give `module` a copy of its graph. Dynamo reads the original's inputs after compiling."""
+    graph = Graph()
+    copies: dict[Node, Any] = {}
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if hasattr(node, "_dynamo_source"):
+            copies[node]._dynamo_source = node._dynamo_source
+    module.graph = graph
+
+
 def mark_sourceless(placeholder: Node) -> None:
     """AOTAutograd asks every input of a Dynamo graph for its source."""
     placeholder._dynamo_source = None  # type: ignore[attr-defined]
+
+
+def forget_constant(fake: Any) -> None:
+    """Make a fake tensor, and its views, drop the value that Dynamo would read with no guard."""
+    if getattr(fake, "constant", None) is not None:
+        fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
+        fake.constant = None
 
 
 def op_name(target: Any) -> tuple[str, str] | None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from .nodes import leaves, replace, tensors_in, value_of
+from .nodes import replace, tensors_in, value_of
 from .recorder import Recorder
 from .rules import Match, Op
 from .scalars import Scalars
@@ -33,14 +33,17 @@ def apply_rule(node: Node, match: Match, scalars: Scalars) -> None:
     args, kwargs = map_arg((call.args, call.kwargs), values.__getitem__)
     destination = map_arg(match.written, values.__getitem__)
     # The backward formula may need the old value of a tensor that the result overwrites.
-    saved = [values[n] for n in leaves(match.written) if n and value_of(n).requires_grad]
+    saved = isinstance(match.written, Node) and (written.requires_grad or scalars.aten)
     with recorder.recording():
-        if saved and not match.rule.writes and torch.is_tensor(destination):
+        if saved and not match.rule.writes:
             old = destination.clone()
             args = tuple(old if arg is destination else arg for arg in args)
         result = match.rule.function(op, *args, **kwargs)
         result = _deliver(result, destination, results)
-    replace(node, recorder.nodes(result) if node.users else None)
+    replacement = recorder.nodes(result) if node.users else None
+    if isinstance(replacement, Node) and replacement in recorder.added:
+        replacement.meta.update(node.meta)  # the traced value knows whether it requires grad
+    replace(node, replacement)
 
 
 def _deliver(result: Any, destination: Any, expected: list[torch.Tensor]) -> Any:

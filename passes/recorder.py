@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from . import compat
@@ -39,7 +38,15 @@ class Recorder:
 
     def nodes(self, values: Any) -> Any:
         """Return `values` with each tensor and symbolic size replaced by its node."""
-        return map_aggregate(values, self._node)
+        if isinstance(values, torch.Size) and id(values) in self._known:
+            return self._known[id(values)][1]
+        if isinstance(values, dict):
+            return {key: self.nodes(value) for key, value in values.items()}
+        if isinstance(values, list | tuple):
+            return (list if isinstance(values, list) else tuple)(map(self.nodes, values))
+        if isinstance(values, slice):
+            return slice(*self.nodes((values.start, values.stop, values.step)))
+        return self._node(values)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

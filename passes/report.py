@@ -4,22 +4,23 @@ import dataclasses
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from . import compat, hooks
+from . import compat
 from .backend import SWITCH, Backend
 from .nodes import name_of
 from .rewrite import Specialisation
 
+_NOWHERE = "a line inside torch"
 _SHAPE_OPS = ("getitem", "view", "reshape", "narrow", "topk", "zeros", "ones", "empty", "arange")
 _REMEDIES = {
     "interpolate": "Pass size= in place of scale_factor=, and keep to a few sizes.",
     "scaled_dot_product_attention": "Keep dropout_p constant, and pass scale= by keyword.",
     "flex_attention": "Multiply the query by the float, and pass scale=1.0.",
-    "batch_norm": "Keep eps and momentum constant, or update the running statistics with lerp_.",
     "addmm": "Write beta * input + (alpha * a) @ b.",
     "baddbmm": "Write beta * input + (alpha * a) @ b.",
     **dict.fromkeys(_SHAPE_OPS, "Keep the shape fixed and apply a mask, or keep to a few sizes."),
@@ -68,6 +69,11 @@ class _Inspector(Backend):
         self.names: list[str] = []
         self.codes: list[Any] = []
 
+    def gave_up(self, code: CodeType, error: Exception) -> None:
+        source = f"{code.co_filename}:{code.co_firstlineno}"
+        reason = "it cannot be traced with a changing float: " + str(error).partition("\n")[0]
+        self.findings.append(Finding("every float", code.co_name, source, reason, _AS_TENSOR))
+
     def rewrite_and_compile(
         self,
         module: GraphModule,
@@ -85,14 +91,7 @@ class _Inspector(Backend):
         self.names += names.values()
         traced_guards = list(env.guards)
         compiled = super().rewrite_and_compile(module, example_inputs, inner, frozen)
-        found = list(_from_calls(frozen, names))
-        # A call that fixed a float while Dynamo traced has also left a guard.
-        found += [
-            guard
-            for guard in _from_guards(traced_guards, names)
-            if not any(f.name == guard.name and f.source.endswith(guard.source) for f in found)
-        ]
-        self.findings += found
+        self.findings += _merged(_from_calls(frozen, names), _from_guards(traced_guards, names))
         return compiled
 
 
@@ -107,11 +106,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
             f"the scalar pass is off, so there is nothing to explain. Unset {SWITCH}, or use a "
             "torch version that the pass supports."
         )
-    hooks.install()
     limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
     try:
         with compat.patch_dynamo_config(**limits):
-            torch.compile(compat.uncompiled(fn), backend=inspector)(*args, **kwargs)
+            torch.compile(compat.uncompiled(fn), backend=inspector.prepare())(*args, **kwargs)
     finally:
         # These graphs would count against the function's recompile limit.
         for code in inspector.codes:
@@ -119,6 +117,21 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     findings = tuple(dict.fromkeys(inspector.findings))
     fixed = {finding.name for finding in findings}
     return Explanation(findings, tuple(n for n in dict.fromkeys(inspector.names) if n not in fixed))
+
+
+def _merged(calls: Iterator[Finding], guards: Iterator[Finding]) -> Iterator[Finding]:
+    """Drop the guards that a call left while Dynamo traced it. They may know its line, though."""
+    rest = list(guards)
+    for call in calls:
+        own = [
+            guard
+            for guard in rest
+            if guard.name == call.name and call.source.endswith((guard.source, _NOWHERE))
+        ]
+        rest = [guard for guard in rest if guard not in own]
+        unknown = own and call.source == _NOWHERE
+        yield dataclasses.replace(call, source=own[0].source) if unknown else call
+    yield from rest
 
 
 def _from_calls(frozen: list[Specialisation], names: dict[Any, str]) -> Iterator[Finding]:
@@ -129,7 +142,7 @@ def _from_calls(frozen: list[Specialisation], names: dict[Any, str]) -> Iterator
         )
         sources = [_source(*frame) for frame in frames]
         own = [source for source in sources if not source.startswith(torch.__path__[0])]
-        source = (own or sources or ["an unknown line"])[-1]
+        source = (own or sources or [_NOWHERE])[-1]
         reason = entry.reason
         if not isinstance(entry.number, torch.SymFloat):
             reason = "it decides a size, an index or a flag"
@@ -140,7 +153,7 @@ def _from_calls(frozen: list[Specialisation], names: dict[Any, str]) -> Iterator
 def _from_guards(guards: list[Any], names: dict[Any, str]) -> Iterator[Finding]:
     for guard in guards:
         place = re.match(r"(.*)  # (.*):(\d+) in ", guard.sloc.maybe_user_loc or "")
-        source = _source(place[2], place[3], place[1]) if place else "an unknown line"
+        source = _source(place[2], place[3], place[1]) if place else _NOWHERE
         condition = compat.PythonPrinter().doprint(guard.expr)
         for symbol, name in names.items():
             condition = re.sub(rf"\b{symbol}\b", name.replace("\\", r"\\"), condition)
@@ -161,4 +174,5 @@ def _plain_name(source: str) -> str:
     """Turn Dynamo's `___as_tensor(L['self']._modules['norm'].eps).item()` into `self.norm.eps`."""
     source = re.sub(r"^___as_tensor\((.*)\)\.item\(\)$", r"\1", source)
     source = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
+    source = re.sub(r"^fn(?=\._modules|\.)", "self", source)  # Dynamo's name for a torch.nn module
     return re.sub(r"\._modules\['(\w+)'\]", r".\1", source)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .norms import pairwise_distance
 from .op import Op, Operand
 from .table import rule
 
@@ -118,3 +119,24 @@ def hinge_embedding_loss(
     x = op.wide(input)
     apart = torch.where(target != 1, (op.wide(margin) - x).clamp_min(0), 0.0)
     return _reduce(apart + torch.where(target != -1, x, 0.0), reduction, size_average, reduce)
+
+
+@rule("F.triplet_margin_loss", floats="margin eps")
+def triplet_margin_loss(
+    op: Op,
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: Operand = 1.0,
+    p: float = 2.0,
+    eps: Operand = 1e-6,
+    swap: bool = False,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    op.require(lambda margin: margin > 0, margin)
+    near, far = (pairwise_distance(op, anchor, other, p, eps) for other in (positive, negative))
+    if swap:
+        far = torch.minimum(far, pairwise_distance(op, positive, negative, p, eps))
+    return _reduce((op.wide(margin) + near - far).clamp_min(0), reduction, size_average, reduce)

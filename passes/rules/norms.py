@@ -23,6 +23,10 @@ def _affine(op: Op, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Te
     return x if bias is None else x + op.wide(bias)
 
 
+def _per_channel(values: Tensor | None, like: Tensor) -> Tensor | None:
+    return None if values is None else values.reshape((-1,) + (1,) * (like.ndim - 2))
+
+
 @rule("layer_norm", floats="eps")
 def layer_norm(
     op: Op,
@@ -58,9 +62,33 @@ def group_norm(
 ) -> Tensor:
     groups = op.wide(input).unflatten(1, (num_groups, -1))
     x = _standardise(op, groups, list(range(2, groups.ndim)), eps).flatten(1, 2)
-    per_channel = (-1,) + (1,) * (input.ndim - 2)
-    weight, bias = (None if t is None else t.reshape(per_channel) for t in (weight, bias))
-    return _affine(op, x, weight, bias)
+    return _affine(op, x, _per_channel(weight, x), _per_channel(bias, x))
+
+
+@rule("F.batch_norm", floats="momentum eps")
+def batch_norm(
+    op: Op,
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Operand = 0.1,
+    eps: Operand = 1e-5,
+) -> Tensor:
+    op.require(lambda eps: eps > 0, eps)
+    x, dims = op.wide(input), [0, *range(2, input.ndim)]
+    if training and running_mean is not None:
+        variance, mean = torch.var_mean(x.detach(), dims)
+        for running, batch in ((running_mean, mean), (running_var, variance)):
+            running.copy_(torch.lerp(op.wide(running), batch, op.wide(momentum)))
+    if training:
+        x = _standardise(op, x, dims, eps)
+    else:
+        mean, variance = (op.wide(_per_channel(t, x)) for t in (running_mean, running_var))
+        x = (x - mean) * torch.rsqrt(variance + op.wide(eps))
+    return _affine(op, x, _per_channel(weight, x), _per_channel(bias, x))
 
 
 @rule("F.normalize", floats="eps")

@@ -1,5 +1,7 @@
 """Random ops. The distribution is eager's; the stream of draws is not."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,6 +29,22 @@ def native_dropout(op: Op, input: Tensor, p: Operand, train: bool) -> Tensor:
     return dropout(op, input, p, train)
 
 
+def _channel_dropout(name: str, spatial: int) -> None:
+    @rule(name, floats="p")
+    def channel_dropout(
+        op: Op, input: Tensor, p: Operand, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        if input.ndim != spatial + 2:
+            raise NotImplementedError("the input has no batch dimension")
+        channels = input.new_ones((*input.shape[:2], *(1,) * spatial))
+        return op.wide(input) * dropout(op, channels, p, training)
+
+
+_channel_dropout("F.dropout1d", 1)
+_channel_dropout("F.dropout2d", 2)
+_channel_dropout("F.dropout3d", 3)
+
+
 @rule("bernoulli", floats="p")
 def bernoulli(op: Op, input: Tensor, p: Operand) -> Tensor:
     op.require(lambda p: 0 <= p <= 1, p)
@@ -45,3 +63,15 @@ def uniform(op: Op, input: Tensor, low: Operand = 0.0, high: Operand = 1.0) -> T
 def normal(op: Op, input: Tensor, mean: Operand = 0.0, std: Operand = 1.0) -> Tensor:
     op.require(lambda std: std >= 0, std)
     return op.wide(mean) + op.wide(torch.randn_like(input)) * op.wide(std)
+
+
+@rule("torch.normal", floats="mean std")
+def sample_normal(
+    op: Op, mean: Operand, std: Operand = 1.0, size: Any = None, **options: Any
+) -> Tensor:
+    if not op.is_number(std) or options.keys() - {"dtype", "device"}:
+        raise NotImplementedError("it has a tensor of deviations, or a generator")
+    op.require(lambda std: std >= 0, std)
+    like = mean if size is None else torch.empty(size, dtype=op.dtype, device=op.device)
+    # Eager's samples pass a zero gradient to the mean.
+    return normal(op, like, mean if op.is_number(mean) else mean.detach() + 0 * mean, std)

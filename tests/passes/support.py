@@ -57,6 +57,9 @@ def check(function, x=None, values=VALUES, compile_options=None, **tolerance):
     compiled = passes.compile(function, backend=graphs, fullgraph=True, **(compile_options or {}))
     for s in values:
         torch.testing.assert_close(
-            with_gradient(compiled, x, s), with_gradient(function, x, s), equal_nan=True, **tolerance
+            with_gradient(compiled, x, s),
+            with_gradient(function, x, s),
+            equal_nan=True,
+            **tolerance,
         )
     return graphs

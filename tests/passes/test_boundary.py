@@ -17,7 +17,7 @@ def devices(module):
 @pytest.mark.parametrize(
     "name",
     [
-        *("ema", "clamp", "math_cos", "tensor_ctor", "setitem", "layer_norm_eps", "return_float"),
+        *("ema", "clamp", "math_cos", "full", "setitem", "layer_norm_eps", "return_float"),
         *("item_bf16", "foreach_add_alpha", "in_checkpoint", "in_autograd_function"),
     ],
 )

@@ -37,7 +37,11 @@ def test_every_dense_optimizer_needs_two_graphs(name, foreach):
     if name != "Rprop":
         options["weight_decay"] = 0.1
     graphs = Graphs()
-    result = train(lambda: scheduled(name, **options), lambda f: passes.compile(f, backend=graphs))
+    # Adafactor calls `.item()`, where Dynamo breaks the graph unless told to capture it.
+    with torch._dynamo.config.patch(capture_scalar_outputs=name == "Adafactor"):
+        result = train(
+            lambda: scheduled(name, **options), lambda f: passes.compile(f, backend=graphs)
+        )
     torch.testing.assert_close(result, train(lambda: scheduled(name, **options), lambda f: f))
     assert 1 <= len(graphs) <= 2
 

@@ -24,7 +24,7 @@ def special_function(x, s):
         (CASES["interpolate_scale"], "interpolate", "scale_factor=1 + s", "size="),
         (CASES["shape_from_float"], "getitem", "int(s * 7)", "mask"),
         (CASES["branch_on_float"], "Python code", "s > 0.5", "torch.where"),
-        (special_function, "Python code", "math.erf(s)", "torch.tensor"),
+        (special_function, "erf", "math.erf(s)", "torch.tensor"),
     ],
 )
 def test_a_finding_names_the_float_the_op_the_line_and_a_remedy(function, op, line, remedy):
@@ -44,11 +44,10 @@ def test_the_suggested_spellings_need_one_graph():
 
 
 def test_attributes_of_a_compiled_module_are_named():
-    model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.LayerNorm(8))
+    model = torch.nn.Sequential(torch.nn.InstanceNorm1d(4), torch.nn.LayerNorm(8))
     report = passes.explain(passes.compile(model), make_input())
-    names = sorted(finding.name.partition(".")[2] for finding in report.findings)
-    assert names == ["0.eps", "0.momentum"]
-    assert [name.partition(".")[2] for name in report.dynamic] == ["1.eps"]
+    assert sorted(finding.name for finding in report.findings) == ["self.0.eps", "self.0.momentum"]
+    assert report.dynamic == ("self.1.eps",)
 
 
 def test_explaining_uses_up_no_recompiles():

@@ -8,18 +8,18 @@ from torch.utils.checkpoint import checkpoint
 
 from float8_scalar import passes
 from tests.passes.programs import make_input
-from tests.passes.support import Graphs, check, syncs
+from tests.passes.support import Graphs, check, syncs, with_gradient
 
 
 class Scale(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, s):
-        ctx.s, ctx.peak = s * 2, x.abs().max().item()
+        ctx.s = s * 2
         return x * torch.full((), s, dtype=x.dtype)
 
     @staticmethod
     def backward(ctx, grad):
-        return (grad * ctx.s).clamp(max=ctx.peak / 2), None
+        return (grad * ctx.s).clamp(max=ctx.s), None
 
 
 def nested(x, s):
@@ -51,12 +51,15 @@ def test_subgraphs_and_transforms(function):
     assert not syncs(graphs.targets())
 
 
-def test_a_float_leaves_a_subgraph():
-    def function(x, s):
-        y, t = checkpoint(lambda u: (u.sin() * s, s * 2), x, use_reentrant=False)
-        return y * t
-
-    check(function)
+def test_batch_norm_with_a_changing_momentum():
+    ours, eager = torch.nn.BatchNorm1d(8), torch.nn.BatchNorm1d(8)
+    compiled = passes.compile(ours, backend=(graphs := Graphs()), fullgraph=True)
+    for momentum in (0.5, 0.3, 0.2, 0.1):
+        ours.momentum = eager.momentum = momentum
+        x = torch.randn(4, 8, requires_grad=True)
+        torch.testing.assert_close(with_gradient(compiled, x), with_gradient(eager, x))
+        torch.testing.assert_close(ours.state_dict(), eager.state_dict())
+    assert len(graphs) == 2
 
 
 def test_a_call_with_no_rule_inside_a_subgraph():

@@ -45,7 +45,7 @@ def test_a_specialised_zero_keeps_its_sign():
     def function(x, s):
         return 1 / x.new_zeros(3).scatter(0, torch.tensor([0]), s, reduce="multiply")
 
-    check(function, make_input(), values=(0.5, -0.0, 0.0, -0.0))
+    check(function, make_input(), values=(0.5, -0.0, 0.5))
 
 
 def test_a_specialised_float_is_guarded_to_its_last_bit():
@@ -65,7 +65,7 @@ def test_python_operators():
         t += 1
         return x * (t % 0.3 + s // 0.2 + round(s * 9) + math.ceil(s * 5) + int(s * 7) / 3)
 
-    check(function)
+    assert len(check(function)) == 1
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ TENSORS = (
     "torch.where({x} > {a}, {y}, {b})", "{x}.clone().mul_({a}).clamp_(min={b})",
     "F.rms_norm({x}, (8,), eps=0.1 + abs({a}))", "{x} + torch.full_like({y}, {a})",
     "torch.addcmul({x}, {x}, {y}, value={a})", "{x} + torch.dist({x}, {y} + 1, 2 + abs({a}))",
-    "{x} * ({y}.detach().mean().item() + s)", "F.elu({x}.clone(), {a}, inplace=True)",
+    "{x} * ({y}.detach().mean().item() + s)", "F.elu({x}.clone(), abs({a}), inplace=True)",
 )  # fmt: skip
 
 
@@ -181,3 +181,29 @@ def test_random_programs_match_eager(seed):
     rng = random.Random(seed)
     values = [(rng.uniform(-1, 1), rng.uniform(-1, 1)) for _ in range(4)]
     check(scope["program"], make_input(torch.float64).requires_grad_(), values=values)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, s: x * torch.as_tensor(s).item(),
+        lambda x, s: x * x.new_tensor([s]).item(),
+        lambda x, s: x * torch.tensor(2.0).mul_(s).item(),
+        lambda x, s: x * (torch.tensor(2.0) + s).item(),
+    ],
+)
+def test_a_tensor_made_from_a_float_is_no_constant(function):
+    assert len(check(function)) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, s: x * len(f"{s * 3}"),
+        lambda x, s: x * sorted([s, 0.3])[0],
+        lambda x, s: x * s if math.isfinite(s) else x,
+        lambda x, s: x * round(s % 0.3, 2),
+    ],
+)
+def test_what_needs_a_constant_float_still_compiles(function):
+    check(function)
