@@ -6,7 +6,7 @@ functional tensors and with symbolic sizes. Callers switch autocast off around p
 
 from float8_scalar.kernels.planning import plan, worth_float8
 from float8_scalar.kernels.reference import scale_from_amax
-from float8_scalar.kernels.routing import amax, dequantize, matmul, prepare, quantize
+from float8_scalar.kernels.routing import amax, dequantize, linear, matmul, prepare, quantize
 from float8_scalar.kernels.scaled import SCALE_RULES, Encoding, Operand, Path, Scaled
 from float8_scalar.kernels.selfcheck import Check, self_check
 
@@ -19,6 +19,7 @@ __all__ = [
     "Scaled",
     "amax",
     "dequantize",
+    "linear",
     "matmul",
     "plan",
     "prepare",

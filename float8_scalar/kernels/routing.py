@@ -5,6 +5,7 @@ which are several times faster than Inductor's float8 code; a GPU's casts become
 which Inductor fuses with their neighbours.
 """
 
+import math
 from types import ModuleType
 
 import torch
@@ -122,3 +123,21 @@ def matmul(
         return registered.matmul(a, b, dtype, bias, shape, fast_accum)
     a, b = (operands.with_float_scale(x) if isinstance(x, Scaled) else x for x in (a, b))
     return reference.matmul(*unpadded(a, b, shape), dtype, bias)
+
+
+def linear(x: Tensor, weight: Scaled, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.t() + bias` for an `x` of any rank. On the CPU it costs less per call than
+    `matmul`, which matters when decoding one token at a time."""
+    qdata, scale, _ = weight
+    if (
+        x.is_cpu
+        and qdata.is_cpu
+        and scale.is_cpu
+        and compat.is_direct(x, qdata, scale)
+        and (bias is None or (bias.is_cpu and compat.is_direct(bias)))
+        and (out := cpu_products.fused_linear(x, weight, x.dtype, bias)) is not None
+    ):
+        return out
+    *leading, depth = x.shape
+    out = matmul(x.reshape(math.prod(leading), depth), weight.t(), x.dtype, bias)
+    return out.view(*leading, qdata.shape[0])

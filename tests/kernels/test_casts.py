@@ -134,4 +134,13 @@ def test_the_extension_rejects_nonsense():
     with pytest.raises(ValueError, match="must be positive"):
         extension.native.cast(*[0] * 17)
     with pytest.raises(ValueError, match="negative"):
-        extension.native.product(*[-1] * 24)
+        extension.native.product(*[-1] * 21)
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_every_code_decodes_alike_under_any_scale(dtype):
+    scale = probes.normal((400, 1)) * 2.0 ** torch.linspace(-149, 126, 400)[:, None]
+    scale[:3, 0] = torch.tensor([float("nan"), float("inf"), 0.0])
+    scaled = Scaled(probes.codes((400, 300), dtype, None).qdata, scale, grid_of((1, None), 2))
+    for wide in DTYPES:
+        assert_identical(kernels.dequantize(scaled, wide), reference.dequantize(scaled, wide))

@@ -16,9 +16,9 @@ from tests.kernels.contract import BLOCKS, DTYPES, E4M3, assert_product
 def test_any_shape_strides_and_grid_match_float64():
     for seed in range(500):
         rng = random.Random(seed)
-        m = rng.choice((1, 1, 2, 3, 7, 16, 33, 70))
+        m = rng.choice((1, 1, 2, 3, 5, 6, 7, 16, 33, 70))
         k, n = rng.choice((1, 5, 16, 96, 250)), rng.choice((1, 5, 12, 50))
-        k, n = rng.choice(((k, n), (k, n), (k, n), (1104, n), (k, 600)))
+        k, n = rng.choice(((k, n), (k, n), (k, n), (1120, n), (k, 600)))
         dtype = rng.choice(DTYPES)
         a = contract.random_view(rng, lambda s, dtype=dtype: probes.normal(s, 7).to(dtype), (m, k))
         a = rng.choice((a, a, contract.random_scaled(rng, (m, k), finite=True)))
@@ -95,3 +95,22 @@ def test_without_the_extension_plan_says_how_to_get_it(monkeypatch):
 def test_worth_float8():
     assert kernels.worth_float8(4096, 14336) and kernels.worth_float8(4096, 4096)
     assert not any(kernels.worth_float8(*size) for size in ((2048, 1024), (576, 49152), (0, 0)))
+
+
+@pytest.mark.parametrize("leading", [(), (1,), (2, 3), (0, 3), (7, 9)], ids=str)
+def test_linear_takes_any_rank(leading):
+    weight = kernels.quantize(probes.normal((50, 64), 1), Encoding(E4M3, grid_of((1, 32), 2)))
+    x, bias = probes.normal((*leading, 128))[..., ::2], probes.normal([50], 2)
+    out = kernels.linear(x, weight, bias)
+    assert out.shape == (*leading, 50)
+    assert_product(out.view(-1, 50), x.reshape(-1, 64), weight.t(), x.dtype, bias)
+
+
+def test_linear_checks_its_arguments():
+    x, w = torch.ones(2, 8), Scaled(torch.ones(4, 8).to(E4M3), torch.ones(()), None)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        kernels.linear(x[:, :7], w)
+    with pytest.raises(RuntimeError, match="bias has shape"):
+        kernels.linear(x, w, torch.ones(3))
+    with pytest.raises(ValueError, match="the scale has shape"):
+        kernels.linear(x, w._replace(scale=torch.ones(3, 1), grid=grid_of((1, None), 2)))

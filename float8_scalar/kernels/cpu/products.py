@@ -1,9 +1,12 @@
 """Products on the CPU: fused for a few rows, else decoded and given to torch's float32 kernel."""
 
+import math
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
-from float8_scalar.blocks import WHOLE
+from float8_scalar.blocks import WHOLE, Grid, scale_shape
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels.cpu import casts, extension
 from float8_scalar.kernels.cpu.extension import DTYPE_IDS, FORMAT_IDS
@@ -29,36 +32,60 @@ def choose(rows: int, float8_weights: bool, dtype: torch.dtype) -> Path:
     return FUSED if rows <= FUSED_MAX_ROWS else _MANY_ROWS
 
 
-def _fused(x: Tensor, weights: Scaled, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+@lru_cache(maxsize=1024)
+def _weight_arguments(
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    scales_dtype: torch.dtype,
+    scales: tuple[int, ...],
+    scale_strides: tuple[int, ...],
+    grid: Grid,
+) -> tuple[int, ...] | None:
+    """What the extension needs to know of (out, in) weights, or None if it cannot take them."""
+    if dtype not in FORMAT_IDS or scales_dtype != torch.float32 or len(shape) != 2 or 0 in shape:
+        return None
+    if 1 not in strides or len(grid or shape) != 2 or scales != scale_shape(shape, grid):
+        return None
+    (n, k), ((n_block, n_offset), (k_block, k_offset)) = shape, grid or (WHOLE, WHOLE)
+    axes = (k, k_block or k, k_offset, n, n_block or n, n_offset)
+    return (*axes, FORMAT_IDS[dtype], *strides[::-1], *(scale_strides[::-1] or (0, 0)))
+
+
+def fused_linear(
+    x: Tensor, weights: Scaled, dtype: torch.dtype, bias: Tensor | None
+) -> Tensor | None:
+    """`x @ weights.t() + bias` for CPU tensors, or None if they do not suit the fused kernel.
+
+    A token through a small layer takes microseconds, so this checks its arguments in one go.
+    """
     qdata, scale, grid = weights
-    if 1 not in qdata.stride():
-        qdata = qdata.clone(memory_format=torch.contiguous_format)
-    (m, k), n = x.shape, qdata.shape[1]
-    (k_block, k_offset), (n_block, n_offset) = grid or (WHOLE, WHOLE)
-    out = x.new_empty(m, n, dtype=dtype)
-    extension.native.product(
-        *(out.data_ptr(), DTYPE_IDS[dtype], torch.get_num_threads(), m),
-        *(x.data_ptr(), DTYPE_IDS[x.dtype], *x.stride()),
-        *((0, 0, 0) if bias is None else (bias.data_ptr(), DTYPE_IDS[bias.dtype], bias.stride(0))),
-        *(qdata.data_ptr(), FORMAT_IDS[qdata.dtype], *qdata.stride()),
-        *(scale.data_ptr(), *(scale.stride() or (0, 0))),
-        *(k, k_block or k, k_offset, n, n_block or n, n_offset),
+    arguments = _weight_arguments(
+        qdata.dtype, qdata.shape, qdata.stride(), scale.dtype, scale.shape, scale.stride(), grid
     )
+    x_dtype, bias_dtype = DTYPE_IDS.get(x.dtype), 0 if bias is None else DTYPE_IDS.get(bias.dtype)
+    if arguments is None or x_dtype is None or bias_dtype is None:
+        return None
+    *leading, k = x.shape
+    rows, n = math.prod(leading), arguments[3]
+    if k != arguments[0] or rows == 0 or choose(rows, True, dtype) is not FUSED:
+        return None
+    if bias is not None and (bias.shape != (n,) or not (bias := bias.contiguous()).data_ptr()):
+        return None
+    x, out = x.contiguous(), x.new_empty((*leading, n), dtype=dtype)
+    extension.native.product(
+        out.data_ptr(), DTYPE_IDS[dtype], x.data_ptr(), x_dtype,
+        0 if bias is None else bias.data_ptr(), bias_dtype,
+        qdata.data_ptr(), scale.data_ptr(), torch.get_num_threads(), rows, *arguments,
+    )  # fmt: skip
     return out
 
 
 def matmul(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
     wide = scale_dtype(dtype)
     left = casts.dequantize(a, wide) if isinstance(a, Scaled) else a
-    if (
-        isinstance(b, Scaled)
-        and choose(left.shape[0], b.qdata.dtype in FORMAT_IDS, dtype) is FUSED
-        and b.scale.dtype == torch.float32
-        and left.dtype in DTYPE_IDS
-        and (bias is None or bias.dtype in DTYPE_IDS)
-        and left.numel() * b.qdata.numel() > 0
-    ):
-        return _fused(left, b, dtype, bias)
+    if isinstance(b, Scaled) and (out := fused_linear(left, b.t(), dtype, bias)) is not None:
+        return out
     left = left.to(wide)
     right = casts.dequantize(b, wide) if isinstance(b, Scaled) else b.to(wide)
     return (left @ right if bias is None else torch.addmm(bias.to(wide), left, right)).to(dtype)

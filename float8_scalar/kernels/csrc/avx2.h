@@ -17,6 +17,8 @@ INLINE void prefetch(const void *base, int64_t bytes) {
     __builtin_prefetch((const void *)((uintptr_t)base + bytes), 0, 2);
 }
 
+void avx2_decode(const uint8_t *q, const Format *, char *out, Dtype, int64_t n, RunScales);
+
 typedef struct {
     __m256 low, high;
 } Sixteen;

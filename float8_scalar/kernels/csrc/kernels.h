@@ -68,7 +68,7 @@ void cast_amax(const Cast *);
 void cast_quantize(const Cast *);
 void cast_dequantize(const Cast *);
 
-/* out (m, n) = x (m, k) @ w (k, n) + bias. One of w's strides is 1. */
+/* out (m, n) = x (m, k) @ w (k, n) + bias. One of w's strides is 1; x, bias and out are dense. */
 #define PRODUCT_MAX_ROWS 64
 typedef struct {
     const char *x, *bias;
@@ -78,8 +78,7 @@ typedef struct {
     Dtype x_dtype, bias_dtype, out_dtype;
     const Format *format;
     int threads;
-    int64_t m, x_stride_m, x_stride_k, bias_stride;
-    int64_t w_stride_k, w_stride_n, scale_stride_k, scale_stride_n;
+    int64_t m, w_stride_k, w_stride_n, scale_stride_k, scale_stride_n;
     Axis k, n;
 } Product;
 

@@ -3,6 +3,8 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include <sys/mman.h>
+
 #include "kernels.h"
 
 #define INTERFACE 1 /* kernels/cpu/extension.py refuses a build with another number */
@@ -34,6 +36,15 @@ static bool check_memory(bool present) {
     return require(present, "a tensor has no memory; its storage may have been freed");
 }
 
+/* Faulting in a fresh result 4 KiB at a time takes longer than computing it. NumPy gives the
+ * same advice for its large arrays. */
+static void prefer_huge_pages(int64_t address, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    int64_t page = 1 << 21, start = CEIL_DIV(address, page) * page, end = (address + bytes) / page * page;
+    if (end > start) madvise(ADDRESS(start), end - start, MADV_HUGEPAGE);
+#endif
+}
+
 enum { AMAX, QUANTIZE, DEQUANTIZE, CAST_COUNT };
 
 typedef struct {
@@ -56,18 +67,17 @@ static PyObject *cast(PyObject *self, PyObject *const *args, Py_ssize_t count) {
               &formats[a.format], a.rule, (int)a.threads, a.batch, a.batch_stride, a.row_stride,
               a.rows, a.columns};
     Py_BEGIN_ALLOW_THREADS
+    int64_t width = a.kind == AMAX ? 0 : a.kind == QUANTIZE ? 1 : size_of(c.dtype);
+    prefer_huge_pages(a.result, a.batch * a.rows.size * a.columns.size * width);
     kernels[a.kind](&c);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
 
 typedef struct {
-    int64_t out, out_dtype, threads, m;
-    int64_t x, x_dtype, x_stride_m, x_stride_k;
-    int64_t bias, bias_dtype, bias_stride;
-    int64_t w, format, w_stride_k, w_stride_n;
-    int64_t scale, scale_stride_k, scale_stride_n;
+    int64_t out, out_dtype, x, x_dtype, bias, bias_dtype, w, scale, threads, m;
     Axis k, n;
+    int64_t format, w_stride_k, w_stride_n, scale_stride_k, scale_stride_n;
 } ProductArguments;
 
 static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count) {
@@ -83,8 +93,7 @@ static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count
 #if defined(__x86_64__)
     Product p = {ADDRESS(a.x), ADDRESS(a.bias), ADDRESS(a.w), ADDRESS(a.scale), ADDRESS(a.out),
                  a.x_dtype, a.bias_dtype, a.out_dtype, &formats[a.format], (int)a.threads, a.m,
-                 a.x_stride_m, a.x_stride_k, a.bias_stride, a.w_stride_k, a.w_stride_n,
-                 a.scale_stride_k, a.scale_stride_n, a.k, a.n};
+                 a.w_stride_k, a.w_stride_n, a.scale_stride_k, a.scale_stride_n, a.k, a.n};
     bool done;
     Py_BEGIN_ALLOW_THREADS
     done = avx2_product(&p);

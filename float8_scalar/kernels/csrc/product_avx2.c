@@ -1,11 +1,13 @@
 /* A few rows times float8 weights. The weights are read once and decoded in registers or in the
  * first-level cache, so the product moves a quarter of float32's bytes. */
 #if defined(__x86_64__)
+#include <math.h>
 #include <stdlib.h>
 
 #include "avx2.h"
 
 #define STRIP 12         /* outputs per task when weights are adjacent along k */
+#define DIRECT_ROWS 8    /* with more, decoding once into a panel is cheaper */
 #define PANEL_OUTPUTS 6
 #define PANEL_DEPTH 1024
 #define BAND 512         /* outputs per task when weights are adjacent along n */
@@ -24,7 +26,7 @@ AVX2 INLINE __m128 sum_lanes4(__m256 a, __m256 b, __m256 c, __m256 d) {
 }
 
 INLINE void finish(const Product *p, int64_t row, int64_t column, float sum) {
-    if (p->bias) sum += load_one(p->bias, p->bias_dtype, column * p->bias_stride);
+    if (p->bias) sum += load_one(p->bias, p->bias_dtype, column);
     store_one(p->out, p->out_dtype, row * p->n.size + column, sum);
 }
 
@@ -32,56 +34,87 @@ INLINE const float *scales_of_output(const Product *p, int64_t column) {
     return p->scale + scale_index(p->n, column) * p->scale_stride_n;
 }
 
-/* One or two rows times four outputs, decoded in registers. */
-AVX2 INLINE void direct4(FormatId id, int m, const Job *job, int64_t left) {
+/* The halves of 32 codes, even ones in `parity` 0 and odd ones in 1, as widen16 makes them. An
+ * E4M3 NaN comes out finite: looking for it in the bytes is cheaper. */
+AVX2 INLINE __m256i halves_of(FormatId id, __m256i codes, int parity) {
+    if (id == E5M2)
+        return parity ? _mm256_and_si256(codes, SPLAT(0xFF00FF00)) : _mm256_slli_epi16(codes, 8);
+    __m256i shifted = parity ? _mm256_srai_epi16(codes, 1) : _mm256_maddubs_epi16(SPLAT(0x00800080), codes);
+    return _mm256_and_si256(shifted, SPLAT(0xBF80BF80));
+}
+
+static bool has_e4m3_nan(const uint8_t *w, int64_t n) {
+    return memchr(w, 0x7F, n) || memchr(w, 0xFF, n);
+}
+
+/* `rows` rows of x times `outputs` outputs, decoded in registers. x is in even-odd order. */
+AVX2 INLINE void direct(FormatId id, int rows, int outputs, const Job *job, int64_t top, int64_t left) {
     const Product *p = job->p;
     const uint8_t *w[4];
-    const float *scale[4];
-    int64_t ahead = 4 * p->w_stride_n;
-    __m256 totals[2][4] = {0};
-    for (int j = 0; j < 4; j++) {
+    const float *scale[4], *x = job->x + top * job->pitch;
+    int64_t ahead = 4 * p->w_stride_n, pitch = job->pitch;
+    __m256 totals[4][4] = {0};
+    __m256i highest = _mm256_setzero_si256();
+    for (int j = 0; j < outputs; j++) {
         int64_t column = MIN(left + j, p->n.size - 1);
         w[j] = p->w + column * p->w_stride_n;
         scale[j] = scales_of_output(p, column);
     }
     FOR_BLOCKS(p->k.size, p->k.block - p->k.offset, p->k.block) {
-        __m256 sums[2][4] = {0}; /* with one row, its low and high halves */
-        for (int64_t k = start; k < end; k += 16) {
-            const float *x = job->x + k, *last = x + (m - 1) * job->pitch;
-            prefetch(w[0], ahead + k / 16 % 4 * p->w_stride_n + k);
-            for (int j = 0; j < 4; j++) {
-                Sixteen v = widen16(id, w[j] + k);
-                sums[0][j] = _mm256_fmadd_ps(v.low, _mm256_load_ps(x), sums[0][j]);
-                sums[1][j] = _mm256_fmadd_ps(v.high, _mm256_load_ps(last + 8), sums[1][j]);
-                if (m == 1) continue;
-                sums[0][j] = _mm256_fmadd_ps(v.high, _mm256_load_ps(x + 8), sums[0][j]);
-                sums[1][j] = _mm256_fmadd_ps(v.low, _mm256_load_ps(last), sums[1][j]);
+        __m256 sums[4][4] = {0};
+        for (int64_t k = start; k < end; k += 32) {
+#pragma GCC unroll 4
+            for (int j = 0; j < outputs; j++) {
+                __m256i codes = _mm256_loadu_si256((const __m256i *)(w[j] + k));
+                prefetch(w[j] + k, ahead);
+                if (id == E4M3) highest = _mm256_max_epu8(highest, _mm256_add_epi8(codes, codes));
+#pragma GCC unroll 4
+                for (int part = 0; part < 4; part++) {
+                    __m256i halves = halves_of(id, codes, part / 2);
+                    __m256 v = _mm256_cvtph_ps(part % 2 ? _mm256_extracti128_si256(halves, 1)
+                                                        : _mm256_castsi256_si128(halves));
+#pragma GCC unroll 4
+                    for (int i = 0; i < rows; i++)
+                        sums[i][j] = _mm256_fmadd_ps(v, _mm256_load_ps(x + i * pitch + k + 8 * part), sums[i][j]);
+                }
+                __asm__("" : "+r"(x)); /* reload x for each output: there is no register to keep it in */
             }
         }
-        for (int j = 0; j < 4; j++) {
+        for (int j = 0; j < outputs; j++) {
             __m256 factor = _mm256_set1_ps(scale[j][b * p->scale_stride_k]);
-            if (m == 1) sums[0][j] = _mm256_add_ps(sums[0][j], sums[1][j]);
-            for (int i = 0; i < m; i++)
-                totals[i][j] = _mm256_fmadd_ps(sums[i][j], factor, totals[i][j]);
+            for (int i = 0; i < rows; i++) totals[i][j] = _mm256_fmadd_ps(sums[i][j], factor, totals[i][j]);
         }
     }
-    for (int i = 0; i < m; i++) {
+    bool any_nan = _mm256_movemask_epi8(_mm256_cmpeq_epi8(highest, SPLAT(0xFEFEFEFE)));
+    for (int i = 0; i < MIN(rows, p->m - top); i++) {
         float four[4];
         _mm_storeu_ps(four, sum_lanes4(totals[i][0], totals[i][1], totals[i][2], totals[i][3]));
-        for (int j = 0; j < MIN(4, p->n.size - left); j++)
-            finish(p, i, left + j, four[j] * widen_factor(id));
+        for (int j = 0; j < MIN(outputs, p->n.size - left); j++) {
+            bool nan = any_nan && has_e4m3_nan(w[j], p->k.size);
+            finish(p, top + i, left + j, nan ? NAN : four[j] * widen_factor(id));
+        }
+    }
+}
+
+AVX2 INLINE void direct_strip_as(FormatId id, const Job *job, int64_t first) {
+    int64_t end = MIN(first + STRIP, job->p->n.size);
+    for (int64_t top = 0; top < job->p->m; top += 4) {
+        int64_t rows = job->p->m - top;
+        if (rows == 1)
+            for (int64_t left = first; left < end; left += 4) direct(id, 1, 4, job, top, left);
+        else if (rows == 2)
+            for (int64_t left = first; left < end; left += 4) direct(id, 2, 4, job, top, left);
+        else
+            for (int64_t left = first; left < end; left += 2) direct(id, 4, 2, job, top, left);
     }
 }
 
 AVX2 static void direct_strip(const void *context, int64_t index) {
     const Job *job = context;
-    const Product *p = job->p;
-    for (int64_t left = index * STRIP; left < MIN((index + 1) * STRIP, p->n.size); left += 4) {
-        if (p->format->id == E4M3)
-            p->m == 1 ? direct4(E4M3, 1, job, left) : direct4(E4M3, 2, job, left);
-        else
-            p->m == 1 ? direct4(E5M2, 1, job, left) : direct4(E5M2, 2, job, left);
-    }
+    if (job->p->format->id == E4M3)
+        direct_strip_as(E4M3, job, index * STRIP);
+    else
+        direct_strip_as(E5M2, job, index * STRIP);
 }
 
 /* Adds the dot products of four rows of x with three decoded outputs. Twelve sums, three
@@ -119,8 +152,10 @@ AVX2 static void panel_strip(const void *context, int64_t index) {
             int64_t column = MIN(left + j, p->n.size - 1);
             float *line = panel + j * PANEL_DEPTH;
             RunScales scales = scales_from(scales_of_output(p, column), p->scale_stride_k, p->k, k);
-            avx2_runs.decode(p->w + column * p->w_stride_n + k, p->format, (char *)line, FLOAT32,
+            avx2_decode(p->w + column * p->w_stride_n + k, p->format, (char *)line, FLOAT32,
                              depth, scales);
+            for (int64_t i = 0; i < depth; i += 64)
+                prefetch(p->w, (column + PANEL_OUTPUTS) * p->w_stride_n + k + i);
             for (int64_t i = depth; i % 8; i++) line[i] = 0;
         }
         for (int64_t row = 0; row < p->m; row += 4)
@@ -150,7 +185,7 @@ AVX2 static void band(const void *context, int64_t index) {
             const uint8_t *w = p->w + (k + j) * p->w_stride_k + left;
             const float *scale = p->scale + scale_index(p->k, k + j) * p->scale_stride_k;
             for (int64_t i = 0; i < width; i += 64) prefetch(w, 2 * BAND_DEPTH * p->w_stride_k + i);
-            avx2_runs.decode(w, p->format, (char *)lines[j], FLOAT32, width,
+            avx2_decode(w, p->format, (char *)lines[j], FLOAT32, width,
                              scales_from(scale, p->scale_stride_n, p->n, left));
         }
         for (int64_t row = 0; row < p->m; row++) {
@@ -168,29 +203,37 @@ AVX2 static void band(const void *context, int64_t index) {
         for (int64_t i = 0; i < width; i++) finish(p, row, left + i, sums[row * BAND + i]);
 }
 
-INLINE void gather_as(Dtype dtype, const char *x, int64_t stride, int64_t n, float *out) {
-    for (int64_t i = 0; i < n; i++) out[i] = load_one(x, dtype, i * stride);
+INLINE void widen_as(Dtype dtype, const char *x, int64_t n, float *out) {
+    for (int64_t i = 0; i < n; i++) out[i] = load_one(x, dtype, i);
 }
 
 static bool decodes_in_registers(const Product *p) {
-    return p->m <= 2 && !p->format->unsigned_zero && p->k.size % 16 == 0 && p->k.block % 16 == 0 &&
-           p->k.offset % 16 == 0;
+    return p->m <= DIRECT_ROWS && !p->format->unsigned_zero && p->k.size % 32 == 0 &&
+           p->k.block % 32 == 0 && p->k.offset % 32 == 0;
+}
+
+static void put_evens_first(float *x, int64_t n) {
+    for (float run[32], *end = x + n; x < end; x += 32) {
+        for (int i = 0; i < 16; i++) run[i] = x[2 * i], run[16 + i] = x[2 * i + 1];
+        memcpy(x, run, sizeof run);
+    }
 }
 
 AVX2 bool avx2_product(const Product *p) {
-    bool along_k = p->w_stride_k == 1, direct = along_k && decodes_in_registers(p);
+    bool along_k = p->w_stride_k == 1, in_registers = along_k && decodes_in_registers(p);
     /* The spare line keeps rows whose length is a power of two in different cache sets. */
-    int64_t pitch = CEIL_DIV(p->k.size, 16) * 16 + 16, rows = direct ? p->m : CEIL_DIV(p->m, 4) * 4;
+    int64_t pitch = CEIL_DIV(p->k.size, 16) * 16 + 16, rows = CEIL_DIV(p->m, 4) * 4;
     int64_t bands = along_k ? 0 : CEIL_DIV(p->n.size, BAND);
     float *x;
     if (posix_memalign((void **)&x, 64, (rows * pitch + bands * p->m * BAND) * sizeof *x)) return false;
     memset(x, 0, rows * pitch * sizeof *x);
     for (int64_t row = 0; row < p->m; row++)
-        WITH_DTYPE(p->x_dtype, gather_as, p->x + row * p->x_stride_m * size_of(p->x_dtype),
-                   p->x_stride_k, p->k.size, x + row * pitch);
+        WITH_DTYPE(p->x_dtype, widen_as, p->x + row * p->k.size * size_of(p->x_dtype),
+                   p->k.size, x + row * pitch);
+    for (int64_t row = 0; in_registers && row < p->m; row++) put_evens_first(x + row * pitch, p->k.size);
     Job job = {p, x, x + rows * pitch, pitch};
     int64_t work = p->m * p->k.size * p->n.size;
-    if (direct)
+    if (in_registers)
         parallel_for(CEIL_DIV(p->n.size, STRIP), work, p->threads, direct_strip, &job);
     else if (along_k)
         parallel_for(CEIL_DIV(p->n.size, PANEL_OUTPUTS), work, p->threads, panel_strip, &job);

@@ -24,12 +24,13 @@ def _covers(x: Tensor, dtype: torch.dtype, scales: Sequence[Tensor], card: Card)
 def _as_matrix(x: Tensor, folded: Folded) -> tuple[Tensor, Axes]:
     rows, columns = folded.rows, folded.columns
     size, block, offset, _ = columns
-    if rows.size == 1 and 1 < block < size and size % block == 0 and not offset:
-        # Folding joined the rows; blocks that no tile is a multiple of need them apart.
-        if block > 256 or 256 % block:
-            rows, columns = Span(size // block, 1, 0, block), Span(block, block, 0, 1)
+    joined_rows = rows.size == 1 and 1 < block < size and size % block == 0 and not offset
+    if joined_rows and 256 % block:  # tiles nest with such blocks only when each is a row
+        rows, columns = Span(size // block, 1, 0, block), Span(block, block, 0, 1)
     grid = tuple((None if s.block == s.size else s.block, s.offset) for s in (rows, columns))
-    return x.as_strided((rows.size, columns.size), (rows.stride, 1)), grid
+    # Triton vectorises only if it sees an aligned stride, even that of a single row.
+    stride = rows.stride if rows.size > 1 else columns.size
+    return x.as_strided((rows.size, columns.size), (stride, 1)), grid
 
 
 def _probe_shape(shape: Sequence[int], tiling: Tiling) -> tuple[int, int]:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from float8_scalar.kernels.cuda.triton_formats import (
+    Int,
     decode,
     encode,
     finite_magnitude,
@@ -17,7 +18,7 @@ from float8_scalar.kernels.cuda.triton_formats import (
 
 
 @triton.jit
-def _corner(columns: int, TILE_R: tl.constexpr, TILE_C: tl.constexpr) -> tuple:
+def _corner(columns: Int, TILE_R: tl.constexpr, TILE_C: tl.constexpr) -> tuple:
     program = tl.program_id(0).to(tl.int64)
     across = (columns - 1) // TILE_C + 1
     return program // across * TILE_R, program % across * TILE_C
@@ -25,7 +26,7 @@ def _corner(columns: int, TILE_R: tl.constexpr, TILE_C: tl.constexpr) -> tuple:
 
 @triton.jit
 def _places(
-    top: int, left: int, rows: int, columns: int, stride_r: int, stride_c: int,
+    top: Int, left: Int, rows: Int, columns: Int, stride_r: Int, stride_c: Int,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr,
 ) -> tuple:  # fmt: skip
     r = top + tl.arange(0, TILE_R)[:, None]
@@ -35,7 +36,7 @@ def _places(
 
 @triton.jit
 def _scale_places(
-    top: int, left: int, rows: int, columns: int, block_r: int, block_c: int,
+    top: Int, left: Int, rows: Int, columns: Int, block_r: Int, block_c: Int,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr, PART_R: tl.constexpr, PART_C: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Each part's scale index, whether it is inside the matrix, and whether it opens its block."""
@@ -64,8 +65,8 @@ def _spread(scales: tl.tensor, PART_R: tl.constexpr, PART_C: tl.constexpr) -> tl
 
 @triton.jit
 def measure_tiles(
-    x: tl.tensor, rows: int, columns: int, stride_r: int, stride_c: int, out_r: int, out_c: int,
-    amax0: tl.tensor, block_r0: int, block_c0: int, amax1: tl.tensor, block_r1: int, block_c1: int,
+    x: tl.tensor, rows: Int, columns: Int, stride_r: Int, stride_c: Int, out_r: Int, out_c: Int,
+    amax0: tl.tensor, block_r0: Int, block_c0: Int, amax1: tl.tensor, block_r1: Int, block_c1: Int,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr, COUNT: tl.constexpr,
     PART_R0: tl.constexpr, PART_C0: tl.constexpr, PART_R1: tl.constexpr, PART_C1: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -86,8 +87,8 @@ def measure_tiles(
 
 @triton.jit
 def _encode_tile(
-    tile: tl.tensor, top: int, left: int, out_r: int, out_c: int,
-    scale: tl.tensor, amax: tl.tensor, block_r: int, block_c: int,
+    tile: tl.tensor, top: Int, left: Int, out_r: Int, out_c: Int,
+    scale: tl.tensor, amax: tl.tensor, block_r: Int, block_c: Int,
     FORMAT: tl.constexpr, NATIVE: tl.constexpr, RULE: tl.constexpr, LOCAL: tl.constexpr,
     PART_R: tl.constexpr, PART_C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -108,11 +109,11 @@ def _encode_tile(
 
 @triton.jit
 def encode_tiles(
-    x: tl.tensor, rows: int, columns: int, stride_r: int, stride_c: int, out_r: int, out_c: int,
-    q0: tl.tensor, q_stride_r0: int, q_stride_c0: int,
-    scale0: tl.tensor, amax0: tl.tensor, block_r0: int, block_c0: int,
-    q1: tl.tensor, q_stride_r1: int, q_stride_c1: int,
-    scale1: tl.tensor, amax1: tl.tensor, block_r1: int, block_c1: int,
+    x: tl.tensor, rows: Int, columns: Int, stride_r: Int, stride_c: Int, out_r: Int, out_c: Int,
+    q0: tl.tensor, q_stride_r0: Int, q_stride_c0: Int,
+    scale0: tl.tensor, amax0: tl.tensor, block_r0: Int, block_c0: Int,
+    q1: tl.tensor, q_stride_r1: Int, q_stride_c1: Int,
+    scale1: tl.tensor, amax1: tl.tensor, block_r1: Int, block_c1: Int,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr, COUNT: tl.constexpr, SAME: tl.constexpr,
     FORMAT0: tl.constexpr, NATIVE0: tl.constexpr, RULE0: tl.constexpr, LOCAL0: tl.constexpr,
     PART_R0: tl.constexpr, PART_C0: tl.constexpr,
@@ -141,8 +142,8 @@ def encode_tiles(
 
 @triton.jit
 def decode_tiles(
-    q: tl.tensor, rows: int, columns: int, stride_r: int, stride_c: int,
-    out: tl.tensor, scale: tl.tensor, block_r: int, block_c: int,
+    q: tl.tensor, rows: Int, columns: Int, stride_r: Int, stride_c: Int,
+    out: tl.tensor, scale: tl.tensor, block_r: Int, block_c: Int,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr, FORMAT: tl.constexpr,
     PART_R: tl.constexpr, PART_C: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,7 +1,12 @@
 """Float8 arithmetic inside Triton kernels. FORMAT and RULE are the numbers of `cpu.extension`."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
+
+# Triton reads the annotation `int` as 32 bits, and then also stops vectorising unit strides.
+Int: TypeAlias = tl.tensor
 
 INF_BITS = tl.constexpr(0x7F800000)
 

@@ -11,7 +11,7 @@ from float8_scalar.blocks import WHOLE
 from float8_scalar.kernels.cpu.extension import FORMAT_IDS
 from float8_scalar.kernels.cuda import trust
 from float8_scalar.kernels.cuda.cards import Card
-from float8_scalar.kernels.cuda.triton_formats import decode
+from float8_scalar.kernels.cuda.triton_formats import Int, decode
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 
 # Programs sweep this many row tiles at a time, so that they share their operands in L2.
@@ -20,11 +20,11 @@ _SWEEP = tl.constexpr(8)
 
 @triton.jit
 def product_tiles(
-    a: tl.tensor, a_stride: int, a_stride_k: int,
-    a_scale: tl.tensor, a_scale_stride: int, a_scale_stride_k: int, a_block: int, a_offset: int,
-    b: tl.tensor, b_stride: int, b_stride_k: int,
-    b_scale: tl.tensor, b_scale_stride: int, b_scale_stride_k: int, b_block: int, b_offset: int,
-    bias: tl.tensor, out: tl.tensor, m: int, n: int, k: int,
+    a: tl.tensor, a_stride: Int, a_stride_k: Int,
+    a_scale: tl.tensor, a_scale_stride: Int, a_scale_stride_k: Int, a_block: Int, a_offset: Int,
+    b: tl.tensor, b_stride: Int, b_stride_k: Int,
+    b_scale: tl.tensor, b_scale_stride: Int, b_scale_stride_k: Int, b_block: Int, b_offset: Int,
+    bias: tl.tensor, out: tl.tensor, m: Int, n: Int, k: Int,
     A_FORMAT: tl.constexpr, A_DEPTH: tl.constexpr, B_FORMAT: tl.constexpr, B_DEPTH: tl.constexpr,
     HAS_BIAS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,0 +1,144 @@
+"""CPU speed against torchao and float32. Run: python benchmarks/cpu.py --threads 1"""
+
+import argparse
+import importlib.util
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from timing import Work, race, ratio, row, table
+from torch import Tensor
+
+import float8_scalar as f8
+from float8_scalar import kernels
+
+E4M3 = torch.float8_e4m3fn
+BLOCKS = (None, (1, None), (None, 1), (1, 128), (128, 128), (1, 32))
+HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
+
+
+def torchao_cast(block: Any) -> Callable[[Tensor], Any]:
+    """Its training cast. That has no block scales, so blocks meet the nearest: its rowwise cast."""
+    from torchao.float8.config import ScalingGranularity
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+    from torchao.float8.float8_training_tensor import LinearMMConfig
+
+    options = {}
+    if block is not None:
+        dim = 0 if block == (None, 1) else -1
+        options = {"scaling_granularity": ScalingGranularity.AXISWISE, "axiswise_dim": dim}
+    config = LinearMMConfig()
+    return lambda x: hp_tensor_to_float8_dynamic(x, E4M3, config, **options)
+
+
+def matrices(size: int) -> list[tuple[str, Tensor]]:
+    x = torch.randn(size, size)
+    half = x.bfloat16()
+    return [("float32", x), ("float32.T", x.t()), ("bfloat16", half), ("bfloat16.T", half.t())]
+
+
+def casts(size: int, compiled: bool) -> None:
+    table(
+        f"Casts of {size} x {size}",
+        *("block", "from", "quantise, ms", "of a copy", "torchao eager", "torchao compiled"),
+        *("dequantise, ms", "of a copy", "torchao"),
+    )
+    for block, (name, x) in itertools.product(BLOCKS, matrices(size)):
+        quantize = partial(f8.quantize, x, E4M3, block, "mx" if block == (1, 32) else None)
+        works: dict[str, Work] = {"q": quantize, "d": quantize().dequantize, "copy": x.clone}
+        if HAS_TORCHAO:
+            cast = torchao_cast(block)
+            works |= {"ao q": partial(cast, x), "ao d": cast(x).to_original_precision}
+            if compiled:
+                torch.compiler.reset()
+                works["ao compiled"] = partial(torch.compile(cast, dynamic=False), x)
+        t = race(works)
+        row(
+            *(block, name, t["q"], ratio(t, "q", "copy"), ratio(t, "ao q", "q")),
+            *(ratio(t, "ao compiled", "q"), t["d"], ratio(t, "d", "copy"), ratio(t, "ao d", "d")),
+        )
+
+
+def training_step(layer: Callable[[Tensor], Tensor], weight: Tensor, m: int) -> Work:
+    x = torch.randn(m, weight.shape[1], requires_grad=True)
+    grad = torch.randn(m, weight.shape[0])
+    return lambda: torch.autograd.grad(layer(x), (x, weight), grad)
+
+
+def linear(size: int, compiled: bool) -> None:
+    m, k = size // 4, size // 2
+    models = {"float32": torch.nn.Sequential(torch.nn.Linear(k, k, bias=False))}
+    for recipe in ("tensorwise", "rowwise", "blockwise", "mxfp8"):
+        models[recipe] = f8.convert(torch.nn.Sequential(torch.nn.Linear(k, k, bias=False)), recipe)
+    if HAS_TORCHAO:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        model = torch.nn.Sequential(torch.nn.Linear(k, k, bias=False))
+        models["torchao"] = convert_to_float8_training(
+            model, config=Float8LinearConfig(emulate=True)
+        )
+    works = {name: training_step(model, model[0].weight, m) for name, model in models.items()}
+    for name in models.keys() & {"tensorwise", "torchao"} if compiled else ():
+        model = models[name]
+        works[f"{name}, compiled"] = training_step(torch.compile(model), model[0].weight, m)
+    times = race(works, rounds=15)
+    table(f"Linear forward and backward, {m} x {k} x {k}", "layer", "ms", "of float32's time")
+    for name, took in times.items():
+        row(name, took, ratio(times, name, "float32"))
+
+
+def weight_only(size: int, compiled: bool) -> None:
+    batches = (1, 2, 3, 4, 8, 16, 32)
+    table(
+        "Float8 weights: speed-up over float32, by batch size",
+        "weights",
+        "block",
+        *map(str, batches),
+    )
+    for shape, block in itertools.product(
+        ((4 * size, 2 * size), (576, 576)), ((1, None), (128, 128))
+    ):
+        weight = torch.randn(shape)
+        quantized, cells = f8.quantize(weight, E4M3, block), []
+        for batch in batches:
+            product = partial(torch.nn.functional.linear, torch.randn(batch, shape[1]))
+            times = race(
+                {"float32": partial(product, weight), "float8": partial(product, quantized)}
+            )
+            cells.append(ratio(times, "float32", "float8"))
+        row(shape, block, *cells)
+
+
+def growth(size: int, compiled: bool) -> None:
+    table("Growth, in ns per element", "rows", "quantise", "dequantise", "one token", "copy")
+    for rows in (size, 3 * size, 10 * size):
+        x, token = torch.randn(rows, size), torch.randn(1, size)
+        quantize = partial(f8.quantize, x, E4M3, (1, None))
+        product = partial(torch.nn.functional.linear, token, quantize())
+        times = race({"q": quantize, "d": quantize().dequantize, "mv": product, "copy": x.clone})
+        row(rows, *(1e6 * took / x.numel() for took in times.values()))
+
+
+PARTS = {part.__name__: part for part in (casts, linear, weight_only, growth)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--size", type=int, default=2048, help="the casts' side; the rest follow")
+    parser.add_argument("--compiled", action="store_true", help="add Inductor; takes minutes")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+    torch.manual_seed(0)
+    print(
+        f"torch {torch.__version__}, {arguments.threads} thread(s), {kernels.self_check('cpu')[0].kernel}"
+    )
+    for name in arguments.only:
+        PARTS[name](arguments.size, arguments.compiled)
+
+
+if __name__ == "__main__":
+    main()

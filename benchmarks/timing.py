@@ -1,0 +1,51 @@
+"""Timing and tables for the benchmarks."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+
+
+def _seconds_per_call(work: Work, calls: int, on_gpu: bool) -> float:
+    if on_gpu:
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    if on_gpu:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def race(works: Mapping[str, Work], rounds: int = 7, on_gpu: bool = False) -> dict[str, float]:
+    """Each work's best time in milliseconds. They take turns, so that other load hits all alike."""
+    span = 0.02 if on_gpu else 0.005
+    calls = {}
+    for name, work in works.items():
+        work()
+        work()
+        calls[name] = math.ceil(span / _seconds_per_call(work, 1, on_gpu))
+    best = dict.fromkeys(works, math.inf)
+    for _ in range(rounds):
+        for name, work in works.items():
+            best[name] = min(best[name], 1e3 * _seconds_per_call(work, calls[name], on_gpu))
+    return best
+
+
+def table(title: str, *columns: str) -> None:
+    """Start a Markdown table."""
+    print(f"\n{title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def row(*cells: object) -> None:
+    shown = ("-" if c is None else f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells)
+    print("| " + " | ".join(shown) + " |", flush=True)
+
+
+def ratio(times: Mapping[str, float], over: str, under: str) -> str | None:
+    return f"{times[over] / times[under]:.2f}x" if over in times and under in times else None

@@ -1,0 +1,114 @@
+import pytest
+import torch
+
+import float8_scalar as f8
+from float8_scalar.kernels import probes
+from float8_scalar.kernels.cuda import cards, trust
+from float8_scalar.nn.grouped import grouped_mm
+from tests.kernels import cuda_rules
+
+COUNTS = [(5, 0, 33, 16), (0, 0, 0, 9), (40,), (0, 0)]
+
+
+def problem(counts, dtype=torch.float32, spare=0, device="cpu"):
+    tokens = sum(counts) + spare
+    shapes = ((tokens, 40), (len(counts), 50, 40), (tokens, 50))
+    x, weights, grad = (probes.normal(s, i).to(device, dtype) for i, s in enumerate(shapes))
+    offsets = torch.tensor(counts, device=device).cumsum(0)
+    return x.requires_grad_(), weights.requires_grad_(), offsets, grad
+
+
+def results(function, x, weights, offsets, grad):
+    out = function(x, weights, offsets)
+    return out, *torch.autograd.grad(out, (x, weights), grad)
+
+
+def expert_by_expert(linear):
+    def function(x, weights, offsets):
+        *groups, spare = x.tensor_split(offsets.tolist())
+        outs = [linear(group, weight) for group, weight in zip(groups, weights, strict=True)]
+        return torch.cat([*outs, spare.new_zeros(len(spare), weights.shape[1])])
+
+    return function
+
+
+rowwise = expert_by_expert(lambda x, weight: f8.linear(x, weight, recipe="rowwise"))
+
+
+@pytest.mark.parametrize("counts", COUNTS, ids=str)
+@pytest.mark.parametrize("spare", [0, 3])
+def test_equals_a_rowwise_linear_per_expert(counts, spare):
+    inputs = problem(counts, spare=spare)
+    torch.testing.assert_close(results(grouped_mm, *inputs), results(rowwise, *inputs))
+
+
+def test_each_expert_keeps_float8_precision_beside_much_larger_ones():
+    x, weights, offsets, grad = problem((20, 0, 20))
+    grad[20:] *= 1e-12
+    exact = results(expert_by_expert(torch.nn.functional.linear), x, weights, offsets, grad)[2]
+    actual = results(grouped_mm, x, weights, offsets, grad)[2]
+    assert not actual[1].any()
+    for expert in (0, 2):
+        assert 0.01 < (actual[expert] - exact[expert]).norm() / exact[expert].norm() < 0.06
+
+
+def test_a_nan_token_spoils_only_its_own_expert():
+    x, weights, offsets, grad = problem((5, 0, 7), spare=1)
+    x.data[[0, -1]] = float("nan")
+    out, _, grad_weights = results(grouped_mm, x, weights, offsets, grad)
+    assert out[0].isnan().all() and out[1:].isfinite().all()
+    assert grad_weights[0].isnan().all() and grad_weights[1:].isfinite().all()
+
+
+@pytest.mark.filterwarnings("error:float8_scalar's")
+@pytest.mark.parametrize("counts", COUNTS, ids=str)
+@pytest.mark.parametrize("sm", [89, 90])
+def test_obeys_the_cuda_rules(counts, sm, monkeypatch):
+    inputs = problem(counts, torch.bfloat16, spare=3)
+    expected = results(grouped_mm, *inputs)
+    monkeypatch.setattr(trust, "verdicts", {})
+    calls = cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False))
+    results(grouped_mm, *inputs)  # the first use also compares the kernel with the reference
+    calls.clear()
+    torch.testing.assert_close(results(grouped_mm, *inputs), expected)
+    assert calls == ["grouped"] * 3 if sm == 90 else "grouped" not in calls
+
+
+def test_one_graph_serves_any_routing():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(grouped_mm, backend=backend, fullgraph=True, dynamic=True)
+    for counts in ((5, 0, 33), (0, 70, 2), (16, 16, 0)):
+        inputs = problem(counts)
+        torch.testing.assert_close(results(compiled, *inputs), results(grouped_mm, *inputs))
+    assert len(graphs) == 1
+
+
+def test_autocast_and_a_frozen_expert():
+    x, weights, offsets, grad = problem((5, 9))
+    with torch.autocast("cpu", torch.bfloat16):
+        out, grad_x, grad_weights = results(grouped_mm, x, weights, offsets, grad.bfloat16())
+    assert (out.dtype, grad_x.dtype, grad_weights.dtype) == (torch.bfloat16, x.dtype, x.dtype)
+    assert len(grouped_mm(x, weights.detach(), offsets).grad_fn.saved_tensors) == 2
+
+
+def test_the_input_is_kept_as_float8():
+    out = grouped_mm(*problem((5, 9))[:3])
+    assert out.grad_fn.saved_tensors[2].dtype == torch.float8_e4m3fn
+
+
+def test_bad_arguments():
+    x, weights, offsets, _ = problem((5, 9))
+    for wrong in ([9, 5], [5, 15], [-1, 5]):
+        with pytest.raises(ValueError, match="running total"):
+            grouped_mm(x, weights, torch.tensor(wrong))
+    with pytest.raises(TypeError, match="offsets is list"):
+        grouped_mm(x, weights, [5, 14])
+    with pytest.raises(ValueError, match=r"accepted are \(tokens, in_features\)"):
+        grouped_mm(x, weights.mT, offsets)
+    with pytest.raises(TypeError, match="one dtype"):
+        grouped_mm(x.half(), weights, offsets)
