@@ -40,6 +40,8 @@ NAMES = {
     "clear_speculation_log": "torch._dynamo.symbolic_convert:SpeculationLog.clear",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
+    "DDPOptimizer": "torch._dynamo.backends.distributed:DDPOptimizer",
+    "split_for_ddp": "torch._dynamo.backends.distributed:DDPOptimizer.compile_fn",
     "current_tx": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "settled_floats": "torch._dynamo.symbolic_convert:TensorifyState.force_specializations",
 }
@@ -111,9 +113,11 @@ def _public_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
     return functools.partial(_inductor.compile, options=settings)
 
 
-def backend_of(output_graph: Any) -> Any:
-    """Return the back end that Dynamo is tracing for, without torch's wrappers."""
-    backend = getattr(output_graph, "compiler_fn", None)
+def backend_of(owner: Any) -> Any:
+    """Return the back end of an output graph or a DDP optimizer, without torch's wrappers."""
+    backend = getattr(owner, "compiler_fn", None)
+    owner = getattr(backend, "__self__", owner)
+    backend = getattr(owner, "backend_compile_fn", backend)
     backend = getattr(backend, "_torchdynamo_orig_backend", backend)
     return getattr(backend, "compiler_fn", backend)
 

@@ -1,6 +1,6 @@
 """Stop Dynamo from specialising a float before the back end has seen it.
 
-Three Dynamo functions are wrapped when the pass is first used. Each wrapper acts only while
+Four Dynamo functions are wrapped when the pass is first used. Each wrapper acts only while
 Dynamo traces for this back end. They only keep floats symbolic: the back end still guards
 every float that it cannot turn into a tensor.
 """
@@ -13,7 +13,7 @@ import threading
 from types import CodeType
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from . import compat
 from .symbolic import evaluate
@@ -30,6 +30,11 @@ class Traced:
     def enabled(self) -> bool:
         raise NotImplementedError
 
+    def rewrite_and_compile(
+        self, module: GraphModule, example_inputs: Any, inner: Any, frozen: Any
+    ) -> Any:
+        raise NotImplementedError
+
     def gave_up(self, code: CodeType, error: Exception) -> None:
         """Note that all floats of `code` are about to be specialised, because of `error`."""
         log.info("specialising the floats of %s", code.co_qualname, exc_info=error)
@@ -43,6 +48,7 @@ def install() -> None:
 @functools.cache
 def _install() -> None:
     run_node, trace, wrap_symfloat = compat.run_node, compat.trace, compat.wrap_symfloat
+    split_for_ddp = compat.split_for_ddp
 
     @functools.wraps(run_node)
     def run_node_hook(tracer: Any, node: Node, args: Any, kwargs: Any, nnmodule: Any) -> Any:
@@ -85,13 +91,26 @@ def _install() -> None:
         ):
             return wrap_symfloat(self, value)
 
+    @functools.wraps(split_for_ddp)
+    def split_hook(self: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
+        # DDP cuts the graph at each bucket before any back end sees it. A float cannot cross a
+        # cut, but a tensor can.
+        split = functools.partial(split_for_ddp, self, **options)
+        backend = _backend(self)
+        return (
+            backend.rewrite_and_compile(module, inputs, split, [])
+            if backend
+            else split(module, inputs)
+        )
+
+    compat.DDPOptimizer.compile_fn = split_hook
     compat.dynamo_utils.run_node = run_node_hook
     compat.InstructionTranslator.run = trace_hook
     compat.VariableBuilder.wrap_symfloat = wrap_symfloat_hook
 
 
-def _backend(output_graph: Any) -> Traced | None:
-    backend = compat.backend_of(output_graph)
+def _backend(owner: Any) -> Traced | None:
+    backend = compat.backend_of(owner)
     return backend if isinstance(backend, Traced) and backend.enabled() else None
 
 

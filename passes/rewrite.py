@@ -13,6 +13,7 @@ from .nodes import hint_of, is_float_item, leaves, subgraphs_of, substitute, ten
 from .scalars import Scalars
 
 log = logging.getLogger(__name__)
+_IS_SUBGRAPH = "floats_cross_as_tensors"  # a key of `meta`; two calls may share one subgraph
 
 
 @dataclasses.dataclass
@@ -112,15 +113,15 @@ class GuardedRewriter(Rewriter):
     def visit(self, node: Node) -> None:
         if subgraphs := subgraphs_of(self.module, node):
             self.call_subgraphs(node, subgraphs)
-        elif node.op == "output":
+        elif node.op == "output" and _IS_SUBGRAPH in self.module.meta:
             self.pass_as_tensors(node)
         else:
             super().visit(node)
 
     def call_subgraphs(self, node: Node, subgraphs: list[GraphModule]) -> None:
         for subgraph in subgraphs:
-            if not subgraph.meta.get("floats_are_tensors"):
-                subgraph.meta["floats_are_tensors"] = True
+            if _IS_SUBGRAPH not in subgraph.meta:
+                subgraph.meta[_IS_SUBGRAPH] = True
                 scalars = Scalars(self.scalars.fake_mode, aten=False)
                 inner = GuardedRewriter(subgraph, scalars, self.device, self.frozen)
                 inner.receive(subgraph.graph.find_nodes(op="placeholder"))
@@ -146,11 +147,11 @@ class GuardedRewriter(Rewriter):
             anchor = node.next
             while anchor.op == "placeholder":
                 anchor = anchor.next
+            users = list(node.users)
             with graph.inserting_before(anchor):
                 item = graph.call_method("item", (node,))
-            node.replace_all_uses_with(
-                item, delete_user_cb=lambda user, item=item: user is not item
-            )
+            for user in users:
+                substitute(user, node, item)
             item.meta["example_value"] = number
             with self.scalars.fake_mode:
                 tensor = torch.empty((), dtype=torch.float64, device=self.device)

@@ -46,7 +46,7 @@ def _foreach(name: str, *args: Any) -> Tensors:
     return getattr(torch, f"_foreach_{name}")(*args)
 
 
-def _finish(op: Op, name: str, inputs: Tensors, *args: Any) -> Tensors:
+def _finish(op: Op, name: str, inputs: Any, *args: Any) -> Tensors:
     if not op.in_place:
         return _foreach(name, inputs, *args)
     _foreach(f"{name}_", inputs, *args)

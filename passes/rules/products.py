@@ -36,4 +36,4 @@ _scaled_sum("addbmm", lambda a, b: torch.bmm(a, b).sum(0))
 @rule("scaled_dot_product_attention", floats="scale")
 def attention(op: Op, query: Tensor, *args: Any, scale: Operand = None, **kwargs: Any) -> Tensor:
     scaled = (op.wide(query) * op.wide(scale)).to(query.dtype)
-    return F.scaled_dot_product_attention(scaled, *args, scale=1.0, **kwargs)
+    return F.scaled_dot_product_attention(scaled, *args, **{**kwargs, "scale": 1.0})

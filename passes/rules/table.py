@@ -41,7 +41,7 @@ def rule(*names: str, floats: str, writes: bool = False) -> Callable[[Function],
     """Register `function(op, ...)` for the ops called `names`.
 
     A bare name covers the function, method, operator and ATen op, and their in-place and `out=`
-    forms. `Tensor.name`, `F.name` or `aten.name` covers one spelling, where their parameters differ.
+    forms. Where parameters differ, `Tensor.name`, `F.name` or `aten.name` covers one spelling.
 
     Args:
         floats: The parameters that may be changing floats, separated by spaces. These arrive as

@@ -109,7 +109,39 @@ def test_a_subclass_is_scaled_without_an_upcast():
     assert {v.dtype for v in values if torch.is_tensor(v) and v.ndim} == {torch.bfloat16}
 
 
-def test_dtensors_take_changing_floats():
+@pytest.fixture
+def process_group():
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+class Buckets(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(600, 600) for _ in range(3))
+
+    def forward(self, x, s):
+        for layer in self.layers:
+            x = F.leaky_relu(layer(x * s), s / 2)
+        return x
+
+
+def test_floats_cross_the_cuts_that_ddp_makes(process_group):
+    model = Buckets()
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    compiled = passes.compile(wrapped, backend=(graphs := Graphs()))
+    for s in (0.2, 0.4, 0.7):
+        x = torch.randn(2, 600, requires_grad=True)
+        (result := compiled(x, s)).sum().backward()
+        expected = model(x, s)
+        gradient = torch.autograd.grad(expected.sum(), x)[0]
+        torch.testing.assert_close((result, x.grad), (expected, gradient))
+    assert len(graphs) == 3  # one for each bucket
+
+
+def test_dtensors_take_changing_floats(process_group):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
     def function(x, s):
@@ -117,17 +149,11 @@ def test_dtensors_take_changing_floats():
         torch._foreach_add_([y], [x], alpha=-s)
         return y
 
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    try:
-        x = distribute_tensor(make_input(), init_device_mesh("cpu", (1,)), [Shard(0)])
-        compiled = passes.compile(function, backend=(graphs := Graphs()), fullgraph=True)
-        for s in (0.2, 0.4, 0.7):
-            torch.testing.assert_close(compiled(x, s).full_tensor(), function(make_input(), s))
-        assert len(graphs) == 1
-    finally:
-        torch.distributed.destroy_process_group()
+    x = distribute_tensor(make_input(), init_device_mesh("cpu", (1,)), [Shard(0)])
+    compiled = passes.compile(function, backend=(graphs := Graphs()), fullgraph=True)
+    for s in (0.2, 0.4, 0.7):
+        torch.testing.assert_close(compiled(x, s).full_tensor(), function(make_input(), s))
+    assert len(graphs) == 1
 
 
 def test_autocast_and_inference_mode():
