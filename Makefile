@@ -21,6 +21,39 @@ lint: $(VENV)/.has-lint
 	cd build/typecheck && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache float8_scalar
 
+.PHONY: test-gpu bench-gpu test-cuda-build test-asan
+
+# These two use the torch that $(PYTHON) has, since a GPU machine brings its own.
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu --device cuda
+
+bench-gpu:
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+
+# Needs no card, but downloads a CUDA build of torch (several GB) for its Triton.
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV ?= .venv-$(CUDA_TORCH)
+CUDA_CHECKS = OMP_NUM_THREADS=1 $(CUDA_VENV)/bin/python -m pytest
+test-cuda-build: $(CUDA_VENV)/.ready-for-cuda-checks
+	$(CUDA_CHECKS) tests/kernels/cuda_build/check_compile.py tests/kernels/cuda_build/check_fake_cuda.py
+	TRITON_INTERPRET=1 $(CUDA_CHECKS) tests/kernels/cuda_build/check_interpreter.py
+
+$(CUDA_VENV)/.ready-for-cuda-checks:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==$(CUDA_TORCH) pytest ml_dtypes
+	touch $@
+
+# Runs the CPU kernels' tests on a sanitised build, in a copy so that the usual build stays.
+test-asan: $(VENV)/.has-test
+	rm -rf build/asan && mkdir -p build/asan
+	cp -R float8_scalar ops passes integrations tests pyproject.toml build/asan/
+	$(CC) -shared -fPIC -O1 -g -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		float8_scalar/kernels/csrc/*.c -lm -o build/asan/float8_scalar/kernels/cpu/_native.abi3.so
+	cd build/asan && ASAN_OPTIONS=detect_leaks=0 OMP_NUM_THREADS=1 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/python -m pytest -q -s tests/kernels/test_casts.py tests/kernels/test_products.py
+
 $(VENV)/.has-torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip

@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from timing import Work, race, ratio, row, table
 from torch import Tensor
 
 import float8_scalar as f8
 from float8_scalar import kernels
+from float8_scalar.blocks import grid_of
 
 E4M3 = torch.float8_e4m3fn
 BLOCKS = (None, (1, None), (None, 1), (1, 128), (128, 128), (1, 32))
@@ -56,7 +58,7 @@ def casts(size: int, compiled: bool) -> None:
                 works["ao compiled"] = partial(torch.compile(cast, dynamic=False), x)
         t = race(works)
         row(
-            *(block, name, t["q"], ratio(t, "q", "copy"), ratio(t, "ao q", "q")),
+            *(str(block), name, t["q"], ratio(t, "q", "copy"), ratio(t, "ao q", "q")),
             *(ratio(t, "ao compiled", "q"), t["d"], ratio(t, "d", "copy"), ratio(t, "ao d", "d")),
         )
 
@@ -89,26 +91,32 @@ def linear(size: int, compiled: bool) -> None:
         row(name, took, ratio(times, name, "float32"))
 
 
+def through_all(product: Callable[[Tensor, Any], Tensor], x: Tensor, weights: list[Any]) -> Work:
+    return lambda: [product(x, weight) for weight in weights]
+
+
 def weight_only(size: int, compiled: bool) -> None:
-    batches = (1, 2, 3, 4, 8, 16, 32)
-    table(
-        "Float8 weights: speed-up over float32, by batch size",
-        "weights",
-        "block",
-        *map(str, batches),
-    )
-    for shape, block in itertools.product(
-        ((4 * size, 2 * size), (576, 576)), ((1, None), (128, 128))
-    ):
-        weight = torch.randn(shape)
-        quantized, cells = f8.quantize(weight, E4M3, block), []
-        for batch in batches:
-            product = partial(torch.nn.functional.linear, torch.randn(batch, shape[1]))
-            times = race(
-                {"float32": partial(product, weight), "float8": partial(product, quantized)}
+    """The small layers come in a stack that outgrows the cache, as a model's do."""
+    batches = (1, 2, 4, 8, 16, 32)
+    title = "Float8 weights: speed-up over float32, by batch size"
+    table(title, "weights", "block", "call", *map(str, batches))
+    stacks = ((1, 4 * size, 2 * size), (max(1, size // 20), 576, 576))
+    for shape, block in itertools.product(stacks, ((1, None), (128, 128))):
+        plain = list(torch.randn(shape))
+        tensors = [f8.quantize(weight, E4M3, block) for weight in plain]
+        scaled = [kernels.Scaled(t.qdata, t.scale, grid_of(block, 2)) for t in tensors]
+        calls = {"float32": (F.linear, plain), "F.linear": (F.linear, tensors)}
+        calls["kernel"] = (kernels.linear, scaled)
+        inputs = [torch.randn(batch, shape[2]) for batch in batches]
+        with torch.inference_mode():
+            times = [race({n: through_all(f, x, w) for n, (f, w) in calls.items()}) for x in inputs]
+        for name in ("F.linear", "kernel"):
+            row(
+                " x ".join(map(str, shape)),
+                str(block),
+                name,
+                *(ratio(t, "float32", name) for t in times),
             )
-            cells.append(ratio(times, "float32", "float8"))
-        row(shape, block, *cells)
 
 
 def growth(size: int, compiled: bool) -> None:
@@ -116,7 +124,7 @@ def growth(size: int, compiled: bool) -> None:
     for rows in (size, 3 * size, 10 * size):
         x, token = torch.randn(rows, size), torch.randn(1, size)
         quantize = partial(f8.quantize, x, E4M3, (1, None))
-        product = partial(torch.nn.functional.linear, token, quantize())
+        product = partial(F.linear, token, quantize())
         times = race({"q": quantize, "d": quantize().dequantize, "mv": product, "copy": x.clone})
         row(rows, *(1e6 * took / x.numel() for took in times.values()))
 
@@ -133,9 +141,8 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
-    print(
-        f"torch {torch.__version__}, {arguments.threads} thread(s), {kernels.self_check('cpu')[0].kernel}"
-    )
+    kernel = kernels.self_check("cpu")[0].kernel
+    print(f"torch {torch.__version__}, {arguments.threads} thread(s), {kernel}")
     for name in arguments.only:
         PARTS[name](arguments.size, arguments.compiled)
 

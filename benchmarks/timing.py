@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 Work = Callable[[], object]
+SPAN = 0.02  # each sample repeats its work for at least this many seconds
 
 
 def _seconds_per_call(work: Work, calls: int, on_gpu: bool) -> float:
@@ -22,12 +23,11 @@ def _seconds_per_call(work: Work, calls: int, on_gpu: bool) -> float:
 
 def race(works: Mapping[str, Work], rounds: int = 7, on_gpu: bool = False) -> dict[str, float]:
     """Each work's best time in milliseconds. They take turns, so that other load hits all alike."""
-    span = 0.02 if on_gpu else 0.005
     calls = {}
     for name, work in works.items():
         work()
         work()
-        calls[name] = math.ceil(span / _seconds_per_call(work, 1, on_gpu))
+        calls[name] = math.ceil(SPAN / _seconds_per_call(work, 1, on_gpu))
     best = dict.fromkeys(works, math.inf)
     for _ in range(rounds):
         for name, work in works.items():

@@ -14,7 +14,7 @@ from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels.checks import check_encoding, check_grid, check_product, check_scale
 from float8_scalar.kernels.cpu import casts
 from float8_scalar.kernels.cpu import products as cpu_products
-from float8_scalar.kernels.cuda import cards
+from float8_scalar.kernels.cuda import cards, operands
 from float8_scalar.kernels.cuda import products as cuda_products
 from float8_scalar.kernels.padding import unpadded
 from float8_scalar.kernels.scaled import Encoding, Operand, Scaled
@@ -83,6 +83,31 @@ def _matmul_kernel(*arguments: Any) -> Tensor:
     return cpu_products.matmul(*unpadded(a, b, (m, n)), dtype, bias)
 
 
+def _prepare_kernel(
+    x: Tensor, dtype: torch.dtype, grid: list[int], rule: str, column_major: bool
+) -> Any:
+    encoding, card = Encoding(dtype, _grid(grid), rule), cards.card_of(x)
+    check_encoding(x, encoding)
+    assert card is not None
+    qdata, scale, _ = operands.padded_casts(x, [encoding], (column_major,), card)[0]
+    return qdata, scale.contiguous()
+
+
+def _prepare_fake(
+    x: Tensor, dtype: torch.dtype, grid: list[int], rule: str, column_major: bool
+) -> Any:
+    shape = operands.padded_shape(x)
+    qdata = x.new_empty_strided(
+        shape, (1, shape[0]) if column_major else (shape[1], 1), dtype=dtype
+    )
+    return qdata, x.new_empty(scale_shape(shape, _grid(grid)), dtype=scale_dtype(x.dtype))
+
+
+_prepare = define(
+    "prepare(Tensor x, ScalarType dtype, int[] grid, str rule, bool column_major) -> (Tensor, Tensor)",
+    _prepare_kernel,
+    _prepare_fake,
+)
 _amax = define("amax(Tensor x, int[] grid) -> Tensor", _amax_kernel, _new_scale)
 _quantize = define(
     "quantize(Tensor x, ScalarType dtype, int[] grid, str rule) -> (Tensor, Tensor)",
@@ -117,6 +142,17 @@ def quantize(x: Tensor, encoding: Encoding) -> Scaled:
         return Scaled(_encode(x, dtype, _flat(grid), scale), scale, grid)
     qdata, found = _quantize(x, dtype, _flat(grid), scale)
     return Scaled(qdata, found, grid)
+
+
+def padded_casts(
+    x: Tensor, encodings: list[Encoding], column_major: tuple[bool, ...], card: cards.Card
+) -> list[Scaled]:
+    """`operands.padded_casts`, one op each. The scales must follow from rules."""
+    made = []
+    for (dtype, grid, rule), flag in zip(encodings, column_major, strict=True):
+        qdata, scale = _prepare(x, dtype, _flat(grid), rule, flag)
+        made.append(Scaled(qdata, scale, grid))
+    return made
 
 
 def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:

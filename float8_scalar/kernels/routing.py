@@ -2,7 +2,7 @@
 
 In eager mode the tuned kernels are called directly. Under a tracer, the CPU's become custom ops,
 which are several times faster than Inductor's float8 code; a GPU's casts become torch's own ops,
-which Inductor fuses with their neighbours.
+which Inductor fuses with their neighbours, unless blocks lie along a symbolic size.
 """
 
 import math
@@ -81,9 +81,13 @@ def prepare(
     `dequantize` read.
     """
     if card := cards.card_of(x):
-        for encoding in filter(None, (along_rows, along_columns)):
+        encodings = [each for each in (along_rows, along_columns) if each is not None]
+        for encoding in encodings:
             checks.check_encoding(x, encoding)
-        return operands.prepare(x, along_rows, along_columns, card)
+        guards = any(operands.would_guard(x, encoding) for encoding in encodings)
+        opaque = guards and not tensors_of(*encodings) and compat.takes_custom_ops(x)
+        cast = registered.padded_casts if opaque else operands.padded_casts
+        return operands.prepare(x, along_rows, along_columns, card, cast)
     first = None if along_rows is None else quantize(x, along_rows)
     if along_columns is None:
         return first, None

@@ -1,10 +1,8 @@
-"""What every back end must do. `quantize` and `dequantize` arguments take and give CPU tensors."""
+"""What every back end must do. The `quantize` and `dequantize` arguments take CPU tensors."""
 
 import math
 import random
 
-import ml_dtypes
-import numpy as np
 import torch
 
 from float8_scalar.blocks import grid_of, scale_shape
@@ -25,6 +23,8 @@ RECIPES = {
 
 
 def oracle_type(dtype):
+    import ml_dtypes  # here, so that the other GPU tests run without it
+
     return getattr(ml_dtypes, str(dtype).removeprefix("torch."))
 
 
@@ -37,8 +37,8 @@ def assert_identical(actual, expected):
 
 def check_every_code(dequantize, dtype, wide):
     codes = torch.arange(256, dtype=torch.uint8)
-    expected = torch.from_numpy(codes.numpy().view(oracle_type(dtype)).astype(np.float32))
-    actual = dequantize(Scaled(codes.view(dtype), torch.ones(()), None), wide)
+    expected = torch.from_numpy(codes.numpy().view(oracle_type(dtype)).astype("float32"))
+    actual = dequantize(Scaled(codes.view(dtype), torch.ones(()), None), wide).cpu()
     assert_identical(actual, expected.to(wide))
     numbers = ~expected.isnan()
     assert torch.equal(actual[numbers].signbit(), expected[numbers].signbit())
@@ -55,7 +55,7 @@ def every_input(wide):
 def check_every_input(quantize, dtype, wide):
     x, limits = every_input(wide), FORMATS[dtype]
     in_range = x.float().nan_to_num(0).clamp(-limits.max, limits.max)
-    expected = torch.from_numpy(in_range.numpy().astype(oracle_type(dtype)).view(np.uint8))
+    expected = torch.from_numpy(in_range.numpy().astype(oracle_type(dtype)).view("uint8"))
     expected[~x.isfinite()] = limits.nan_code
     if limits.has_inf:
         expected[x == math.inf], expected[x == -math.inf] = 0x7C, 0xFC

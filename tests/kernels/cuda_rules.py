@@ -44,7 +44,7 @@ def unswizzled(scale, rows, blocks):
 
 
 def kind_and_scales(data, scale):
-    """The kind of scaling of an operand whose summed dimension is last, and each element's scale."""
+    """The kind of scaling, and each element's scale, with the summed dimension last."""
     rows, depth = data.shape
     blocks = math.ceil(depth / 128)
     if scale.dtype == torch.float8_e8m0fnu:

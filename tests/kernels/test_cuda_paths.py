@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.kernels import Encoding, Scaled, compat, probes, reference
@@ -165,3 +166,22 @@ def test_plan_for_plain_inputs_depends_on_their_rows():
         kernels.plan(None, weight, m, 4096, torch.bfloat16, "cuda", (9, 0)).name for m in (1, 512)
     ]
     assert names == ["triton_weight_only", "decode"]
+
+
+def linear_results(recipe, dtype):
+    shapes = ((7, 40), (50, 40), (50,), (7, 50))
+    *inputs, grad = (probes.normal(s, i).to(dtype).requires_grad_() for i, s in enumerate(shapes))
+    out = f8.linear(*inputs, recipe)
+    return out, *torch.autograd.grad(out, inputs, grad)
+
+
+@pytest.mark.parametrize("sm", [89, 100])
+@pytest.mark.parametrize("recipe", [*RECIPES, "rowwise_with_gw_hp"])
+def test_linear_gives_the_cpu_results_on_a_card(on_card, recipe, sm):
+    expected = linear_results(recipe, torch.bfloat16)
+    calls = on_card(sm)
+    torch.testing.assert_close(
+        linear_results(recipe, torch.bfloat16), expected, rtol=0.016, atol=0.03
+    )
+    if recipe in ("tensorwise", "rowwise"):
+        assert calls == [recipe] * 3

@@ -2,10 +2,12 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
-from float8_scalar.kernels import Encoding, probes, reference
+from float8_scalar.kernels import Encoding, compat, probes, reference
 from float8_scalar.kernels.cuda import cards
+from tests.kernels import cuda_rules
 from tests.kernels.contract import E4M3, RECIPES, assert_identical, flipped
 
 
@@ -28,6 +30,11 @@ def inputs(m, device="cpu"):
     return [probes.normal(s, i).to(device, torch.bfloat16) for i, s in enumerate(shapes)]
 
 
+def checked_scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, fast=False):
+    options = {"bias": bias, "out_dtype": out_dtype, "use_fast_accum": fast}
+    return compat.scaled_mm(a, b, scale_a, scale_b, **options)
+
+
 def targets(graph):
     return [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
 
@@ -43,10 +50,25 @@ def test_a_cpu_trace_holds_the_custom_ops_and_replays(recipe, mode):
         assert_identical(actual, expected)
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
-def test_a_gpu_trace_holds_only_ops_that_inductor_knows(recipe, monkeypatch):
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_symbolic_gpu_trace_replays_at_other_sizes(recipe, monkeypatch):
+    card, products = cards.nvidia(100, triton=False), products_of(recipe)
+    expected = products(*inputs(133))
+    monkeypatch.setattr(cards, "card_of", lambda x: card)
+    graph = make_fx(products, tracing_mode="symbolic")(*inputs(200, "cpu"))
+    calls = cuda_rules.pretend(monkeypatch, card)
+    for node in graph.graph.find_nodes(
+        op="call_function", target=torch.ops.aten._scaled_mm.default
+    ):
+        node.target = checked_scaled_mm
+    graph.recompile()
+    torch.testing.assert_close(graph(*inputs(133)), expected)
+    assert len(calls) >= 3 or recipe == "blockwise"
+
+
+def test_a_gpu_trace_holds_only_ops_that_inductor_knows(monkeypatch):
     monkeypatch.setattr(cards, "card_of", lambda x: cards.nvidia(90))
-    graph = make_fx(products_of(recipe), tracing_mode="symbolic")(*inputs(7, "meta"))
+    graph = make_fx(products_of("rowwise"), tracing_mode="fake")(*inputs(7, "meta"))
     assert targets(graph).count("aten._scaled_mm.default") == 3
     assert not any("float8_kernels" in name or "local_scalar" in name for name in targets(graph))
 
@@ -77,3 +99,33 @@ def test_vmap_takes_plain_ops():
     actual = torch.vmap(lambda t: kernels.dequantize(kernels.quantize(t, encoding), t.dtype))(x)
     rowwise = reference.quantize(x, Encoding(E4M3, grid_of((None,), 3)))
     assert_identical(actual, reference.dequantize(rowwise, x.dtype))
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_padding_does_not_recompile_for_each_token_count(recipe, monkeypatch):
+    monkeypatch.setattr(cards, "card_of", lambda x: cards.nvidia(100))
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
+
+    compiled = torch.compile(lambda x, w: f8.linear(x, w, None, recipe), backend=backend)
+    for tokens in (7, 200, 256, 257, 304, 1000):
+        x, w, g = (t.requires_grad_() for t in inputs(tokens, "meta"))
+        assert torch.autograd.grad(compiled(x, w), (x, w), g)[0].shape == x.shape
+    assert len(graphs) <= 2
+
+
+def test_inductor_agrees_with_eager_on_the_custom_ops():
+    def layer(x, weight):
+        return f8.linear(x.t(), weight, None, "mxfp8")
+
+    torch.compiler.reset()
+    x, weight = probes.normal((40, 7)).requires_grad_(), probes.normal((50, 40)).requires_grad_()
+    results = []
+    for function in (torch.compile(layer, fullgraph=True), layer):
+        out = function(x, weight)
+        results.append((out, *torch.autograd.grad(out, (x, weight), probes.normal(out.shape))))
+    torch.testing.assert_close(*results)

@@ -1,5 +1,7 @@
 """Casting a matrix into the padded layouts that a GPU's products read."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -37,19 +39,39 @@ def _plain_casts(
     ]
 
 
+def padded_shape(x: Tensor) -> tuple[int, int]:
+    return round_up(x.shape[0], 16), round_up(x.shape[1], 16)
+
+
+def padded_casts(
+    x: Tensor, encodings: list[Encoding], column_major: tuple[bool, ...], card: Card
+) -> list[Scaled]:
+    shape, made = padded_shape(x), None
+    if compat.is_direct(x, *tensors_of(*encodings)):
+        made = casts.cast_matrix(x, shape, encodings, column_major, card)
+    return made or _plain_casts(x, shape, encodings, column_major)
+
+
+def would_guard(x: Tensor, encoding: Encoding) -> bool:
+    """Whether plain ops would recompile as a symbolic size passes the ends of blocks."""
+    if encoding.grid is None:
+        return False
+    axes = zip(x.shape, encoding.grid, strict=True)
+    return any(block not in (None, 1) and not isinstance(size, int) for size, (block, _) in axes)
+
+
 def prepare(
-    x: Tensor, along_rows: Encoding | None, along_columns: Encoding | None, card: Card
+    x: Tensor,
+    along_rows: Encoding | None,
+    along_columns: Encoding | None,
+    card: Card,
+    cast: Callable[..., list[Scaled]],
 ) -> tuple[Scaled | None, Scaled | None]:
     """Each cast is adjacent along its sum, and both sizes are multiples of 16."""
     wanted = {flag: e for flag, e in ((False, along_rows), (True, along_columns)) if e is not None}
     if not wanted:
         return None, None
-    shape = (round_up(x.shape[0], 16), round_up(x.shape[1], 16))
-    encodings, column_major = list(wanted.values()), tuple(wanted)
-    made = None
-    if compat.is_direct(x, *tensors_of(*encodings)):
-        made = casts.cast_matrix(x, shape, encodings, column_major, card)
-    made = made or _plain_casts(x, shape, encodings, column_major)
+    made = cast(x, list(wanted.values()), tuple(wanted), card)
     results = dict(zip(wanted, made, strict=True))
     for flag, (dtype, grid, scale) in wanted.items():
         summed_last = Encoding(dtype, grid[::-1] if flag and grid else grid, scale)

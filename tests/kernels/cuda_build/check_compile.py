@@ -20,7 +20,7 @@ SHARED_MEMORY = 99 * 1024
 
 
 class Compiler:
-    """Stands in for Triton's driver, and keeps the instructions of each launch instead of running it."""
+    """Stands in for Triton's driver, and keeps each launch's instructions without running it."""
 
     def __init__(self, sm):
         self.card, self.ptx = cards.nvidia(sm), []

@@ -43,9 +43,8 @@ def test_casts_match_ml_dtypes(dtype):
         contract.check_every_input(kernels.quantize, dtype, wide)
 
 
-@pytest.mark.parametrize("seeds", [range(0, 40), range(40, 80), range(80, 120)], ids=str)
-def test_any_shape_strides_and_grid_match_the_reference(seeds):
-    for seed in seeds:
+def test_any_shape_strides_and_grid_match_the_reference():
+    for seed in range(120):
         x, encoding = contract.random_cast(seed, EXACT)
         contract.check_cast(kernels.quantize, kernels.dequantize, x, encoding)
         assert_identical(kernels.amax(x, encoding.grid), reference.amax(x, encoding.grid))

@@ -1,0 +1,134 @@
+"""The kernels on a real card. A fall-back from a tuned kernel is a failure here."""
+
+import pytest
+import torch
+
+import float8_scalar as f8
+from float8_scalar import kernels
+from float8_scalar.blocks import grid_of
+from float8_scalar.formats import FORMATS
+from float8_scalar.kernels import Encoding, probes, reference
+from float8_scalar.nn.grouped import grouped_mm
+from tests.kernels import contract
+from tests.kernels.contract import BLOCKS, DTYPES, E4M3, RECIPES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:float8_scalar's")]
+
+# Float8 tensor cores keep about 14 bits of a running sum.
+SUM_ERROR = 2.0**-9
+
+
+@pytest.fixture
+def casts(device):
+    def quantize(x, encoding):
+        if isinstance(encoding.scale, torch.Tensor):
+            encoding = encoding._replace(scale=encoding.scale.to(device))
+        return kernels.quantize(x.to(device), encoding)
+
+    return quantize, lambda scaled, dtype: kernels.dequantize(probes.moved(scaled, device), dtype)
+
+
+def assert_near(actual, expected, tolerance):
+    for got, wanted in zip(actual, expected, strict=True):
+        assert (got.cpu().float() - wanted.cpu().float()).norm() <= tolerance * wanted.norm().item()
+
+
+def test_self_check(device):
+    assert [check for check in kernels.self_check(device) if not check.ok] == []
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_casts_match_ml_dtypes(casts, dtype):
+    pytest.importorskip("ml_dtypes")
+    for wide in DTYPES:
+        contract.check_every_input(casts[0], dtype, wide)
+        contract.check_every_code(casts[1], dtype, wide)
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_each_granularity_matches_the_cpu(casts, block):
+    x = probes.values((1040, 2064), torch.bfloat16)
+    contract.check_cast(*casts, x, Encoding(E4M3, grid_of(block, 2)))
+
+
+def test_any_shape_and_grid_match_the_cpu(casts):
+    for seed in range(20):
+        contract.check_cast(*casts, *contract.random_cast(seed))
+
+
+def test_more_than_2_to_the_31_elements(device):
+    if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 14 * 2**30:
+        pytest.skip("needs 14 GiB of free GPU memory")
+    x = torch.zeros(2**18 + 16, 8192, dtype=torch.bfloat16, device=device)
+    x[-16:] = tail = probes.normal((16, 8192)).to(x.dtype)
+    encoding = Encoding(E4M3, None)
+    scaled, expected = kernels.quantize(x, encoding), reference.quantize(tail, encoding)
+    contract.assert_identical(scaled.qdata[-16:], expected.qdata)
+    decoded = kernels.dequantize(scaled, x.dtype)[-16:]
+    contract.assert_identical(decoded, reference.dequantize(expected, x.dtype))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [((7, 40, 50), torch.float32), ((512, 512, 1024), torch.bfloat16)], ids=str
+)
+def test_the_three_products_of_a_linear_layer(device, recipe, sizes, dtype):
+    contract.check_linear(kernels, recipe, sizes, dtype, device, sum_error=SUM_ERROR)
+
+
+@pytest.mark.parametrize("rows", [1, 40, 300])
+def test_weight_only_products(device, rows):
+    x = probes.normal((rows, 576)).bfloat16()
+    weights = probes.factor((1000, 576), E4M3, grid_of((128, 128), 2), 1)
+    actual = kernels.linear(x.to(device), probes.moved(weights, device))
+    contract.assert_product(actual, x, weights.t(), x.dtype, sum_error=SUM_ERROR)
+
+
+def gradients(function, shapes, device, *extra):
+    *inputs, grad = (
+        probes.normal(shape, seed).to(device, torch.bfloat16).requires_grad_()
+        for seed, shape in enumerate(shapes)
+    )
+    out = function(*inputs, *(each.to(device) for each in extra))
+    return out, *torch.autograd.grad(out, inputs, grad)
+
+
+def test_grouped_mm_matches_the_cpu(device):
+    shapes, offsets = ((200, 72), (4, 50, 72), (200, 50)), torch.tensor([5, 5, 133, 197])
+    actual, expected = (gradients(grouped_mm, shapes, d, offsets) for d in (device, "cpu"))
+    assert_near(actual, expected, 0.01)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_inductor_matches_the_cpu(device, recipe):
+    def layer(x, weight):
+        return f8.linear(x, weight, None, recipe)
+
+    torch.compiler.reset()
+    shapes = ((250, 512), (520, 512), (250, 520))
+    actual = gradients(torch.compile(layer, fullgraph=True), shapes, device)
+    assert_near(actual, gradients(layer, shapes, "cpu"), 0.01)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_step_replays_in_a_cuda_graph(device, recipe):
+    if device.type != "cuda":
+        pytest.skip("needs a CUDA card")
+    x, weight = (
+        probes.normal((512, 512), seed).to(device, torch.bfloat16).requires_grad_()
+        for seed in (0, 1)
+    )
+
+    def step():
+        out = f8.linear(x, weight, None, recipe)
+        return out.detach(), *torch.autograd.grad(out, (x, weight), out.detach())
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):  # a host sync would raise here
+        captured = step()
+    x.detach().mul_(37)
+    graph.replay()
+    assert_near(captured, step(), 1e-6)

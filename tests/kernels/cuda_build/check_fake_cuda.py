@@ -1,0 +1,27 @@
+"""Traces the GPU paths on fake CUDA tensors, whose kernels enforce CUDA's layouts."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from float8_scalar.kernels.cuda import cards
+from tests.kernels.contract import RECIPES
+from tests.kernels.test_tracing import products_of, targets
+
+
+@pytest.mark.parametrize("sm", [80, 89, 90, 100])
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_step_stays_on_the_card(sm, recipe, dtype, monkeypatch):
+    monkeypatch.setattr(cards, "card_at", lambda index: cards.nvidia(sm))
+    with FakeTensorMode():
+        shapes = ((7, 40), (50, 40), (7, 50))
+        inputs = [torch.empty(shape, dtype=dtype, device="cuda:0") for shape in shapes]
+    graph = make_fx(products_of(recipe), tracing_mode="fake")(*inputs)
+    in_torch = sm >= 89 and recipe in ("tensorwise", "rowwise")
+    product = "aten._scaled_mm.default" if in_torch else "float8_kernels.matmul.default"
+    assert targets(graph).count(product) == 3
+    assert "aten._local_scalar_dense.default" not in targets(graph)
+    values = [node.meta.get("val") for node in graph.graph.nodes]
+    assert all(value.is_cuda for value in values if isinstance(value, torch.Tensor))
