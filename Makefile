@@ -52,7 +52,7 @@ test-asan: $(VENV)/.has-test
 		float8_scalar/kernels/csrc/*.c -lm -o build/asan/float8_scalar/kernels/cpu/_native.abi3.so
 	cd build/asan && ASAN_OPTIONS=detect_leaks=0 OMP_NUM_THREADS=1 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(abspath $(BIN))/python -m pytest -q -s tests/kernels/test_casts.py tests/kernels/test_products.py
+		$(abspath $(BIN))/python -m pytest -q --capture=sys tests/kernels/test_casts.py tests/kernels/test_products.py
 
 $(VENV)/.has-torch:
 	$(PYTHON) -m venv $(VENV)

@@ -119,7 +119,7 @@ def llama(compiler: Callable[..., nn.Module]) -> None:
     models = variants(LlamaBlock(), ("tensorwise",))
     x = torch.randn(2, 8192 // SHRINK, models["bfloat16"].q.in_features, **LIKE)
     report(
-        f"Llama 3 8B block on {tuple(x.shape)}, compiled (targets: 1.35x bfloat16, over 1x torchao)",
+        f"Llama 3 8B block on {tuple(x.shape)}, compiled (targets: 1.35x bfloat16, 1x torchao)",
         {name: training_step(compiler(model), x) for name, model in models.items()},
     )
 

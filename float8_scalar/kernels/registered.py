@@ -104,7 +104,8 @@ def _prepare_fake(
 
 
 _prepare = define(
-    "prepare(Tensor x, ScalarType dtype, int[] grid, str rule, bool column_major) -> (Tensor, Tensor)",
+    "prepare(Tensor x, ScalarType dtype, int[] grid, str rule, bool column_major) "
+    "-> (Tensor, Tensor)",
     _prepare_kernel,
     _prepare_fake,
 )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import EACH, WHOLE, Axes, Axis, Grid, count
+from float8_scalar.kernels.compat import is_direct
 
 
 def refine_dim(scale: Tensor, dim: int, size: int, old: Axis, new: Axis) -> Tensor:
@@ -18,7 +19,12 @@ def refine_dim(scale: Tensor, dim: int, size: int, old: Axis, new: Axis) -> Tens
         return scale.expand(shape)
     repeats = [-1] * (scale.ndim + 1)
     repeats[dim + 1] = old[0] // new[0]
-    repeated = scale.unsqueeze(dim + 1).expand(repeats).flatten(dim, dim + 1)
+    # Inductor's CPU code skips the last n % k steps of a loop over n that reads at `i // k`.
+    # Repeating in reverse gives the same values by an index that it does not mistreat.
+    reverse = scale.is_cpu and not is_direct(scale)
+    source = scale.flip(dim) if reverse else scale
+    repeated = source.unsqueeze(dim + 1).expand(repeats).flatten(dim, dim + 1)
+    repeated = repeated.flip(dim) if reverse else repeated
     return repeated.narrow(dim, (old[1] - new[1]) // new[0], shape[dim])
 
 

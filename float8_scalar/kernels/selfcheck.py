@@ -68,7 +68,7 @@ def _product_check(name: str, rows: int, device: torch.device) -> Check:
 def _checks(device: torch.device) -> Iterator[Check]:
     for name, encodings in _RECIPES.items():
         if encodings[0] is not None:
-            ok = all(_casts_match(encoding, device) for encoding in encodings)
+            ok = all(_casts_match(encoding, device) for encoding in encodings if encoding)
             yield Check(f"{name} casts", _cast_kernel(device), ok)
         yield _product_check(name, 7 if encodings[0] is None else 100, device)
     for (where, kernel, _), why in list(trust.verdicts.items()):

@@ -85,7 +85,10 @@ def measure(
     maxima = [x.new_zeros(scale_shape(shape, grid), dtype=torch.int32) for grid in grids]
     parts = [{"PART_R": part.rows, "PART_C": part.columns} for part in tiling.parts]
     trust.launch(
-        *(measure_tiles, tiling.programs(shape), x, *x.shape, *x.stride(), *shape),
+        measure_tiles,
+        tiling.programs(shape),
+        x,
+        *(*x.shape, *x.stride(), *shape),
         *(maxima[0], *_blocks(shape, grids[0]), maxima[-1], *_blocks(shape, grids[-1])),
         TILE_R=tiling.rows,
         TILE_C=tiling.columns,
@@ -151,7 +154,10 @@ def encode(
         for (dtype, _, scale), part in zip(encodings, tiling.parts, strict=True)
     ]
     trust.launch(
-        *(encode_tiles, tiling.programs(shape), x, *x.shape, *x.stride(), *shape),
+        encode_tiles,
+        tiling.programs(shape),
+        x,
+        *(*x.shape, *x.stride(), *shape),
         *(*arguments[0], *arguments[-1]),
         TILE_R=tiling.rows,
         TILE_C=tiling.columns,
@@ -170,7 +176,10 @@ def decode(scaled: Scaled, dtype: torch.dtype, tiling: Tiling) -> Tensor:
     qdata, scale, grid = scaled
     out = qdata.new_empty(qdata.shape, dtype=dtype)
     trust.launch(
-        *(decode_tiles, tiling.programs(out.shape), qdata.view(torch.uint8), *qdata.shape),
+        decode_tiles,
+        tiling.programs(out.shape),
+        qdata.view(torch.uint8),
+        *qdata.shape,
         *(*qdata.stride(), out, scale.contiguous(), *_blocks(out.shape, grid)),
         TILE_R=tiling.rows,
         TILE_C=tiling.columns,

@@ -1,6 +1,7 @@
 """A Triton product for what torch has no kernel for: other blocks, older cards, plain inputs."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -70,7 +71,7 @@ def product_tiles(
     tl.store(out + rows[:, None] * n + columns[None, :], total.to(out.dtype.element_ty), inside)
 
 
-def _arguments(operand: Operand, native: bool) -> tuple[tuple[object, ...], int, int]:
+def _arguments(operand: Operand, native: bool) -> tuple[tuple[Any, ...], int, int]:
     """The kernel's eight arguments for an operand, its FORMAT and its DEPTH."""
     if isinstance(operand, Tensor):
         return (operand, *operand.stride(), operand, 0, 0, 1, 0), -1, 0
@@ -92,7 +93,10 @@ def matmul(a: Operand, b: Scaled, dtype: torch.dtype, bias: Tensor | None, card:
     deepest = 64 if data_of(a).element_size() == 4 or (tile_m == 128 and not native) else 128
     out = b.qdata.new_empty((m, n), dtype=dtype)
     trust.launch(
-        *(product_tiles, -(-m // tile_m) * -(-n // tile_n), *left, *right),
+        product_tiles,
+        -(-m // tile_m) * -(-n // tile_n),
+        *left,
+        *right,
         *(out if bias is None else bias.contiguous(), out, m, n, k),
         A_FORMAT=a_format,
         A_DEPTH=a_depth,
