@@ -24,6 +24,8 @@ NAMES = {
     "fake_mode_of": "torch._subclasses.fake_tensor:maybe_get_fake_mode",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "without_functions": "torch._C:DisableTorchFunction",
     "tracing_context": "torch._guards:TracingContext.try_get",
     "SymNode": "torch.fx.experimental.sym_node:SymNode",
     "guard_scalar": "torch.fx.experimental.symbolic_shapes:guard_scalar",
@@ -196,6 +198,18 @@ def forget_constant(fake: Any) -> None:
     if getattr(fake, "constant", None) is not None:
         fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
         fake.constant = None
+
+
+@functools.cache
+def clamp_passes_ties() -> bool:
+    """Whether `clamp` by a number passes the gradient of an element that equals the bound.
+
+    From torch 2.14 it passes none, while `clamp` by a tensor passes half.
+    """
+    with _get("without_modes")(), _get("without_functions")(), torch.inference_mode(False):
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        with torch.enable_grad():
+            return bool(torch.autograd.grad(x.clamp(min=0.0), x)[0])
 
 
 def op_name(target: Any) -> tuple[str, str] | None:

@@ -40,6 +40,11 @@ class Op:
         return self.changes(value) or not isinstance(value, Tensor)
 
     @property
+    def differentiable(self) -> bool:
+        """Whether a gradient may flow through the result. An ATen graph does not say."""
+        return not self._guards or self.results[0].requires_grad
+
+    @property
     def compute(self) -> torch.dtype:
         """The real dtype that eager's kernel computes in."""
         return torch.float64 if self.dtype.to_real() == torch.float64 else torch.float32

@@ -109,18 +109,23 @@ _comparison(operator.ge, "ge", "greater_equal")
 
 @rule("clamp", "clip", floats="min max")
 def clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
-    low, high = (None if bound is None else op.tensor(bound) for bound in (min, max))
-    return torch.clamp(op.tensor(input), low, high)
+    low: Operand = None if min is None else op.tensor(min)
+    high: Operand = None if max is None else op.tensor(max)
+    x = op.tensor(input)
+    if compat.clamp_passes_ties() or not op.differentiable:
+        return torch.clamp(x, low, high)
+    inside = x < high if low is None else x > low if high is None else (x > low) & (x < high)
+    return torch.where(inside, x, torch.clamp(x.detach(), low, high))
 
 
 @rule("clamp_min", floats="min")
 def clamp_min(op: Op, input: Tensor, min: Operand) -> Tensor:
-    return torch.clamp_min(op.tensor(input), op.tensor(min))
+    return clamp(op, input, min=min)
 
 
 @rule("clamp_max", floats="max")
 def clamp_max(op: Op, input: Tensor, max: Operand) -> Tensor:
-    return torch.clamp_max(op.tensor(input), op.tensor(max))
+    return clamp(op, input, max=max)
 
 
 @rule("lerp", floats="weight")

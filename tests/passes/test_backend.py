@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,13 +12,14 @@ import torch.nn.functional as F
 
 from float8_scalar import passes
 from tests.passes.programs import CASES, make_input
-from tests.passes.support import Graphs, check
+from tests.passes.support import Graphs, check, targets
 
 
 def run_python(code, **env):
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
         env={**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1", **env},
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
@@ -50,7 +51,7 @@ def test_floats_in_attributes_and_containers_need_two_graphs():
         torch.testing.assert_close(compiled(make_input(), shift=s), model(make_input(), s))
     assert len(graphs) == 2
     # The eps that never changed is still a constant of the fused op.
-    assert "aten.native_layer_norm.default" in Graphs.targets(graphs)[-12:]
+    assert "aten.native_layer_norm.default" in targets(graphs.aten[-1])
 
 
 def test_a_decorator_a_closure_and_a_graph_break():
@@ -125,15 +126,25 @@ def test_the_switch_and_stock_in_the_same_process(monkeypatch):
 
 
 def test_two_threads_at_once():
-    def work(name):
-        compiled = passes.compile(CASES[name], backend=(graphs := Graphs()), fullgraph=True)
-        for i in range(1, 200):
-            x = make_input()
-            torch.testing.assert_close(compiled(x, i / 200), CASES[name](x, i / 200))
-        return len(graphs)
+    # In a process of its own: torch 2.11 can crash in the main thread after others have compiled.
+    # No AOTAutograd and no fullgraph: older torch keeps flags for both that threads share.
+    run_python("""
+        from concurrent.futures import ThreadPoolExecutor
+        import torch
+        from torch._dynamo.testing import CompileCounter
+        from float8_scalar import passes
+        from tests.passes.programs import CASES, make_input
 
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(work, ["clamp", "math_exp", "rms_norm_eps", "ema"])) == [1] * 4
+        def work(name):
+            compiled = passes.compile(CASES[name], backend=(counter := CompileCounter()))
+            for i in range(1, 200):
+                x = make_input()
+                torch.testing.assert_close(compiled(x, i / 200), CASES[name](x, i / 200))
+            return counter.frame_count
+
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(work, ["clamp", "math_exp", "rms_norm_eps", "ema"])) == [1] * 4
+    """)
 
 
 def test_no_growth_over_2000_steps():

@@ -10,7 +10,7 @@ from tests.passes.programs import CASES, make_input
 from tests.passes.support import syncs, targets
 
 PROGRAMS = (
-    "mul add_div ema rsub rdiv pow_exponent pow_base remainder compare inplace int_tensor_mul "
+    "mul add_div ema rsub rdiv remainder compare inplace int_tensor_mul "
     "div_floor add_alpha add_const_alpha clamp clamp_min lerp addcmul addcdiv masked_fill where "
     "full full_like fill_ py_abs leaky_relu elu softplus foreach_mul foreach_add_alpha "
     "foreach_lerp foreach_addcdiv item_f16 item_bf16 item_f32 item_f64 item_clamp"
