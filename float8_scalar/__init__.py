@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 if not (Path(__file__).parent / "ops").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
-from float8_scalar import nn, ops, passes  # noqa: F401
+from float8_scalar import nn, ops, optim, passes  # noqa: F401
 from float8_scalar.casts import quantize
+from float8_scalar.diagnostics import describe, watch
 from float8_scalar.dispatch import strict
 from float8_scalar.nn.conversion import convert, large_enough, revert
 from float8_scalar.nn.functional import linear
@@ -24,13 +25,16 @@ __all__ = [
     "Recipe",
     "compile",
     "convert",
+    "describe",
     "large_enough",
     "linear",
     "nn",
+    "optim",
     "passes",
     "quantize",
     "revert",
     "strict",
+    "watch",
 ]
 
 

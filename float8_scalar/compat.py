@@ -19,6 +19,7 @@ make_wrapper: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage: Any = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
+CAN_FORBID_ACCESS = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")  # GPU builds only
 
 
 def is_traced(x: Tensor) -> bool:
@@ -27,6 +28,12 @@ def is_traced(x: Tensor) -> bool:
 
 def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
+
+
+def forbid_memory_access(wrapper: Tensor, message: str) -> None:
+    """Make C++ code that reads a wrapper's own memory, of which it has none, raise, not crash."""
+    if CAN_FORBID_ACCESS:
+        torch._C._set_storage_data_ptr_access_error_msg(storage_id(wrapper), message)
 
 
 def arguments(op: OpOverload) -> list[Any]:
@@ -45,6 +52,15 @@ def is_zero(size: int) -> bool:
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(size == 0)
+
+
+def surely_equal(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """`first == second`, without adding a guard on symbolic sizes."""
+    if all(isinstance(size, int) for size in first + second):
+        return first == second
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    return statically_known_true(sym_eq(first, second))
 
 
 def in_backward_formula() -> bool:
@@ -145,3 +161,14 @@ def reduce_scatter(x: Tensor, dim: int, group: str, ranks: int) -> Tensor:
     collectives = torch.ops._c10d_functional
     stacked = torch.cat(x.chunk(ranks, dim)) if dim else x.contiguous()
     return collectives.wait_tensor(collectives.reduce_scatter_tensor(stacked, "sum", ranks, group))
+
+
+def outside_fake_mode() -> AbstractContextManager[Any]:
+    """For work on real tensors that a compiler asks for while it traces."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+        return nullcontext()
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def view_base(x: Tensor) -> Tensor | None:
+    return x._base

@@ -64,7 +64,12 @@ def read_scale(base: Scaled, view: Geometry, grid: Axes | None) -> Tensor:
     for dim in layout.outer_to_inner():
         block, offset = base.grid[dim]
         if block is not None:
-            index[dim] = (position // layout.stride[dim] + offset) // block
+            index[dim] = _quotient(_quotient(position, layout.stride[dim]) + offset, block)
         position = position % layout.stride[dim]
     # A 0-dim index would be read on the host.
     return base.scale[tuple(i.unsqueeze(0) for i in index)].squeeze(0)
+
+
+def _quotient(index: Tensor, divisor: int) -> Tensor:
+    """`index // divisor`, in a form that Inductor does not miscompile; see `refine_dim`."""
+    return -((divisor - 1 - index) // divisor)

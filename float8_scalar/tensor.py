@@ -70,7 +70,8 @@ class Float8Tensor(Readable):
     def scale(self) -> Tensor:
         """The multiplier of each block: 0-dim, or of the data's rank."""
         if self._scale_is_copy and not compat.is_traced(self._scale):
-            return self._current_scale()
+            with compat.outside_fake_mode():
+                return self._current_scale()
         return self._scale
 
     @property
@@ -108,6 +109,10 @@ class Float8Tensor(Readable):
         for x in (self.qdata, self._scale, *(self._root.data or ())[:2]):
             x.share_memory_()  # type: ignore[union-attr]
         return self
+
+    def data_ptr(self) -> int:
+        """The address of the bytes, by which libraries recognise tied weights."""
+        return self.qdata.data_ptr()
 
     def is_shared(self) -> bool:
         return self.qdata.is_shared()
@@ -156,7 +161,12 @@ class Float8Tensor(Readable):
         grid, dtype, pow2, is_part = metadata
         data = Scaled(inner["qdata"], inner["scale"], grid)
         root = reassembled_root(data, pow2, is_part)
-        return _wrap(data, dtype, root, is_part, is_part, outer_size, outer_stride)
+        return _guarded(_wrap(data, dtype, root, is_part, is_part, outer_size, outer_stride))
+
+    def _is_view(self) -> bool:
+        """Dynamo asks this, and would rebuild a view from its base with sizes that it cannot
+        guard on. Autograd asks in C++, and gets the true answer."""
+        return False
 
     def _stable_hash_for_caching(self) -> str:
         parts = [
@@ -208,7 +218,18 @@ def new(data: Scaled, dtype: torch.dtype, pow2: bool = False) -> Float8Tensor:
     """A tensor that owns `data`: dense bytes, and a scale that nothing else refers to."""
     if data.grid == ():
         data = data._replace(grid=None)
-    return _wrap(data, dtype, Root(data, pow2), False, False)
+    return _guarded(_wrap(data, dtype, Root(data, pow2), False, False))
+
+
+def _guarded(t: Float8Tensor) -> Float8Tensor:
+    if type(t.qdata) is Tensor:
+        compat.forbid_memory_access(
+            t,
+            "a Float8Tensor has no plain values in memory. If it was assigned to the .data of a "
+            "plain parameter, assign nn.Parameter(tensor) to the module instead; pass an extension "
+            ".dequantize(), or .qdata and .scale",
+        )
+    return t
 
 
 def view_of(

@@ -1,5 +1,8 @@
 """Arithmetic that needs no new rounding: changes of scale, and of sign."""
 
+import inspect
+import itertools
+import traceback
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from float8_scalar.ops.common import aten, like, raw
 from float8_scalar.tensor import Float8Tensor, decode, scaled
 
 SIGN, MAGNITUDE = 0x80, 0x7F
+_ALPHA_DROPOUT = torch.nn.functional.feature_alpha_dropout.__code__
 
 
 def block_factor(t: Any, factor: Any) -> tuple[Any, torch.dtype] | None:
@@ -59,8 +63,17 @@ def _rescale(op: OpOverload, t: Any, other: Any) -> Tensor:
 
 @rule(aten.mul.Tensor, aten.mul.Scalar, result="float8")
 def mul(op: OpOverload, a: Any, b: Any) -> Tensor:
+    if isinstance(b, Tensor) and b.ndim > 1 and _inside_alpha_dropout():
+        return NotImplemented
     result = _rescale(aten.mul.Tensor, a, b)
     return _rescale(aten.mul.Tensor, b, a) if result is NotImplemented else result
+
+
+def _inside_alpha_dropout() -> bool:
+    """That function's C++ adds to its product in place, which would round a float8 product.
+    Only the pieces reach this class, so the Python stack is the one sign of it."""
+    frames = itertools.islice(traceback.walk_stack(inspect.currentframe()), 12)
+    return any(frame.f_code is _ALPHA_DROPOUT for frame, _ in frames)
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, result="float8")

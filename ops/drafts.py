@@ -54,7 +54,7 @@ class Draft:
     def view(self, t: Float8Tensor) -> Tensor:
         """The part of the draft that stands for `t`."""
         if not t._is_part:
-            return self.values
+            return self.values.detach()  # an op may resize it
         size, stride, offset = geometry_of(t.qdata)
         box = geometry_of(self.box.qdata)
         if not self.cropped:

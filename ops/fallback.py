@@ -8,6 +8,7 @@ import torch
 from float8_scalar import compat
 from float8_scalar.compat import OpOverload, tree_leaves, tree_map_only
 from float8_scalar.dispatch import check_may_decode, rule
+from float8_scalar.ops.common import become
 from float8_scalar.ops.drafts import Draft
 from float8_scalar.tensor import Float8Tensor, decode
 
@@ -61,15 +62,22 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if not targets:
         return result
 
-    for key, t in targets.items():
-        if views[key].shape != t.shape:
-            raise RuntimeError(
-                f"{op} needs an output of shape {tuple(views[key].shape)}, and a Float8Tensor of "
-                f"shape {tuple(t.shape)} cannot be resized; pass one of the right shape"
-            )
+    resized = {key: t for key, t in targets.items() if views[key].shape != t.shape}
+    for key, t in resized.items():
+        _check_resize(op, t, views[key].shape)
     if op.namespace == "c10d":
         compat.wait_for_collective(result)
     for draft in drafts.values():
         draft.commit()
+    for key, t in resized.items():
+        become(t, t.view(views[key].shape))  # type: ignore[arg-type]
     originals = {id(views[key]): t for key, t in targets.items()}
     return tree_map_only(torch.Tensor, lambda x: originals.get(id(x), x), result)
+
+
+def _check_resize(op: OpOverload, t: Float8Tensor, shape: torch.Size) -> None:
+    if shape.numel() != t.numel() or not t.is_contiguous():
+        raise RuntimeError(
+            f"{op} needs an output of shape {tuple(shape)}, and a Float8Tensor of shape "
+            f"{tuple(t.shape)} cannot be resized; pass one of the right shape"
+        )

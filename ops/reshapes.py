@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8_scalar import compat
 from float8_scalar.blocks import (
     EACH,
     WHOLE,
@@ -25,12 +26,22 @@ from float8_scalar.compat import OpOverload
 from float8_scalar.dispatch import rule
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import refine_dim
-from float8_scalar.ops.common import aten, axes_of, view_rule
+from float8_scalar.ops.common import aten, axes_of, derive, register_view
+from float8_scalar.ops.strided import alias
 from float8_scalar.tensor import Float8Tensor
 
 
-@view_rule(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
-def reshape(data: Scaled, view: Tensor, *_: Any) -> tuple[Tensor, Axes]:
+def view(op: OpOverload, t: Float8Tensor, *args: Any) -> Tensor:
+    qdata = op(t.qdata, *args)
+    if compat.surely_equal((*qdata.shape, *qdata.stride()), (*t.shape, *t.stride())):
+        return alias(op, t)  # `view_as(t)`, which autograd functions and DTensor are fond of
+    return derive(t, qdata, reshape)
+
+
+register_view(view, [aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default])
+
+
+def reshape(data: Scaled, view: Tensor) -> tuple[Tensor, Axes]:
     old = [(n, axis) for n, axis in zip(data.qdata.shape, axes_of(data), strict=True) if n != 1]
     new = [n for n in view.shape if n != 1]
     scale = data.scale.view([count(n, axis) for n, axis in old])
@@ -90,4 +101,4 @@ def _split(
 
 @rule(aten.view.dtype, result="view")
 def view_as_dtype(op: OpOverload, t: Float8Tensor, dtype: torch.dtype) -> Tensor:
-    return aten.alias(t) if dtype == t.dtype else NotImplemented
+    return alias(op, t) if dtype == t.dtype else NotImplemented

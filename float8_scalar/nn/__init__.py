@@ -1,5 +1,6 @@
 """Layers that train in float8."""
 
+from float8_scalar.nn.grouped import grouped_mm
 from float8_scalar.nn.modules import Linear
 
-__all__ = ["Linear"]
+__all__ = ["Linear", "grouped_mm"]

@@ -114,8 +114,21 @@ def _cast(
     return a or x, b or x, seen
 
 
-def _pack(operand: Operand) -> tuple[Tensor, Tensor | None, Grid]:
-    return tuple(operand) if isinstance(operand, Scaled) else (operand, None, None)  # type: ignore[return-value]
+def _pack(operand: Operand, is_mx: bool) -> tuple[Tensor, Tensor | None, Any]:
+    """Two tensors to save, and how to read them. An MX scale is kept as its exponent byte."""
+    if not isinstance(operand, Scaled):
+        return operand, None, None
+    qdata, scale, grid = operand
+    if is_mx and scale.dtype == torch.float32:
+        return qdata, (scale.view(torch.int32) >> 23).to(torch.uint8), (grid, True)
+    return qdata, scale, (grid, False)
+
+
+def _unpack(data: Tensor, scale: Tensor | None, how: Any) -> Operand:
+    if scale is None:
+        return data
+    grid, is_exponent = how
+    return Scaled(data, (scale.int() << 23).view(torch.float32) if is_exponent else scale, grid)
 
 
 class Float8Linear(torch.autograd.Function):
@@ -135,7 +148,8 @@ class Float8Linear(torch.autograd.Function):
         shape = x.shape[0], weight.shape[0]
         x_rows, x_columns, x_seen = _cast(plan, given, X, x, True, keep_input)
         w_rows, _, _ = _cast(plan, given, WEIGHT, weight, True, False)
-        data, scale, ctx.grid = _pack(x_columns) if keep_input else (None, None, None)
+        is_mx = not isinstance(x, Float8Tensor) and "mx" in (plan.encoding(X, 1) or ())
+        data, scale, ctx.packing = _pack(x_columns, is_mx) if keep_input else (None, None, None)
         # The weight is kept, not its cast: that costs no memory, and FSDP can free it meanwhile.
         ctx.save_for_backward(weight, data, scale, x_seen, given.past, *given.fixed)
         ctx.plan, ctx.sizes = plan, (*shape, x.shape[1])
@@ -161,7 +175,7 @@ class Float8Linear(torch.autograd.Function):
             if needs_x:
                 grad_x = kernels.matmul(g_rows, w_columns, ctx.dtypes[0], None, (m, k))
             if needs_weight:
-                x_columns = data if scale is None else Scaled(data, scale, ctx.grid)
+                x_columns = _unpack(data, scale, ctx.packing)
                 # The product is in the activations' dtype, as autocast's is.
                 product = kernels.matmul(g_columns.t(), x_columns, ctx.dtypes[0], None, (n, k))
                 grad_weight = product.to(ctx.dtypes[1])

@@ -17,6 +17,8 @@ from tests.support import quantized, value
 
 GRANULARITIES = ["tensorwise", "rowwise", "ragged", "mx"]
 SAMPLES = 12
+# The database lists these in-place ops under their plain names.
+WRITE_TO_INPUT = {"cauchy", "exponential", "geometric", "log_normal", "normal.in_place", "uniform"}
 
 
 def is_data(x):
@@ -62,7 +64,7 @@ def checks(op, sample, granularity):
         actual = seeded(op.op, *cast)
         if "empty" in op.name:  # the values are undefined
             actual, expected = actual.shape, expected.shape
-        compare(actual, expected)
+        (compare_written if op.full_name in WRITE_TO_INPUT else compare)(actual, expected)
 
     def in_place():
         cast, plain = inputs()
@@ -74,7 +76,7 @@ def checks(op, sample, granularity):
         cast, plain = inputs()
 
         def reference():
-            result = tree_map(torch.zeros_like, seeded(op.op, *plain))
+            result = tree_map(torch.ones_like, seeded(op.op, *plain))
             seeded(op.op, plain[0], {**plain[1], "out": result})
             return result
 
@@ -102,6 +104,15 @@ def checks(op, sample, granularity):
         assert type(actual[0]) is torch.Tensor
         compare(actual, expected)
 
+    def renormalised():
+        cast, plain = inputs()
+        yield lambda: seeded(op.op, *plain)
+        seeded(op.op, *cast)
+        compare_written(cast[0][0], plain[0][0])
+
+    if "embedding" in op.name and sample.kwargs.get("max_norm") is not None:
+        yield renormalised  # max_norm writes to the table, and the lookup reads that back
+        return
     yield out_of_place
     if op.inplace_variant is not None and is_data(sample.input):
         yield in_place

@@ -1,0 +1,94 @@
+"""Hooks that repeat each layer's casts on the side, and measure them."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import compat, kernels
+from float8_scalar.blocks import grid_of
+from float8_scalar.diagnostics.report import ROLES, Report
+from float8_scalar.diagnostics.statistics import measure
+from float8_scalar.formats import scale_dtype
+from float8_scalar.nn import delayed
+from float8_scalar.nn.conversion import is_conv1d, linear_layers
+from float8_scalar.nn.modules import Float8Layer
+from float8_scalar.nn.products import SLOTS
+from float8_scalar.nn.recipes import Recipe, as_recipe
+from float8_scalar.nn.sharded import is_dtensor
+from float8_scalar.tensor import Float8Tensor
+
+
+@contextmanager
+def watch(model: torch.nn.Module, recipe: Recipe | str = "tensorwise") -> Iterator[Report]:
+    """Gather, for each linear layer that runs, what float8 does to its input, weight and gradient.
+
+    A layer that is not converted is measured as `recipe` would cast it. Compiled code runs
+    eagerly meanwhile, since its graphs do not call new hooks.
+    """
+    report, default = Report(), as_recipe(recipe)
+    with ExitStack() as stack:
+        for name, layer, _ in linear_layers(model):
+            if not isinstance(layer, torch.nn.MultiheadAttention):
+                hook = partial(_after_forward, report, name or type(layer).__name__, default)
+                # First in line: FSDP's hook frees the weight.
+                stack.enter_context(
+                    layer.register_forward_hook(hook, with_kwargs=True, prepend=True)
+                )
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield report
+
+
+def _after_forward(
+    report: Report, name: str, default: Recipe, layer: Any, args: Any, kwargs: Any, output: Any
+) -> None:
+    if not isinstance(output, Tensor):
+        return
+    recipe = layer.recipe if isinstance(layer, Float8Layer) else default
+    record = partial(_record, report, name, recipe, getattr(layer, "amax_history", None))
+    if compat.backward_pass_id() == -1:  # otherwise checkpointing is repeating the forward
+        record(0, _local((*args, *kwargs.values())[0]).to(output.dtype))
+        record(1, _local(layer.weight).t() if is_conv1d(layer) else layer.weight)
+        report._note(name, "output", _local(output))
+    if output.requires_grad:
+        # An in-place op on a view would drop a hook on it, so hook the tensor that it views.
+        base = compat.view_base(output)
+        (output if base is None else base).register_hook(partial(record, 2))
+
+
+def _local(x: Any) -> Tensor:
+    x = x.detach().to_local() if is_dtensor(x) else x.detach()
+    return x.dequantize() if isinstance(x, Float8Tensor) else x
+
+
+def _record(
+    report: Report, name: str, recipe: Recipe, history: Tensor | None, matrix: int, x: Any
+) -> None:
+    if x is None:
+        return
+    x = _local(x)
+    x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    report._note(name, ROLES[matrix], x)
+    for side, slot in enumerate(SLOTS[matrix]):
+        cast = recipe.casts[slot]
+        if cast is None:
+            continue
+        scale = cast.scale
+        if cast.scaling == "fixed":
+            scale = torch.as_tensor(scale, dtype=scale_dtype(x.dtype), device=x.device).reshape(())
+        elif cast.scaling == "delayed":
+            now = kernels.amax(x, None)
+            past = now if history is None else history[matrix].amax()
+            scale = kernels.scale_from_amax(
+                delayed.expected_amax(past, now, recipe.margin), cast.dtype
+            )
+        assert isinstance(scale, (str, Tensor))
+        encoding = kernels.Encoding(cast.dtype, grid_of(cast.block, 2), scale)
+        report._add(name, ROLES[matrix], *measure(x.t() if side else x, encoding))
+        return

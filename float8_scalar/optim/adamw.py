@@ -1,0 +1,163 @@
+"""AdamW with both moments in block-scaled float8."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.fingerprint import FINGERPRINT
+from float8_scalar.formats import check_high_precision, scale_dtype
+from float8_scalar.nn.sharded import is_dtensor
+from float8_scalar.optim import moments
+from float8_scalar.optim.update import update
+from float8_scalar.tensor import Float8Tensor, new
+
+STATE_VERSION = 1
+
+
+class AdamW(torch.optim.Optimizer):
+    """`torch.optim.AdamW` with about a quarter of its state.
+
+    Per parameter it keeps `step`, `exp_avg`, and `exp_avg_rms`, the root of `exp_avg_sq`.
+    `load_state_dict` also takes the state of `torch.optim.AdamW`.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"maximize": maximize, "state_version": STATE_VERSION})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _check_settings(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def _init_group(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
+        """Dynamo runs a method of this name eagerly, so the state exists before the first graph."""
+        for param in group["params"]:
+            if param.grad is None:
+                continue
+            if param.grad.is_sparse:
+                raise TypeError("a gradient is sparse; use torch.optim.SparseAdam for it")
+            if not self.state[param]:
+                _check_parameter(param)
+                self.state[param].update(
+                    step=torch.zeros((), dtype=torch.int64, device=param.device),
+                    exp_avg=_on_shard(param, moments.zeros_like),
+                    exp_avg_rms=_on_shard(param, moments.zeros_like),
+                )
+            params.append(param)
+            grads.append(param.grad)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            work: list[Any] = [(group, [], []) for group in self.param_groups]
+            for group, params, grads in work:
+                self._init_group(group, params, grads)
+            apply = torch.ops.float8_scalar.adamw_ if torch.compiler.is_compiling() else update
+            for group, params, grads in work:
+                settings = {d: _settings(group, d) for d in {param.device for param in params}}
+                for param, grad in zip(params, grads, strict=True):
+                    state = self.state[param]
+                    tensors = state["exp_avg"], state["exp_avg_rms"], state["step"]
+                    apply(param, grad, *tensors, settings[param.device], FINGERPRINT)
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups = [self.defaults | group for group in state_dict["param_groups"]]
+        for group in groups:
+            _check_settings(group)
+        before = self.state, self.param_groups
+        super().load_state_dict(state_dict | {"param_groups": groups})
+        try:
+            for param, state in self.state.items():
+                if state:
+                    self.state[param] = _loaded(param, state)
+        except Exception:
+            self.state, self.param_groups = before
+            raise
+
+
+def _settings(group: dict[str, Any], device: torch.device) -> Tensor:
+    values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
+    return torch.stack(
+        [
+            value.to(device, torch.float64).reshape(())
+            if isinstance(value, Tensor)
+            else torch.full((), value, dtype=torch.float64, device=device)
+            for value in (*values, -1.0 if group["maximize"] else 1.0)
+        ]
+    )
+
+
+def _check_settings(group: dict[str, Any]) -> None:
+    if group["state_version"] != STATE_VERSION:
+        raise ValueError(
+            f"the optimizer state has version {group['state_version']!r}, and this release reads "
+            f"version {STATE_VERSION}; upgrade float8-scalar"
+        )
+    if group.get("amsgrad"):
+        raise ValueError("amsgrad is not supported; use torch.optim.AdamW for it")
+    for name in ("lr", "eps", "weight_decay"):
+        if not group[name] >= 0:
+            raise ValueError(f"{name} is {group[name]!r}; accepted is a number from 0 up")
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"betas is {group['betas']!r}; accepted are two numbers in [0, 1)")
+
+
+def _check_parameter(param: Tensor) -> None:
+    check_high_precision(param.dtype, "the dtype of a parameter")
+    if isinstance(param.to_local() if is_dtensor(param) else param, Float8Tensor):  # type: ignore[attr-defined]
+        raise TypeError(
+            "a parameter is a Float8Tensor, on which small steps would round to nothing; train "
+            "high-precision weights, as f8.convert keeps them, or freeze it"
+        )
+
+
+def _on_shard(x: Any, function: Callable[[Any], Tensor]) -> Tensor:
+    """`function(x)`, or for a DTensor that of its shard, sharded as `x` is."""
+    if not is_dtensor(x):
+        return function(x.detach())
+    from torch.distributed.tensor import DTensor
+
+    local = function(x.detach().to_local().detach())
+    return DTensor.from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+
+
+def _loaded(param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
+    if "exp_avg_sq" in state:
+        state = state | {"exp_avg_rms": state["exp_avg_sq"].to(scale_dtype(param.dtype)).sqrt()}
+    for name in ("exp_avg", "exp_avg_rms"):
+        if name not in state or "step" not in state or state[name].shape != param.shape:
+            found = {key: tuple(getattr(value, "shape", ())) for key, value in state.items()}
+            raise ValueError(
+                f"the state of a parameter of shape {tuple(param.shape)} is {found}; accepted is "
+                "the state of f8.optim.AdamW or torch.optim.AdamW for the same model"
+            )
+    return {
+        "step": torch.as_tensor(state["step"]).to(param.device, torch.int64, copy=True),
+        "exp_avg": _on_shard(state["exp_avg"], lambda x: _as_moment(x, positive=False)),
+        "exp_avg_rms": _on_shard(state["exp_avg_rms"], lambda x: _as_moment(x, positive=True)),
+    }
+
+
+def _as_moment(x: Tensor, positive: bool) -> Tensor:
+    grid, wide = moments.moment_grid(x.shape), scale_dtype(x.dtype)
+    x = x.to(wide, copy=True)
+    if isinstance(x, Float8Tensor):
+        if x._grid == grid and x.qdata.dtype == moments.DTYPE:
+            return x
+        x = x.dequantize()
+    return new(moments.encode(x, grid, 0.5, positive), wide)

@@ -1,0 +1,137 @@
+import copy
+import io
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import float8_scalar as f8
+from tests.nn import oracle
+from tests.support import assert_close, assert_same, varied
+
+X, GRAD = varied(7, 16), varied(7, 16, seed=1)
+
+
+def make(**options):
+    torch.manual_seed(0)
+    return f8.nn.Linear(16, 16, bias=False, recipe=f8.Recipe.delayed(**options))
+
+
+def step(layer, size=1.0, function=None):
+    layer.zero_grad()
+    x = (X * size).requires_grad_()
+    y = (layer if function is None else function)(x)
+    y.backward(GRAD * size)
+    return y.detach(), x.grad, layer.weight.grad
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+def test_scales_come_from_the_history(backend):
+    layer, counter = make(history=2, margin=1), CompileCounterWithBackend(backend or "eager")
+    function = backend and f8.compile(layer, backend=counter, fullgraph=True)
+    sizes = [1.0, 8.0, 0.5, 0.25, 1.0]
+    for i, size in enumerate(sizes):
+        past = 2 * max(sizes[max(i - 2, 0) : i], default=size)
+        scales = {"input": X.abs().max() * past / 448, "grad": GRAD.abs().max() * past / 57344}
+        expected = oracle.linear(X * size, layer.weight, GRAD * size, f8.Recipe.fixed(**scales))
+        for pair in zip(step(layer, size, function), expected, strict=True):
+            assert_close(*pair, rtol=1e-4, atol=1e-4)
+    assert counter.frame_count <= 1
+
+
+def test_accumulated_batches_each_count_once():
+    layer = make(history=4)
+    outputs = [layer(X * size) for size in (1, 2, 4)]
+    for y in outputs:
+        y.backward(GRAD)
+    assert_same(layer.amax_history[0], X.abs().max() * torch.tensor([4.0, 2, 1, 0]))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_layer_used_twice_under_checkpointing(backend):
+    plain, recomputed = make(), make()
+
+    def function(x):
+        for _ in range(2):
+            x = checkpoint(recomputed, x * 30, use_reentrant=False)
+        return x
+
+    function = f8.compile(function, backend=backend, fullgraph=True) if backend else function
+    for size in (1.0, 3.0, 0.1):
+        expected = step(plain, size, lambda x: plain(plain(x * 30) * 30))
+        for pair in zip(step(recomputed, size, function), expected, strict=True):
+            assert_same(*pair)
+    assert_same(recomputed.amax_history, plain.amax_history)
+    assert plain.amax_history[0].count_nonzero() == 3
+    assert_close(
+        plain.amax_history[2, 2], (GRAD @ plain.weight.detach() * 30).abs().max(), rtol=0.1, atol=0
+    )
+
+
+def test_reentrant_checkpointing():
+    plain, recomputed = make(), make()
+    for size in (1.0, 3.0):
+        actual = step(recomputed, size, lambda x: checkpoint(recomputed, x, use_reentrant=True))
+        for pair in zip(actual, step(plain, size), strict=True):
+            assert_same(*pair)
+    assert_same(recomputed.amax_history, plain.amax_history)
+
+
+def test_an_overflow_is_seen_and_then_forgotten():
+    model = nn.Sequential(make(), make())
+    model(X).backward(GRAD)
+    before, grad = copy.deepcopy(model.state_dict()), GRAD * 1e30
+    grad[0, 0] = math.inf
+    model(X).backward(grad)
+    assert not model[0].weight.grad.isfinite().all()
+    for name, value in model.state_dict().items():
+        assert_same(value, before[name])
+
+
+def test_evaluation_leaves_the_history_alone():
+    layer = make()
+    step(layer)
+    before = layer.amax_history.clone()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            layer(X * 100)
+    step(layer.eval(), 100)
+    assert_same(layer.amax_history, before)
+
+
+def test_resuming_copying_and_pickling():
+    layer, resumed, file = make(), make(), io.BytesIO()
+    step(layer, 4)
+    resumed.load_state_dict(layer.state_dict())
+    torch.save(layer, file)
+    twins = (
+        resumed,
+        copy.deepcopy(layer),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+    )
+    expected = step(layer, 7)
+    for twin in twins:
+        for pair in zip(step(twin, 7), expected, strict=True):
+            assert_same(*pair)
+        assert_same(twin.amax_history, layer.amax_history)
+
+
+def test_a_plain_checkpoint_loads_and_clears_the_history():
+    layer, state = make(), nn.Linear(16, 16, bias=False).state_dict()
+    step(layer)
+    layer.load_state_dict(state)
+    assert not layer.amax_history.any() and list(state) == ["weight"]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_meta_initialisation_and_dtype_changes(assign):
+    with torch.device("meta"):
+        layer = make()
+    if not assign:
+        assert not layer.to_empty(device="cpu").amax_history.any()
+    layer.load_state_dict({"weight": varied(16, 16)}, assign=assign)
+    step(layer, 1e6)
+    assert_same(layer.half().amax_history[0, 0], (X * 1e6).abs().max())

@@ -1,0 +1,197 @@
+import math
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import float8_scalar as f8
+from float8_scalar import kernels
+from float8_scalar.nn.recipes import NAMED
+from tests.nn import oracle
+from tests.support import E5M2, assert_close, assert_same, relative_error, varied
+
+RECIPES = NAMED | {
+    "fixed": f8.Recipe.fixed(input=0.02, weight=0.125, grad=1e-3),
+    "mixed": f8.Recipe(
+        output=(None, f8.Cast(block=(4, 16))),
+        grad_input=None,
+        grad_weight=(f8.Cast(E5M2, (1, 3), "pow2"), f8.Cast(torch.float8_e4m3fnuz, (None, 1))),
+    ),
+}
+recipes = pytest.mark.parametrize("name", RECIPES)
+
+
+def layer_for(name, k=160, n=50, **options):
+    layer = f8.nn.Linear(k, n, recipe=RECIPES[name], **options)
+    layer.weight.data.copy_(varied(n, k, seed=1))
+    return layer
+
+
+def products(function, layer, x, grad):
+    x = x.detach().requires_grad_()
+    y = function(x)
+    return y, *torch.autograd.grad(y, [x, layer.weight], grad)
+
+
+def check(function, layer, tokens):
+    n, k = layer.weight.shape
+    x, grad = varied(tokens, k), varied(tokens, n, seed=2)
+    expected = oracle.linear(x, layer.weight, grad, layer.recipe)
+    for actual, wanted in zip(products(function, layer, x, grad), expected, strict=True):
+        assert type(actual) is torch.Tensor
+        assert_close(
+            actual,
+            wanted,
+            rtol=1e-4,
+            atol=1e-5 * wanted.norm().item() / max(wanted.numel(), 1) ** 0.5,
+        )
+
+
+@recipes
+@pytest.mark.parametrize(
+    ("tokens", "k", "n"), [(7, 160, 50), (140, 33, 130), (1, 1, 1), (0, 16, 5)]
+)
+def test_the_three_products_match_the_oracle(name, tokens, k, n):
+    layer = layer_for(name, k, n, bias=False)
+    check(layer, layer, tokens)
+
+
+@recipes
+def test_compiled_with_dynamic_shapes(name):
+    layer, counter = layer_for(name, bias=False), CompileCounterWithBackend("aot_eager")
+    fast = f8.compile(layer, backend=counter, fullgraph=True)
+    for tokens in (140, 150, 200):
+        check(fast, layer, tokens)
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("name", ["tensorwise", "blockwise", "mxfp8"])
+def test_inductor(name):
+    layer = layer_for(name, bias=False)
+    check(f8.compile(layer, fullgraph=True), layer, 140)
+
+
+@recipes
+@pytest.mark.parametrize("shape", [(160,), (2, 3, 160), (2, 0, 160), (0, 160)])
+def test_any_rank_and_the_bias(name, shape):
+    layer, x = layer_for(name), varied(*shape)
+    y = layer(x).relu_()
+    y.sum().backward()
+    flat = x.view(-1, 160)
+    expected = (
+        oracle.linear(flat, layer.weight, torch.zeros(len(flat), 50), layer.recipe)[0] + layer.bias
+    )
+    assert_close(y, expected.relu().view(*shape[:-1], 50), rtol=1e-4, atol=1e-3)
+    assert_close(layer.bias.grad, (y > 0).view(-1, 50).sum(0).float())
+    assert layer.weight.grad.any() == (x.numel() > 0)
+
+
+@recipes
+def test_inference_mode(name):
+    layer, x = layer_for(name), varied(7, 160)
+    with torch.inference_mode():
+        y = layer(x)
+    assert_same(y, layer(x).detach())
+
+
+@recipes
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_float32_weights_under_bfloat16_autocast(name, backend):
+    layer, x, grad = layer_for(name, bias=False), varied(7, 160), varied(7, 50).bfloat16()
+    function = layer if backend is None else f8.compile(layer, backend=backend, fullgraph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = products(function, layer, x, grad)
+    assert [t.dtype for t in results] == [torch.bfloat16, torch.float32, torch.float32]
+    for pair in zip(
+        results, oracle.linear(x.bfloat16(), layer.weight, grad, layer.recipe), strict=True
+    ):
+        assert relative_error(*pair) < 2**-8
+
+
+def test_only_the_needed_gradients_are_computed(monkeypatch):
+    shapes, matmul = [], kernels.matmul
+    monkeypatch.setattr(kernels, "matmul", lambda *a: shapes.append(a[4]) or matmul(*a))
+    layer = layer_for("rowwise")
+    layer(varied(7, 160)).sum().backward()
+    layer.weight.requires_grad_(False)
+    layer(varied(7, 160).requires_grad_()).sum().backward()
+    assert shapes == [(7, 50), (50, 160), (7, 50), (7, 160)]
+
+
+@recipes
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+def test_a_non_finite_value_reaches_only_its_own_results(name, bad):
+    layer, x, grad = layer_for(name), varied(7, 160), varied(7, 50)
+    x[2, 3] = grad[4, 5] = bad
+    y, grad_x, grad_weight = products(layer, layer, x, grad)
+    assert y.isfinite().all(1).tolist() == [i != 2 for i in range(7)]
+    assert grad_x.isfinite().all(1).tolist() == [i != 4 for i in range(7)]
+    assert not grad_weight[5].isfinite().any() and grad_weight[:5, :3].isfinite().all()
+
+
+@pytest.mark.parametrize("name", [name for name in NAMED if NAMED[name].grad_weight])
+@pytest.mark.parametrize("backend", [None, "aot_eager_decomp_partition"])
+def test_the_input_is_kept_as_float8(name, backend):
+    layer, saved = layer_for(name, 256, 16, bias=False, dtype=torch.bfloat16), {}
+    x = varied(1024, 256, dtype=torch.bfloat16).requires_grad_()
+    function = layer if backend is None else f8.compile(layer, backend=backend)
+
+    def pack(t):
+        saved[t.untyped_storage().data_ptr()] = t.untyped_storage().nbytes()
+        return t
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+        function(x)
+    saved.pop(layer.weight.data_ptr(), None)
+    assert 0.5 * x.nbytes <= sum(saved.values()) <= 0.55 * x.nbytes
+
+
+@pytest.mark.parametrize("how", ["attribute", "argument"])
+def test_fixed_scales_change_without_a_recompile(how):
+    layer, counter = layer_for("fixed", bias=False), CompileCounterWithBackend("aot_eager")
+
+    def with_argument(x, s):
+        return f8.linear(x, layer.weight, recipe=f8.Recipe.fixed(input=s, weight=s * 2, grad=s / 8))
+
+    fast = f8.compile(
+        layer if how == "attribute" else with_argument, backend=counter, fullgraph=True
+    )
+    for s in (0.01, 0.02, 0.03, 0.04, 0.05):
+        layer.recipe = f8.Recipe.fixed(input=s, weight=s * 2, grad=s / 8)
+        check(fast if how == "attribute" else lambda x, s=s: fast(x, s), layer, 7)
+    assert counter.frame_count <= 2
+
+
+def test_float8_operands_enter_as_they_are():
+    x, w = varied(7, 160).requires_grad_(), varied(50, 160, seed=1).requires_grad_()
+    qx, qw = f8.quantize(x, block=(1, 32)), f8.quantize(w, block=(1, None))
+    y = f8.linear(qx, qw)
+    assert_close(y, qx.dequantize() @ qw.dequantize().t(), rtol=1e-4, atol=1e-3)
+    y.sum().backward()
+    assert relative_error(x.grad, torch.ones(7, 50) @ qw) < 1e-5
+    assert relative_error(w.grad, torch.ones(50, 7) @ qx) < 1e-5
+
+
+X, W = torch.ones(2, 4), torch.ones(3, 4)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: f8.linear(X, W, recipe="rowise"), "'rowise'; accepted are tensorwise, rowwise"),
+        (lambda: f8.linear(X, W, recipe="delayed"), "use f8.nn.Linear"),
+        (lambda: f8.linear(X, W.t()), r"\(2, 4\) and the weight \(4, 3\)"),
+        (lambda: f8.linear(X, W, torch.ones(4)), r"accepted is \(3,\)"),
+        (lambda: f8.linear(X.long(), W), "torch.int64; accepted"),
+        (lambda: f8.linear(X.half(), W), "torch.float16, torch.float32.*autocast"),
+        (lambda: f8.linear(X, W.to("meta")), "cpu, meta"),
+        (lambda: f8.Cast(block=(128,)), "tuple of two"),
+        (lambda: f8.Cast(scale=-1.0), "-1.0; accepted"),
+        (lambda: f8.Cast(block=(1, 32), scale="delayed"), "block=None"),
+        (lambda: f8.Recipe(output=f8.Cast()), "tuple of two Casts"),
+        (lambda: f8.Recipe.delayed(history=0), "0; accepted"),
+    ],
+)
+def test_errors(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

@@ -1,0 +1,158 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import float8_scalar as f8
+from float8_scalar.optim import update
+from tests.support import assert_close, assert_same, relative_error, varied
+
+SHAPES = [(), (5,), (0, 4), (700,), (6, 300), (8, 20, 3, 3)]
+
+
+def parameters(shapes=SHAPES, dtype=torch.float32):
+    return [torch.nn.Parameter(varied(*shape, dtype=dtype)) for shape in shapes]
+
+
+def run(optimizer, steps, start=0, step=None, scheduler=None):
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    for i in range(start, start + steps):
+        for p in params:
+            noise = torch.randn(p.shape, generator=torch.Generator().manual_seed(i))
+            p.grad = (varied(*p.shape, seed=-1) + noise).to(p.dtype)
+        (step or optimizer.step)()
+        if scheduler:
+            scheduler.step()
+    return torch.cat([p.detach().flatten() for p in params])
+
+
+@pytest.mark.parametrize("options", [{}, {"maximize": True, "weight_decay": 0.3, "eps": 0.1}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_first_step_is_torchs(options, dtype):
+    ours, theirs = (
+        run(kind(parameters(dtype=dtype), lr=0.1, **options), 1)
+        for kind in (f8.optim.AdamW, torch.optim.AdamW)
+    )
+    assert_close(ours, theirs)
+
+
+def test_many_steps_follow_torch_with_groups_and_a_scheduler():
+    def moved(kind):
+        params = parameters()
+        start = torch.cat([p.detach().flatten() for p in params])
+        optimizer = kind(
+            [{"params": params[:4], "lr": 3e-3}, {"params": params[4:], "betas": (0.8, 0.95)}]
+        )
+        return (
+            run(optimizer, 100, scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98))
+            - start
+        )
+
+    assert relative_error(moved(f8.optim.AdamW), moved(torch.optim.AdamW)) < 0.1
+
+
+@pytest.mark.parametrize(
+    "shape", [(64, 576), (4096,), (32, 32, 3, 3), (512, 8), (100, 130), (9, 257)]
+)
+def test_the_state_is_at_most_27_percent(shape):
+    optimizer = f8.optim.AdamW(parameters([shape]))
+    run(optimizer, 1)
+    ((param, state),) = optimizer.state.items()
+    parts = [
+        x for name in ("exp_avg", "exp_avg_rms") for x in (state[name].qdata, state[name].scale)
+    ]
+    assert sum(x.untyped_storage().nbytes() for x in parts) <= 0.27 * 8 * param.numel()
+
+
+def test_small_second_moments_do_not_blow_up_the_step():
+    param = torch.nn.Parameter(torch.zeros(128))
+    optimizer = f8.optim.AdamW([param], lr=1.0, eps=1e-30, weight_decay=0)
+    sizes = torch.logspace(-12, 3, 128)
+    for i in range(60):
+        param.grad = sizes * torch.randn(128) * (i < 30 or i > 50)
+        before = param.detach().clone()
+        optimizer.step()
+        assert (optimizer.state[param]["exp_avg_rms"] > 0).all()
+        assert (param - before).abs().max() < 4
+
+
+def test_slow_decay_does_not_stall():
+    """One element holds the block's scale still while the others decay by 0.05% a step."""
+    param = torch.nn.Parameter(torch.zeros(128))
+    optimizer = f8.optim.AdamW([param], betas=(0.99, 0.999))
+    param.grad = torch.linspace(1, 10, 128)
+    optimizer.step()
+    state = optimizer.state[param]
+    start = state["exp_avg_rms"].dequantize()
+    param.grad = torch.zeros(128)
+    param.grad[-1] = start[-1]
+    for _ in range(1000):
+        optimizer.step()
+    ratio = (state["exp_avg_rms"] / start)[:-1] / 0.999**500
+    # A stalled moment would be at 1.65; one float8 step is 6 to 12%.
+    assert abs(ratio.mean() - 1) < 0.06 and (ratio - 1).abs().max() < 0.25
+    assert state["exp_avg"][:-1].abs().max() < 1e-4
+
+
+def test_a_large_parameter_is_updated_in_pieces_with_the_same_result(monkeypatch):
+    shapes = [(40, 300), (300, 8)]
+    whole = run(f8.optim.AdamW(parameters(shapes)), 3)
+    monkeypatch.setattr(update, "PIECE", 1000)
+    assert_close(run(f8.optim.AdamW(parameters(shapes)), 3), whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_resumed_run_continues_bit_for_bit(dtype):
+    params = parameters(dtype=dtype)
+    optimizer = f8.optim.AdamW(params, lr=0.1)
+    run(optimizer, 3)
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    resumed = f8.optim.AdamW(copy.deepcopy(params))
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert_same(run(resumed, 4, 3), run(optimizer, 4, 3))
+
+
+def test_it_takes_over_from_torchs_adamw():
+    params = parameters()
+    theirs = torch.optim.AdamW(params, lr=0.01)
+    start = run(theirs, 10)
+    ours = f8.optim.AdamW(copy.deepcopy(params))
+    ours.load_state_dict(theirs.state_dict())
+    assert relative_error(run(ours, 3, 10) - start, run(theirs, 3, 10) - start) < 0.06
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_under_a_scheduler(backend):
+    def trained(compile):
+        optimizer = f8.optim.AdamW(parameters([(6, 300), (5,)]), lr=0.01)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+        return run(optimizer, 6, step=compile(optimizer.step), scheduler=scheduler)
+
+    counter = CompileCounterWithBackend(backend)
+    fast = trained(lambda step: f8.compile(step, backend=counter))
+    assert_close(fast, trained(lambda step: step), rtol=0, atol=1e-4)
+    assert 1 <= counter.frame_count <= 2
+
+
+def test_refusals_name_the_cause_and_change_nothing():
+    with pytest.raises(ValueError, match=r"betas is \(0.9, 1.0\)"):
+        f8.optim.AdamW(parameters(), betas=(0.9, 1.0))
+    params = [*parameters([(4,)]), torch.nn.Parameter(f8.quantize(varied(4)))]
+    for p in params:
+        p.grad = torch.ones(4)
+    with pytest.raises(TypeError, match="round to nothing"):
+        f8.optim.AdamW(params).step()
+    assert_same(params[0].detach(), varied(4))
+
+    optimizer, other = f8.optim.AdamW(parameters([(4,)])), f8.optim.AdamW(parameters([(5,)]))
+    run(optimizer, 2), run(other, 1)
+    with pytest.raises(ValueError, match="same model"):
+        optimizer.load_state_dict(other.state_dict())
+    newer = optimizer.state_dict()
+    newer["param_groups"][0]["state_version"] = 2
+    with pytest.raises(ValueError, match="upgrade"):
+        optimizer.load_state_dict(newer)
+    assert next(iter(optimizer.state.values()))["step"] == 2

@@ -1,0 +1,243 @@
+"""Float8 tensors under torch.compile, make_fx and torch.export."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import float8_scalar as f8
+from tests.support import E4M3, E5M2, assert_close, assert_same, quantized, value, varied
+
+SOME = ["tensorwise", "rowwise", "ragged"]
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, **{"fullgraph": True, **options})
+
+
+def moves(t):
+    return t.t() * 2, t[1:, 2:].relu(), torch.cat([t, -t]), t.reshape(-1, 4).sin(), t @ t.t()
+
+
+@pytest.mark.parametrize("granularity", SOME)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_input_and_outputs(granularity, dynamic):
+    function = compiled(moves, dynamic=dynamic)
+    for rows in (6, 9):
+        t = quantized(varied(rows, 8), granularity)
+        for actual, expected in zip(function(t), moves(t), strict=True):
+            assert type(actual) is type(expected)
+            assert_close(actual, expected)
+
+
+def test_inductor_with_dynamic_shapes():
+    def function(t, x):
+        made = f8.quantize(x, block=(1, 4))
+        t[1:3].mul_(100)
+        return made.t(), torch.cat([t, made]), t @ made.t()
+
+    counter = CompileCounterWithBackend("inductor")
+    fast = compiled(function, counter, dynamic=True)
+    for rows in (6, 9, 13):
+        x, t = varied(rows, 12, seed=1), quantized(varied(rows, 12), "rowwise")
+        twin = t.clone()
+        for actual, expected in zip(fast(t, x), function(twin, x), strict=True):
+            assert_close(actual, expected, rtol=1e-4, atol=1e-3)
+        assert_close(t, twin)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("granularity", SOME)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_mutated_input_and_its_views(granularity, backend):
+    def function(t, x):
+        flat = t.view(-1)
+        t[2:4] = x
+        t.t()[0].add_(1)
+        return flat + 0
+
+    t, x = quantized(varied(6, 8), granularity), varied(2, 8, seed=1) * 100
+    twin, outside = t.clone(), t.view(-1)
+    assert_close(compiled(function, backend)(t, x), function(twin, x))
+    assert_close(t, twin)
+    assert_same(outside, t.dequantize().view(-1))
+
+
+@pytest.mark.parametrize("granularity", SOME)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_view_as_input(granularity, dynamic):
+    t = quantized(varied(12, 8), granularity)
+    function = compiled(lambda v: (v * 2, v.exp()), dynamic=dynamic)
+    for view in (t.t(), t[2:7], t[4:9], t.view(-1), t.view(2, 6, 8), t[3], t.detach()[1:]):
+        torch._dynamo.reset()
+        doubled, exp = function(view)
+        assert_same(doubled, view * 2)
+        assert_close(exp, view.exp())
+
+
+@pytest.mark.parametrize("granularity", SOME)
+def test_a_write_to_a_view_input_lands_or_raises(granularity):
+    t = quantized(varied(6, 8), granularity)
+    before = t.dequantize()
+    with pytest.raises(Exception, match="without its base"):
+        compiled(lambda v: v.mul_(1000))(t[1])
+    assert_same(t, before)
+
+
+@pytest.mark.parametrize("granularity", SOME)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_views_that_are_outputs_see_later_writes(granularity, backend):
+    def function(t, x):
+        made = quantized(x, granularity)
+        return t[1:].t(), made.view(-1), made
+
+    t = quantized(varied(6, 8), granularity)
+    of_input, of_made, made = compiled(function, backend)(t, varied(6, 8, seed=1))
+    t[2] = 1e4
+    made[2] = 1e4
+    assert_same(of_input, t.dequantize()[1:].t())
+    assert_same(of_made, made.dequantize().view(-1))
+    of_made[0] = -3e5
+    assert made[0, 0].item() == pytest.approx(-3e5, rel=0.07)
+
+
+@pytest.mark.parametrize("granularity", SOME)
+@pytest.mark.parametrize("graph_break", [False, True])
+def test_gradients_cross_graph_boundaries(granularity, graph_break):
+    def function(x, factor):
+        t = quantized(x * 2, granularity) * factor
+        if graph_break:
+            torch._dynamo.graph_break()
+        return t.t(), t.dequantize().sin()
+
+    def gradients(run):
+        x, factor = varied(6, 8).requires_grad_(), torch.tensor(0.5, requires_grad=True)
+        t, y = run(x, factor)
+        assert isinstance(t, f8.Float8Tensor)
+        ((t @ varied(6, 3)).sum() + y.sum()).backward()
+        return x.grad, factor.grad
+
+    for pair in zip(
+        gradients(compiled(function, fullgraph=not graph_break)), gradients(function), strict=True
+    ):
+        assert type(pair[0]) is torch.Tensor
+        assert_close(*pair)
+
+
+def test_inductor_backward_through_a_float8_output():
+    x = varied(6, 8).requires_grad_()
+    t = compiled(lambda x: f8.quantize(x * 2, block=(1, None)), "inductor")(x)
+    (t * varied(6, 8, seed=1)).sum().backward()
+    assert_close(x.grad, 2 * varied(6, 8, seed=1))
+
+
+def test_the_constructor_and_attributes_trace():
+    def function(qdata, scale):
+        t = f8.Float8Tensor(qdata, scale, torch.bfloat16, (1, None))
+        assert isinstance(t, f8.Float8Tensor) and t.block == (1, None)
+        return t.t(), t.scale * 2, t.qdata.float(), t.dequantize()
+
+    source = quantized(varied(6, 8), "rowwise")
+    parts = source.qdata, source.scale
+    for pair in zip(compiled(function)(*parts), function(*parts), strict=True):
+        assert_same(*pair)
+
+
+def test_another_granularity_or_format_gets_its_own_graph():
+    function, x = compiled(lambda t: t[1:] @ t.t()), varied(8, 8)
+    for t in [quantized(x, g, d) for g in ("rowwise", "columnwise") for d in (E4M3, E5M2)] + [x]:
+        assert_close(function(t), value(t)[1:] @ value(t).t())
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_changing_factor_or_scale_needs_one_graph(backend):
+    def function(t, x, s):
+        return t * s, s * t, t / s, f8.quantize(x, scale=s)
+
+    counter = CompileCounterWithBackend(backend)
+    fast, x = f8.compile(function, backend=counter, fullgraph=True), varied(6, 8)
+    t = quantized(x, "rowwise")
+    for s in (0.1, 0.2, 0.3, -0.7):
+        for actual, expected in zip(fast(t, x, s), function(t, x, s), strict=True):
+            assert isinstance(actual, f8.Float8Tensor)
+            assert_close(actual, expected)
+    assert counter.frame_count == 1
+
+
+def traced_function(t, x):
+    made = f8.quantize(x, block=(1, None))
+    return made.t() * 2, (t.t() @ made).relu(), t.dequantize(), f8.linear(x, x)
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_make_fx_bakes_nothing_in(mode):
+    first, second = (
+        (quantized(varied(6, 8, seed=s), "ragged"), varied(6, 8, seed=s + 1)) for s in (0, 2)
+    )
+    graph = make_fx(traced_function, tracing_mode=mode)(*first)
+    for pair in zip(graph(*second), traced_function(*second), strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(
+                quantized(varied(4, 8), "rowwise"), requires_grad=False
+            )
+            self.head = f8.nn.Linear(4, 3)
+
+        def forward(self, x):
+            return self.head(torch.nn.functional.linear(f8.quantize(x), self.weight))
+
+    model, batch = Model(), torch.export.Dim("batch")
+    program = torch.export.export(
+        model, (varied(6, 8),), dynamic_shapes=({0: batch},), strict=strict
+    )
+    x = varied(9, 8, seed=1)
+    assert_close(program.module()(x), model(x))
+    assert_close(program.run_decompositions().module()(x), model(x))
+
+
+@pytest.mark.parametrize("granularity", SOME)
+def test_fake_and_meta_tensors(granularity):
+    real = quantized(varied(6, 8), granularity)
+    mode = FakeTensorMode()
+    fake = mode.from_tensor(real)
+    with mode:
+        fake[1:3].add_(1)
+        from_fake = moves(fake)
+    meta = real.to("meta")
+    meta[1:3].add_(1)
+    for results in (from_fake, moves(meta)):
+        assert [(y.shape, y.dtype) for y in results] == [(y.shape, y.dtype) for y in moves(real)]
+        assert results[0].block == real.t().block
+
+
+@pytest.mark.parametrize("alias", [lambda t: t[1], lambda t: t.detach(), lambda t: t.view(-1)])
+def test_an_input_never_misses_a_write_to_another_input(alias):
+    def function(t, v):
+        t.add_(1000)
+        return v + 0
+
+    t = quantized(varied(6, 8), "ragged")
+    before = t.dequantize()
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed):  # torch cannot for any subclass
+        compiled(function)(t, alias(t))
+    assert_same(t, before)
+
+
+def test_inductor_reaches_the_end_of_a_ragged_block():
+    def function(t, x):
+        t[1].copy_(x[0] * 50)
+        columns = t.index_select(1, torch.arange(300))
+        return columns + 0, t.as_strided((200,), (1,)) * 3 + 0, (t[:2, :200] + 1).exp2()
+
+    t, x = f8.quantize(varied(4, 300), block=(1, 128)), varied(4, 300, seed=1)
+    twin = t.clone()
+    for pair in zip(compiled(function, "inductor")(t, x), function(twin, x), strict=True):
+        assert_close(*pair, rtol=1e-4, atol=0)
+    assert_close(t, twin)
