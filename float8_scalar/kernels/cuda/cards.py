@@ -18,9 +18,13 @@ class Card(NamedTuple):
     cuda: tuple[int, int]  # the toolkit that torch was built with
     triton: bool
 
-    def converts(self, dtype: torch.dtype) -> bool:
-        """Whether Triton may use the card's own instructions for this format."""
+    def reads(self, dtype: torch.dtype) -> bool:
+        """Whether Triton may decode and multiply this format with the card's instructions."""
         return self.sm >= 89 and dtype in OCP_FORMATS
+
+    def rounds(self, dtype: torch.dtype) -> bool:
+        """The same for encoding. On SM 8.9 Triton goes by way of float16, and so rounds twice."""
+        return self.sm >= 90 and dtype in OCP_FORMATS
 
 
 def nvidia(sm: int, cuda: tuple[int, int] = (13, 0), triton: bool = True) -> Card:

@@ -145,7 +145,7 @@ def encode(
     constants = [
         {
             "FORMAT": FORMAT_IDS[dtype],
-            "NATIVE": card.converts(dtype),
+            "NATIVE": card.rounds(dtype),
             "RULE": RULE_IDS[scale] if isinstance(scale, str) else RULE_GIVEN,
             "LOCAL": part.local,
             "PART_R": part.rows,

@@ -85,7 +85,7 @@ def _arguments(operand: Operand, native: bool) -> tuple[tuple[Any, ...], int, in
 def matmul(a: Operand, b: Scaled, dtype: torch.dtype, bias: Tensor | None, card: Card) -> Tensor:
     """`a @ b.t() + bias`."""
     (m, k), n = data_of(a).shape, b.qdata.shape[0]
-    native = all(card.converts(each.qdata.dtype) for each in (a, b) if isinstance(each, Scaled))
+    native = all(card.reads(each.qdata.dtype) for each in (a, b) if isinstance(each, Scaled))
     left, a_format, a_depth = _arguments(a, native)
     right, b_format, b_depth = _arguments(b, native)
     # Few rows are bound by reading the weights, which narrow tiles spread over more of the card.

@@ -60,7 +60,7 @@ def assert_exact_and_vectorised(ptx, card, dtype):
     assert uses(ptx, "ld.global.v4") and not uses(ptx, "st.global.b8")
     # A conversion by way of float16 would round twice.
     direct = f"cvt.rn.satfinite.{'e4m3' if dtype == E4M3 else 'e5m2'}x2.f32"
-    assert uses(ptx, direct) == card.converts(dtype)
+    assert uses(ptx, direct) == card.rounds(dtype) and not uses(ptx, "x2.f16x2")
 
 
 @pytest.mark.parametrize("encoding", dict.fromkeys(sum(RECIPES.values(), ())), ids=str)
