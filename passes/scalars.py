@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from . import compat
 from .arithmetic import DOMAINS, OPERATIONS, operation_of
 from .nodes import CPU, SYMBOLIC, hint_of, is_float_item, value_of
 from .recorder import Recorder
@@ -81,8 +82,11 @@ class Scalars:
         )
 
     def _is_leaf(self, node: Node) -> bool:
+        if node not in self._held and is_float_item(node):
+            # A subclass's `.item()` may do more than read: a DTensor's sums over ranks.
+            return not compat.is_wrapper_subclass(value_of(node.args[0]))
         is_size = node not in self.changing and isinstance(value_of(node), torch.SymInt | int)
-        return node in self._held or is_float_item(node) or is_size
+        return node in self._held or is_size
 
     def _lower(self, number: Any, device: torch.device, anchor: Node) -> Node:
         if isinstance(number, Node) and (number in self._held or is_float_item(number)):
@@ -129,4 +133,8 @@ def _key(number: Any, device: torch.device) -> tuple[Any, torch.device]:
 
 
 def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().reshape(()).to(home_of(tensor.device)).to(torch.float64, copy=True)
+    tensor = tensor.detach().reshape(())
+    if tensor.dtype.itemsize == 2:
+        # Inductor drops a cast to half precision that an upcast follows. Reading the bits keeps it.
+        tensor = (~~tensor.view(torch.int16)).view(tensor.dtype)
+    return tensor.to(home_of(tensor.device)).to(torch.float64, copy=True)

@@ -61,8 +61,8 @@ def setitem(op: Op, input: Tensor, index: Any, value: Operand) -> Tensor:
 
 @rule("index_fill", floats="value")
 def index_fill(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    mask = torch.zeros_like(input, dtype=torch.bool).index_fill(dim, index, True)
-    return torch.where(mask, op.tensor(value), input)
+    # Not a mask and `where`: Inductor can schedule the read of a scattered mask before its write.
+    return setitem(op, input.clone(), (*(slice(None),) * (dim % input.ndim), index), value)
 
 
 @rule("scatter", floats="value")

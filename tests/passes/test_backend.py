@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from float8_scalar import passes
 from tests.passes.programs import CASES, make_input
 from tests.passes.support import Graphs, check, targets
+from tests.passes.test_rules import FORMS
 
 
 def run_python(code, **env):
@@ -186,3 +187,16 @@ def test_inductor_with_its_caches_in_two_processes(tmp_path):
     assert (first["autograd_cache_miss"], first.get("autograd_cache_bypass", 0)) == (4, 0)
     assert second["autograd_cache_hit"] >= 2
     assert second["autograd_cache_miss"] <= 2
+
+
+def test_inductor_keeps_half_precision_rounding_and_the_order_of_writes():
+    def function(x, s):
+        return [
+            f(x, s)
+            for f in (CASES["item_bf16"], CASES["item_f16"], FORMS["in_place"], FORMS["index"])
+        ]
+
+    compiled = passes.compile(function, fullgraph=True)
+    x = make_input().requires_grad_()
+    for s in (0.11, 0.59):
+        torch.testing.assert_close(compiled(x, s), function(x, s))
