@@ -36,13 +36,17 @@ def test_every_dense_optimizer_needs_two_graphs(name, foreach):
     options = {} if foreach is None else {"foreach": foreach}
     if name != "Rprop":
         options["weight_decay"] = 0.1
+    if name == "Adafactor":
+        options["eps"] = (1e-7, 1e-3)  # stock torch 2.11 cannot compile the default with foreach
     graphs = Graphs()
     # Adafactor calls `.item()`, where Dynamo breaks the graph unless told to capture it.
     with torch._dynamo.config.patch(capture_scalar_outputs=name == "Adafactor"):
         result = train(
             lambda: scheduled(name, **options), lambda f: passes.compile(f, backend=graphs)
         )
-    torch.testing.assert_close(result, train(lambda: scheduled(name, **options), lambda f: f))
+    # Muon iterates in bfloat16, where any compiled graph on torch 2.11 rounds unlike eager.
+    oracle = torch.compile(backend="aot_eager") if name == "Muon" else lambda f: f
+    torch.testing.assert_close(result, train(lambda: scheduled(name, **options), oracle))
     assert 1 <= len(graphs) <= 2
 
 
