@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, kernels
+from float8_scalar import compat, dtensors, kernels
 from float8_scalar.blocks import Block, check_block, grid_of
 from float8_scalar.dispatch import rule
 from float8_scalar.fingerprint import FINGERPRINT
@@ -54,12 +54,13 @@ def quantize(
 
 
 def _quantize(x: Tensor, dtype: torch.dtype, block: Block, scale: Tensor | float | str) -> Any:
+    if dtensors.is_dtensor(x):
+        return _quantize_shards(dtensors.summed(x), dtype, block, scale)
     if isinstance(x, Float8Tensor):
         x = x.dequantize()
     elif hasattr(x, "__tensor_flatten__"):
         raise TypeError(
-            f"x is a {type(x).__name__}; accepted are plain tensors and Float8Tensors. For a "
-            "DTensor, use float8_scalar.integrations.distributed.quantize"
+            f"x is a {type(x).__name__}; accepted are plain tensors, Float8Tensors and DTensors"
         )
     if isinstance(scale, str):
         encoding, pow2 = Encoding(dtype, grid_of(block, x.ndim), scale), scale != "amax"
@@ -71,6 +72,14 @@ def _quantize(x: Tensor, dtype: torch.dtype, block: Block, scale: Tensor | float
     t = _Quantize.apply(x, encoding, pow2)
     compat.record_call(_quantize, (x, dtype, block, scale), t)
     return t
+
+
+def _quantize_shards(x: Any, dtype: torch.dtype, block: Block, scale: Any) -> Tensor:
+    """A DTensor of float8 shards, rounded as the whole tensor would be."""
+    if isinstance(scale, str):
+        largest = dtensors.agreed_amax(x, grid_of(block, x.ndim))
+        scale = kernels.scale_from_amax(largest, dtype, scale)
+    return dtensors.from_local(_quantize(x.to_local(), dtype, block, scale), x)
 
 
 class _Quantize(torch.autograd.Function):
@@ -93,7 +102,8 @@ def _quantize_op(
 # Dynamo records this op and does not look inside; AOTAutograd then traces through it. The last
 # argument ties the compile caches to the code that was traced.
 LIBRARY.define(
-    "quantize(Tensor x, ScalarType dtype, int[]? block, Tensor? scale, str rule, str code) -> Tensor"
+    "quantize(Tensor x, ScalarType dtype, int[]? block, Tensor? scale, str rule, str code)"
+    " -> Tensor"
 )
 LIBRARY.impl("quantize", _quantize_op, "CompositeImplicitAutograd")
 

@@ -172,3 +172,29 @@ def outside_fake_mode() -> AbstractContextManager[Any]:
 
 def view_base(x: Tensor) -> Tensor | None:
     return x._base
+
+
+def not_compiled(function: Callable[..., Any]) -> Any:
+    return torch._disable_dynamo(function)
+
+
+def run_while_tracing(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def active_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, if any."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def reshards_to_a_subgroup(model: torch.nn.Module) -> bool:
+    """Whether any FSDP module in `model` has an integer `reshard_after_forward`."""
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state"):
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            if any(group is not None and group._use_post_forward_mesh for group in groups):
+                return True
+    return False

@@ -35,6 +35,14 @@ def store(root: Root, target: Scaled, qdata: Tensor | None, scale: Tensor) -> No
             view._scale = view._current_scale()
 
 
+def store_blocks(root: Root, target: Scaled, new: Scaled, changed: Tensor) -> None:
+    """Take from `new` each block in which an element has `changed`."""
+    touched = _any(changed, target.grid)
+    mask = spread(touched, changed.shape, target.grid)
+    raw = torch.where(mask, new.qdata.view(torch.uint8), target.qdata.view(torch.uint8))
+    store(root, target, raw.view(new.qdata.dtype), torch.where(touched, new.scale, target.scale))
+
+
 def encode(values: Tensor, encoding: Encoding) -> Scaled:
     """Only the reference kernels take a grid with offsets."""
     has_offsets = any(offset for _, offset in encoding.grid or ())
@@ -69,17 +77,12 @@ class Draft:
         )
 
     def commit(self) -> None:
-        qdata, old_scale, grid = self.box
+        qdata, _, grid = self.box
         before, after = self.exact.to(self.dtype), self.values
         same = (before == after) | (before.isnan() & after.isnan())
         merged = torch.where(same, self.exact, after.to(self.exact.dtype))
-        touched = _any(~same, grid)
         scale = self._scale_for(merged, _any(same & (self.exact != 0), grid))
-        scale = torch.where(touched, scale, old_scale)
-        encoded = encode(merged, Encoding(qdata.dtype, grid, scale)).qdata
-        mask = spread(touched, qdata.shape, grid)
-        chosen = torch.where(mask, encoded.view(torch.uint8), qdata.view(torch.uint8))
-        store(self.root, self.box, chosen.view(qdata.dtype), scale)
+        store_blocks(self.root, self.box, encode(merged, Encoding(qdata.dtype, grid, scale)), ~same)
 
     def _scale_for(self, merged: Tensor, keeps_values: Tensor) -> Tensor:
         """A block that keeps some of its values moves its scale by a power of two, which leaves

@@ -53,9 +53,9 @@ def mv(op: OpOverload, a: Tensor, vector: Tensor) -> Tensor:
 @rule(aten.bmm.default, result="plain")
 def bmm(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
     """One kernel call where the batch shares its right operand, as in `matmul(x, weight)`."""
-    if a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0] > 0 and isinstance(b, Float8Tensor):
-        if (b.shape[0] == 1 or b.stride(0) == 0) and _fit(a[0], b[0]):
-            return _product(a.flatten(0, 1), b[0], a.dtype).view(*a.shape[:2], b.shape[2])
+    batched = a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0] > 0 and isinstance(b, Float8Tensor)
+    if batched and (b.shape[0] == 1 or b.stride(0) == 0) and _fit(a[0], b[0]):
+        return _product(a.flatten(0, 1), b[0], a.dtype).view(*a.shape[:2], b.shape[2])
     return op(plain(a), plain(b))
 
 

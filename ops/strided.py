@@ -18,7 +18,7 @@ from float8_scalar.tensor import Float8Tensor, adopt, scaled, view_of
 
 
 @rule(aten.detach.default, aten.alias.default, aten.lift_fresh.default, result="view")
-def alias(op: OpOverload, t: Float8Tensor) -> Tensor:
+def alias(op: OpOverload, t: Float8Tensor) -> Float8Tensor:
     return view_of(t, scaled(t), t._scale_is_copy, t._is_part)
 
 
@@ -44,9 +44,10 @@ def as_strided(op: OpOverload, t: Float8Tensor, *args: Any, **kwargs: Any) -> Fl
     base = t._root.data or scaled(t)
     if compat.is_zero(qdata.numel()):
         return view_of(t, Scaled(qdata, t._scale.new_ones(()), None), False)
-    if base.grid is None and t._root.data is not None and base.qdata.storage_offset() == 0:
-        if qdata.storage_offset() + geometry_of(qdata).reach() < base.qdata.numel():
-            return view_of(t, Scaled(qdata, base.scale, None), False)
+    if compat.surely_equal(_numbers(qdata), _numbers(t.qdata)):
+        return alias(op, t)
+    if base.grid is None and t._root.data is not None and _lies_within(qdata, base.qdata):
+        return view_of(t, Scaled(qdata, base.scale, None), False)
     view, layout = _concrete(qdata), _concrete(base.qdata)
     grid = view_grid(view, layout, base.grid or ((None, 0),) * base.qdata.ndim)
     if grid is None:
@@ -59,6 +60,15 @@ def as_strided(op: OpOverload, t: Float8Tensor, *args: Any, **kwargs: Any) -> Fl
 
 
 register_view(as_strided, [aten.as_strided.default])
+
+
+def _numbers(x: Tensor) -> tuple[Any, ...]:
+    return *x.shape, *x.stride(), x.storage_offset()
+
+
+def _lies_within(x: Tensor, dense: Tensor) -> bool:
+    start = x.storage_offset() - dense.storage_offset()
+    return start >= 0 and start + geometry_of(x).reach() < dense.numel()
 
 
 def _concrete(x: Tensor) -> Geometry:

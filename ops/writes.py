@@ -12,7 +12,7 @@ from float8_scalar.kernels import Encoding
 from float8_scalar.kernels.scales import refine
 from float8_scalar.ops.arithmetic import block_factor
 from float8_scalar.ops.common import aten, sibling
-from float8_scalar.ops.drafts import encode, root_data, store
+from float8_scalar.ops.drafts import encode, root_data, store, store_blocks
 from float8_scalar.ops.fallback import run_decoded
 from float8_scalar.tensor import Float8Tensor, decode
 
@@ -42,7 +42,9 @@ def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Te
     elif not (t.is_meta and not source.is_meta):
         values = decode(source) if isinstance(source, Float8Tensor) else source
         encoding = Encoding(t.qdata.dtype, t._grid, "pow2" if t._root.pow2 else "amax")
-        store(t._root, data, *encode(values.to(t.device, t.dtype), encoding)[:2])
+        values = values.to(t.device, t.dtype)
+        # DDP, for one, copies a tensor's own values back into it. That must not round them again.
+        store_blocks(t._root, data, encode(values, encoding), values != decode(t))
     return t
 
 

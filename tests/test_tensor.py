@@ -254,7 +254,7 @@ def test_a_version_1_file_loads():
     saved = torch.load(Path(__file__).parent / "fixtures/tensor_v1.pt", weights_only=True)
     assert_same(saved["tensor"], saved["value"])
     assert_same(saved["view"], saved["value"][1:].t())
-    with pytest.raises(ValueError, match="version 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
         restore(2)
 
 

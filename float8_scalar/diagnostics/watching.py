@@ -14,13 +14,13 @@ from float8_scalar import compat, kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.diagnostics.report import ROLES, Report
 from float8_scalar.diagnostics.statistics import measure
+from float8_scalar.dtensors import local
 from float8_scalar.formats import scale_dtype
 from float8_scalar.nn import delayed
 from float8_scalar.nn.conversion import is_conv1d, linear_layers
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.products import SLOTS
 from float8_scalar.nn.recipes import Recipe, as_recipe
-from float8_scalar.nn.sharded import is_dtensor
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -63,7 +63,7 @@ def _after_forward(
 
 
 def _local(x: Any) -> Tensor:
-    x = x.detach().to_local() if is_dtensor(x) else x.detach()
+    x = local(x).detach()
     return x.dequantize() if isinstance(x, Float8Tensor) else x
 
 
@@ -84,7 +84,7 @@ def _record(
             scale = torch.as_tensor(scale, dtype=scale_dtype(x.dtype), device=x.device).reshape(())
         elif cast.scaling == "delayed":
             now = kernels.amax(x, None)
-            past = now if history is None else history[matrix].amax()
+            past = now if history is None else local(history)[matrix].amax()
             scale = kernels.scale_from_amax(
                 delayed.expected_amax(past, now, recipe.margin), cast.dtype
             )

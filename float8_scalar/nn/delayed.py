@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
+from float8_scalar.dtensors import local
 
 # Autograd adds the gradients of a probe that is used n times. The root of a sum of eighth powers
 # is their maximum to within n ** (1 / 8), and float64 has the range for it.
@@ -96,7 +97,9 @@ def _collect(layer: Any, probe: Tensor) -> None:
 def _commit(batch: _Reports, groups: tuple[str, ...]) -> None:
     """A pass that overflowed anywhere is forgotten everywhere: a loss scaler discards it too."""
     seen = compat.all_max(torch.stack([seen for _, seen in batch]), groups)
-    histories = [layer.amax_history for layer, _ in batch]
+    histories = [
+        local(layer.amax_history) for layer, _ in batch
+    ]  # tensor parallelism wraps buffers
     old = torch.stack(histories)
     moved = torch.cat([(seen ** (1 / POWER)).float().unsqueeze(2), old[:, :, :-1]], dim=2)
     compat.copy_each(histories, torch.where(seen.isfinite().all(), moved, old).unbind())

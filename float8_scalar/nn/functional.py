@@ -10,6 +10,7 @@ from torch import Tensor
 
 from float8_scalar import compat
 from float8_scalar.casts import LIBRARY
+from float8_scalar.dtensors import is_dtensor, local
 from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import FORMATS, check_high_precision
 from float8_scalar.nn import sharded
@@ -83,12 +84,14 @@ def _linear(
     plan: Plan,
 ) -> Tensor:
     x = _checked_input(x, weight, bias)
-    if sharded.is_dtensor(x) or sharded.is_dtensor(weight):
+    if is_dtensor(x) or is_dtensor(weight):
         return sharded.linear(
             x, weight, bias, plan, fixed, lambda *a: _linear(*a[:3], fixed, history, probe, a[3])
         )
+    if hasattr(weight, "as_plain"):  # marked for an all-gather, but not sharded
+        weight = weight.as_plain()
     needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    given = Scales(fixed, None if history is None else history.amax(1))
+    given = Scales(fixed, None if history is None else local(history).amax(1))
     with compat.no_autocast(x.device):
         output = Float8Linear.apply(
             x.reshape(math.prod(x.shape[:-1]), x.shape[-1]),

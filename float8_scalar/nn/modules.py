@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8_scalar import compat
+from float8_scalar.dtensors import from_local, group_names, is_dtensor, local
 from float8_scalar.nn import delayed
 from float8_scalar.nn.functional import stateful_linear
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
 
 _created = itertools.count()
+_LOCAL = ("_probe", "_amax_groups")  # a copy or a pickle of a layer starts without these
 
 
 class Float8Layer(torch.nn.Module):
@@ -41,6 +44,13 @@ class Float8Layer(torch.nn.Module):
         elif history is None or history.shape[1] != self._recipe.history:
             self._set_history(delayed.new_history(self._recipe.history, self.weight.device))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP assigns the sharded weight, and so tells which ranks share the history."""
+        super().__setattr__(name, value)
+        if name in ("weight", "recipe") and is_dtensor(self.weight):
+            groups = group_names(self.weight.device_mesh)  # type: ignore[attr-defined]
+            self._amax_groups = tuple(dict.fromkeys(self._amax_groups + groups))
+
     def _set_history(self, history: Tensor | None) -> None:
         self._buffers["amax_history"] = history
         self._probe = None if history is None else delayed.new_probe(self)
@@ -50,19 +60,21 @@ class Float8Layer(torch.nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight.t() if self.transposed else self.weight
         probe = self._probe if self.training else None
+        if probe is not None:
+            _join_ddp(self)
         return stateful_linear(input, weight, self.bias, self._recipe, self.amax_history, probe)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"recipe={name_of(self._recipe)}"]))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """The history follows the layer's device. It ignores `half()`, and `to_empty()` clears it."""
+        """The history follows the device. It ignores `half()`, and starts empty after meta."""
         before = self.amax_history
         super()._apply(fn, recurse)
         if before is not None and self.amax_history is not None:
             history = delayed.new_history(before.shape[1], self.amax_history.device)
             if history.device != before.device:
-                before = history if before.is_meta else history.copy_(before)
+                before = history if before.is_meta else history.copy_(local(before))
             self._set_history(before)
         return self
 
@@ -70,13 +82,16 @@ class Float8Layer(torch.nn.Module):
         """A checkpoint with weights but no history starts the history afresh."""
         key, weight = prefix + "amax_history", state.get(prefix + "weight")
         if self.amax_history is not None and key not in state and weight is not None:
-            state[key] = delayed.new_history(self._recipe.history, weight.device)
+            empty = delayed.new_history(self._recipe.history, weight.device)
+            state[key] = (
+                from_local(empty, self.amax_history) if is_dtensor(self.amax_history) else empty
+            )
         super()._load_from_state_dict(state, prefix, *args)
         self._set_history(self.amax_history)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Classes made by `float8_class` have no name to be found by, and hooks do not pickle."""
-        state = {name: value for name, value in self.__getstate__().items() if name != "_probe"}
+        state = {name: value for name, value in self.__getstate__().items() if name not in _LOCAL}
         if type(self) is not float8_class(self.plain_class):
             return object.__new__, (type(self),), state
         return _blank_layer, (self.plain_class,), state
@@ -84,6 +99,15 @@ class Float8Layer(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._set_history(self.amax_history)
+
+
+@compat.run_while_tracing
+def _join_ddp(layer: Float8Layer) -> None:
+    """Where ranks may use different layers, DDP's broadcast of buffers keeps them alike instead."""
+    ddp = compat.active_ddp()
+    if ddp is not None and not ddp.find_unused_parameters:
+        name = ddp.process_group.group_name
+        layer._amax_groups = tuple(dict.fromkeys((*layer._amax_groups, name)))
 
 
 class Linear(Float8Layer, torch.nn.Linear):  # type: ignore[misc]

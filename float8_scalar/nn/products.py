@@ -114,13 +114,22 @@ def _cast(
     return a or x, b or x, seen
 
 
+def to_exponents(scale: Tensor) -> Tensor:
+    """A float32 power of two as one byte."""
+    return (scale.view(torch.int32) >> 23).to(torch.uint8)
+
+
+def from_exponents(exponents: Tensor) -> Tensor:
+    return (exponents.int() << 23).view(torch.float32)
+
+
 def _pack(operand: Operand, is_mx: bool) -> tuple[Tensor, Tensor | None, Any]:
     """Two tensors to save, and how to read them. An MX scale is kept as its exponent byte."""
     if not isinstance(operand, Scaled):
         return operand, None, None
     qdata, scale, grid = operand
     if is_mx and scale.dtype == torch.float32:
-        return qdata, (scale.view(torch.int32) >> 23).to(torch.uint8), (grid, True)
+        return qdata, to_exponents(scale), (grid, True)
     return qdata, scale, (grid, False)
 
 
@@ -128,7 +137,7 @@ def _unpack(data: Tensor, scale: Tensor | None, how: Any) -> Operand:
     if scale is None:
         return data
     grid, is_exponent = how
-    return Scaled(data, (scale.int() << 23).view(torch.float32) if is_exponent else scale, grid)
+    return Scaled(data, from_exponents(scale) if is_exponent else scale, grid)
 
 
 class Float8Linear(torch.autograd.Function):

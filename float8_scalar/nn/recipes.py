@@ -105,7 +105,7 @@ class Recipe:
 
     @staticmethod
     def delayed(history: int = 16, margin: int = 0) -> "Recipe":
-        """Inputs and gradients are scaled from earlier steps; weights, which are at hand, are not."""
+        """Inputs and gradients are scaled from earlier steps, and weights from the current one."""
         x, w, g = Cast(scale="delayed"), Cast(), Cast(E5M2, scale="delayed")
         return Recipe((x, w), (g, w), (g, x), history, margin)
 

@@ -4,7 +4,6 @@ Each rank runs the ordinary float8 product on its shards, with any scale that sp
 dimension agreed across ranks. So the casts are those of one process.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,17 +11,13 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
+from float8_scalar.dtensors import group_names, is_dtensor
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Encoding, Scaled
 from float8_scalar.nn.products import GRAD, WEIGHT, Plan, X
 from float8_scalar.tensor import Float8Tensor, new
 
 M, N, K = range(3)
-
-
-def is_dtensor(x: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # too slow to import for nothing
-    return module is not None and isinstance(x, module.DTensor)
 
 
 def linear(
@@ -55,7 +50,7 @@ def linear(
         else:
             rows.append((None, whole, whole, whole, whole, whole))
     split, x_on, x_grad_on, weight_on, weight_grad_on, output_on = zip(*rows, strict=True)
-    names = [mesh.get_group(dim).group_name for dim in range(mesh.ndim)]
+    names = group_names(mesh)
     shards: Any = tuple(
         tuple(g for g, s in zip(names, split, strict=True) if s == d) for d in (M, N, K)
     )

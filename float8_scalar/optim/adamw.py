@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8_scalar.dtensors import from_local, is_dtensor, local
 from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import check_high_precision, scale_dtype
-from float8_scalar.nn.sharded import is_dtensor
 from float8_scalar.optim import moments
 from float8_scalar.optim.update import update
 from float8_scalar.tensor import Float8Tensor, new
@@ -119,7 +119,7 @@ def _check_settings(group: dict[str, Any]) -> None:
 
 def _check_parameter(param: Tensor) -> None:
     check_high_precision(param.dtype, "the dtype of a parameter")
-    if isinstance(param.to_local() if is_dtensor(param) else param, Float8Tensor):  # type: ignore[attr-defined]
+    if isinstance(local(param), Float8Tensor):
         raise TypeError(
             "a parameter is a Float8Tensor, on which small steps would round to nothing; train "
             "high-precision weights, as f8.convert keeps them, or freeze it"
@@ -130,10 +130,7 @@ def _on_shard(x: Any, function: Callable[[Any], Tensor]) -> Tensor:
     """`function(x)`, or for a DTensor that of its shard, sharded as `x` is."""
     if not is_dtensor(x):
         return function(x.detach())
-    from torch.distributed.tensor import DTensor
-
-    local = function(x.detach().to_local().detach())
-    return DTensor.from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+    return from_local(function(local(x).detach()), x)
 
 
 def _loaded(param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:

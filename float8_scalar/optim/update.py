@@ -8,8 +8,8 @@ from torch import Tensor
 
 from float8_scalar import kernels
 from float8_scalar.casts import LIBRARY
+from float8_scalar.dtensors import is_dtensor
 from float8_scalar.kernels import Scaled
-from float8_scalar.nn.sharded import is_dtensor
 from float8_scalar.optim import moments
 from float8_scalar.tensor import Float8Tensor, scaled
 

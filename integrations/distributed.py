@@ -1,0 +1,104 @@
+"""Float8 on `torch.distributed`. FSDP2, tensor parallelism and DDP work without this module; it
+adds the two ways to send fewer bytes."""
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel
+from torch.nn import Module
+
+from float8_scalar.dtensors import from_local, local
+from float8_scalar.integrations.distributed_gather import Gatherer, weight_encoding
+from float8_scalar.integrations.distributed_weight import MasterWeight, unwrapped
+from float8_scalar.nn.conversion import Filter
+from float8_scalar.nn.modules import Float8Layer
+
+__all__ = ["Float8ColwiseParallel", "enable_float8_all_gather"]
+
+
+def enable_float8_all_gather(model: Module, filter: Filter | None = None) -> Module:
+    """Make FSDP2 send the weights of float8 layers as bytes and scales.
+
+    Call it after `convert` and any tensor parallelism, and before `fully_shard`.
+    """
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        raise ValueError("the model is already sharded; enable this before calling fully_shard")
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, Float8Layer)}
+    if not layers:
+        raise ValueError("the model has no float8 layer; call f8.convert first")
+    chosen = {name: m for name, m in layers.items() if filter is None or filter(m, name)}
+    for name, layer in chosen.items():
+        weight_encoding(layer, name)
+    chosen = _without_mixed_ties(model, chosen)
+
+    gatherer = Gatherer(model, chosen)
+    model.register_forward_hook(gatherer.end_pass, always_call=True)
+    for layer in chosen.values():
+        if getattr(layer, "_gatherer", None) is None:
+            layer.register_state_dict_post_hook(_plain_state)
+            layer.register_load_state_dict_pre_hook(_wrapped_state)
+        layer._gatherer = gatherer  # type: ignore[assignment]
+        weight = layer.weight
+        if not isinstance(local(weight), MasterWeight):
+            # Swapping keeps the parameter's identity, and with it ties and optimizers.
+            wrapped = _on_local(weight.detach(), MasterWeight)
+            torch.utils.swap_tensors(weight, torch.nn.Parameter(wrapped, weight.requires_grad))
+    return model
+
+
+def _without_mixed_ties(model: Module, chosen: dict[str, Any]) -> dict[str, Any]:
+    """A weight that another module needs unrounded, such as an embedding, is sent unrounded."""
+    ways = {
+        id(layer): (weight_encoding(layer, name), layer.transposed)
+        for name, layer in chosen.items()
+    }
+    needs = defaultdict(set)
+    for module in model.modules():
+        for param in module.parameters(recurse=False):
+            needs[id(param)].add(ways.get(id(module)))
+    mixed = [name for name, layer in chosen.items() if len(needs[id(layer.weight)]) > 1]
+    if mixed:
+        warnings.warn(
+            f"gathered in high precision, being tied to a module that needs that: {', '.join(mixed)}",
+            stacklevel=3,
+        )
+    return {name: layer for name, layer in chosen.items() if name not in mixed}
+
+
+def _on_local(x: Any, function: Any) -> torch.Tensor:
+    return from_local(function(x.to_local()), x) if isinstance(x, DTensor) else function(x)
+
+
+def _plain_state(layer: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    weight = state[prefix + "weight"]
+    if not isinstance(weight, torch.nn.Parameter):  # else keep_vars asked for the parameter
+        state[prefix + "weight"] = _on_local(weight, unwrapped)
+
+
+def _wrapped_state(
+    layer: Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
+) -> None:
+    """With `assign=True` the loaded tensor becomes the weight, so it needs the wrapper too."""
+    key = prefix + "weight"
+    if metadata.get("assign_to_params_buffers") and key in state:
+        state[key] = _on_local(state[key].detach(), lambda x: MasterWeight(unwrapped(x)))
+
+
+class Float8ColwiseParallel(ColwiseParallel):
+    """`ColwiseParallel` for sequence parallelism: pass `input_layouts=Shard(1)`.
+
+    The layer gathers its own input, as float8 wherever that changes no result.
+    """
+
+    def _apply(self, module: Module, device_mesh: Any) -> Module:
+        if not isinstance(module, Float8Layer) or module.transposed:
+            raise TypeError(
+                f"Float8ColwiseParallel got a {type(module).__name__}; accepted is an nn.Linear "
+                "after f8.convert. Use ColwiseParallel for other layers"
+            )
+        self.desired_input_layouts = self.input_layouts
+        return super()._apply(module, device_mesh)

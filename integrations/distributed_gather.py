@@ -1,0 +1,192 @@
+"""Casting FSDP shards, and putting the gathered bytes together as a `Float8Tensor`.
+
+Scales of single rows travel with the bytes. Scales that span ranks come from one all-reduce of
+all layers' amaxes, at the first gather of each forward pass.
+"""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from float8_scalar import compat, kernels
+from float8_scalar.blocks import EACH, WHOLE, Grid, count, grid_of, scale_shape
+from float8_scalar.dtensors import group_names, local
+from float8_scalar.formats import scale_dtype
+from float8_scalar.integrations.distributed_weight import MasterWeight
+from float8_scalar.kernels import SCALE_RULES, Encoding, Scaled, reference
+from float8_scalar.kernels.scales import refine_dim
+from float8_scalar.nn.products import from_exponents, to_exponents
+from float8_scalar.tensor import new
+
+
+def weight_encoding(layer: Any, name: str) -> Encoding:
+    """The forward cast of the stored weight, if backward can do with that alone."""
+    recipe = layer.recipe
+    forward, backward = recipe.casts[1], recipe.casts[3]
+    if forward is None or forward.scaling == "delayed":
+        reason = "does not round the weight with a scale of the current step"
+    elif backward is None or not (recipe.recast_weight or _rounds_alike(forward, backward)):
+        reason = "needs the unrounded weight in backward"
+    else:
+        block = forward.block and (forward.block[::-1] if layer.transposed else forward.block)
+        return Encoding(forward.dtype, grid_of(block, 2), forward.scaling)
+    raise ValueError(
+        f"the recipe of {name or 'the model'} {reason}, so its weight cannot be gathered as float8; "
+        "leave the layer out with filter, or use a named recipe or recast_weight=True"
+    )
+
+
+def _rounds_alike(forward: Any, backward: Any) -> bool:
+    if forward.dtype != backward.dtype or forward.scaling != backward.scaling:
+        return False
+    if forward.scaling == "fixed":
+        return forward is backward
+    return forward.scaling == "pow2" or forward.block == (backward.block and backward.block[::-1])
+
+
+class Gatherer:
+    """Shared by the float8 layers of one model."""
+
+    def __init__(self, model: torch.nn.Module, layers: dict[str, Any]) -> None:
+        self.model, self.layers = model, layers
+        self.shards: dict[Any, DTensor] = {}
+        self.amaxes: dict[Any, Tensor] = {}
+        self.sent: set[Any] | None = None  # the layers of this forward pass; None between passes
+
+    @compat.not_compiled
+    def end_pass(self, *_: Any) -> None:
+        self.sent = None
+
+    def send(
+        self, layer: Any, shard: Tensor, mesh: Any, size: torch.Size, dtype: torch.dtype | None
+    ) -> tuple[tuple[Tensor, ...], Any]:
+        if compat.backward_pass_id() != -1 and self.shards:
+            self.sent = None  # backward repeats the scales of forward; an optimizer step follows
+        else:
+            if self.sent is None or layer in self.sent:
+                self._agree()
+                self.sent = set()
+            self.sent.add(layer)
+
+        encoding = weight_encoding(layer, "a layer")
+        shard = shard.reshape(len(shard), size[1]).to(dtype or shard.dtype)
+        rows = -(-size[0] // mesh.size())
+        if layer not in self.amaxes and encoding.scale in SCALE_RULES:
+            qdata, scale, _ = kernels.quantize(shard.contiguous(), encoding)
+            packed = encoding.scale != "amax" and scale.dtype == torch.float32
+            parts = qdata.view(torch.uint8), to_exponents(scale) if packed else scale.contiguous()
+            return parts, partial(_receive, encoding, size, None)
+
+        scale = self._scale(layer, encoding, shard)
+        own = _own_scale(scale, encoding.grid, size[0], rows * mesh.get_local_rank(), len(shard))
+        qdata = kernels.quantize(shard.contiguous(), Encoding(encoding.dtype, *own)).qdata
+        raw = qdata.view(torch.uint8)
+        if len(raw) < rows:
+            raw = torch.nn.functional.pad(raw, (0, 0, 0, rows - len(raw)))
+        return (raw,), partial(_receive, encoding, size, scale)
+
+    def _scale(self, layer: Any, encoding: Encoding, shard: Tensor) -> Tensor:
+        wide = scale_dtype(shard.dtype)
+        if encoding.scale == "fixed":
+            given = layer.recipe.casts[1].scale
+            if isinstance(given, Tensor):
+                return given.detach().to(shard.device, wide, copy=True).reshape(())
+            return shard.new_full((), given, dtype=wide)
+        assert isinstance(encoding.scale, str)
+        # Rounding is monotonic, so this is the amax of the weight in FSDP's param_dtype.
+        largest = self.amaxes[layer].to(shard.dtype).to(wide)
+        return kernels.scale_from_amax(largest, encoding.dtype, encoding.scale)
+
+    def _agree(self) -> None:
+        if not self.shards and compat.reshards_to_a_subgroup(self.model):
+            raise ValueError(
+                "FSDP cannot use a float8 all-gather with an integer reshard_after_forward; pass "
+                "True or False"
+            )
+        self.amaxes, users = {}, defaultdict(list)
+        for name, layer in self.layers.items():
+            weight = layer.weight  # FSDP swaps it for the gathered one while the layer is in use
+            if isinstance(weight, DTensor) and isinstance(local(weight), MasterWeight):
+                self.shards[layer] = weight
+            encoding = weight_encoding(layer, name)
+            if layer in self.shards and encoding.scale in SCALE_RULES:
+                amax, groups = _contribution(name, self.shards[layer], encoding.grid)
+                for group in groups:
+                    self.amaxes[layer] = amax
+                    users[group].append(layer)
+        for (_, group), layers in sorted(users.items(), key=lambda item: item[0][0]):
+            parts = [self.amaxes[layer] for layer in layers]
+            joined = compat.all_max(torch.cat([part.flatten() for part in parts]), [group])
+            pieces = joined.split([part.numel() for part in parts])
+            for layer, piece, part in zip(layers, pieces, parts, strict=True):
+                self.amaxes[layer] = piece.view(part.shape)
+
+
+def _contribution(name: str, weight: DTensor, grid: Grid) -> tuple[Any, list[tuple[int, str]]]:
+    """This rank's amaxes in the scale of the gathered weight, and the groups to reduce them over.
+    There are none if each rank can work out its own scales."""
+    mesh, names = weight.device_mesh, group_names(weight.device_mesh)
+    dims = [getattr(placement, "dim", None) for placement in weight.placements]
+    fsdp = next(i for i, dim in enumerate(dims) if dim is not None)
+    if dims[fsdp] != 0:
+        raise ValueError(
+            f"{name} is sharded along dimension {dims[fsdp]}, and the float8 all-gather needs "
+            "dimension 0; change shard_placement_fn, or leave the layer out with filter"
+        )
+    axes, groups, height, even = grid or (WHOLE, WHOLE), [(0, names[fsdp])], weight.shape[0], True
+    for i, dim in enumerate(dims):
+        if i > fsdp and dim is not None:  # tensor parallelism
+            groups += [(i, names[i])] if axes[dim] == WHOLE else []
+            if dim == 0:
+                even, step = even and height % mesh.size(i) == 0, -(-height // mesh.size(i))
+                height = max(min(step, height - step * mesh.get_local_rank(i)), 0)
+    # FSDP takes scales beside the bytes only where no shard needs padding.
+    if axes[0] == EACH and len(groups) == 1 and even and height % mesh.size(fsdp) == 0:
+        return None, []
+    shard = local(weight).plain
+    if grid is None or axes[0] == WHOLE:
+        return kernels.amax(shard, grid).to(mesh.device_type), groups
+    block, start = axes[0][0] or 1, -(-height // mesh.size(fsdp)) * mesh.get_local_rank(fsdp)
+    own = reference.amax(shard, ((block, start % block), axes[1])).to(mesh.device_type)
+    whole = own.new_zeros(count(height, axes[0]), own.shape[1])
+    if len(shard):
+        whole[start // block : start // block + len(own)] = own
+    return whole, groups
+
+
+def _own_scale(
+    scale: Tensor, grid: Grid, height: int, start: int, rows: int
+) -> tuple[Grid, Tensor]:
+    """The part of the gathered weight's scale for this rank's rows."""
+    if grid is None or grid[0] == WHOLE:
+        return grid, scale
+    return (EACH, grid[1]), refine_dim(scale, 0, height, grid[0], EACH)[start : start + rows]
+
+
+def _receive(
+    encoding: Encoding,
+    size: torch.Size,
+    scale: Tensor | None,
+    parts: tuple[Tensor, ...],
+    dtype: torch.dtype,
+    out: Any,
+) -> Any:
+    """The bytes stay in FSDP's buffer, which it frees and fills again between uses."""
+    if scale is None:
+        scale = from_exponents(parts[1]) if parts[1].dtype == torch.uint8 else parts[1]
+    if out is not None:
+        t = local(out)
+        if (t.qdata.dtype, t._grid) != (encoding.dtype, encoding.grid):
+            raise ValueError(
+                "a layer's recipe changed its weight's format or block after the first float8 "
+                "all-gather; set the recipe before the first forward pass"
+            )
+        t.scale.data.copy_(scale)  # not a change to autograd: backward gets the values of forward
+        return None
+    scale = scale.reshape(scale_shape(size, encoding.grid)).clone()
+    qdata = parts[0][: size[0]].view(encoding.dtype)
+    return new(Scaled(qdata, scale, encoding.grid), dtype), (scale,)
