@@ -19,7 +19,6 @@ make_wrapper: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage: Any = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
-CAN_FORBID_ACCESS = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")  # GPU builds only
 
 
 def is_traced(x: Tensor) -> bool:
@@ -28,12 +27,6 @@ def is_traced(x: Tensor) -> bool:
 
 def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
-
-
-def forbid_memory_access(wrapper: Tensor, message: str) -> None:
-    """Make C++ code that reads a wrapper's own memory, of which it has none, raise, not crash."""
-    if CAN_FORBID_ACCESS:
-        torch._C._set_storage_data_ptr_access_error_msg(storage_id(wrapper), message)
 
 
 def arguments(op: OpOverload) -> list[Any]:

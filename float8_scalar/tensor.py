@@ -161,7 +161,7 @@ class Float8Tensor(Readable):
         grid, dtype, pow2, is_part = metadata
         data = Scaled(inner["qdata"], inner["scale"], grid)
         root = reassembled_root(data, pow2, is_part)
-        return _guarded(_wrap(data, dtype, root, is_part, is_part, outer_size, outer_stride))
+        return _wrap(data, dtype, root, is_part, is_part, outer_size, outer_stride)
 
     def _is_view(self) -> bool:
         """Dynamo asks this, and would rebuild a view from its base with sizes that it cannot
@@ -218,18 +218,7 @@ def new(data: Scaled, dtype: torch.dtype, pow2: bool = False) -> Float8Tensor:
     """A tensor that owns `data`: dense bytes, and a scale that nothing else refers to."""
     if data.grid == ():
         data = data._replace(grid=None)
-    return _guarded(_wrap(data, dtype, Root(data, pow2), False, False))
-
-
-def _guarded(t: Float8Tensor) -> Float8Tensor:
-    if type(t.qdata) is Tensor:
-        compat.forbid_memory_access(
-            t,
-            "a Float8Tensor has no plain values in memory. If it was assigned to the .data of a "
-            "plain parameter, assign nn.Parameter(tensor) to the module instead; pass an extension "
-            ".dequantize(), or .qdata and .scale",
-        )
-    return t
+    return _wrap(data, dtype, Root(data, pow2), False, False)
 
 
 def view_of(

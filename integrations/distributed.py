@@ -63,7 +63,7 @@ def _without_mixed_ties(model: Module, chosen: dict[str, Any]) -> dict[str, Any]
     mixed = [name for name, layer in chosen.items() if len(needs[id(layer.weight)]) > 1]
     if mixed:
         warnings.warn(
-            f"gathered in high precision, being tied to a module that needs that: {', '.join(mixed)}",
+            f"gathered in high precision, as a tied module needs that: {', '.join(mixed)}",
             stacklevel=3,
         )
     return {name: layer for name, layer in chosen.items() if name not in mixed}

@@ -35,7 +35,7 @@ def weight_encoding(layer: Any, name: str) -> Encoding:
         block = forward.block and (forward.block[::-1] if layer.transposed else forward.block)
         return Encoding(forward.dtype, grid_of(block, 2), forward.scaling)
     raise ValueError(
-        f"the recipe of {name or 'the model'} {reason}, so its weight cannot be gathered as float8; "
+        f"the recipe of {name or 'the model'} {reason}, so its weight cannot be sent as float8; "
         "leave the layer out with filter, or use a named recipe or recast_weight=True"
     )
 

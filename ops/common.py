@@ -38,12 +38,14 @@ def view_rule(*ops: OpOverload) -> Callable[[ScaleRule], ScaleRule]:
 
 
 def derive(t: Float8Tensor, qdata: Tensor, move: ScaleRule, *args: Any, **kwargs: Any) -> Tensor:
-    if t._scale.ndim == 0:
-        return view_of(t, Scaled(qdata, t._scale, None), t._scale_is_copy)
+    grid, own = t._grid, t._scale
+    if grid is None:  # the scale is 0-dim
+        return view_of(t, Scaled(qdata, own, None), t._scale_is_copy)
     if compat.is_zero(qdata.numel()):
-        return view_of(t, Scaled(qdata, t._scale.new_ones(()), None), False)
-    scale, grid = move(Scaled(t.qdata, t.scale, t._grid), qdata, *args, **kwargs)
-    is_copy = t._scale_is_copy or not compat.is_alias(scale, t._scale)
+        return view_of(t, Scaled(qdata, own.new_ones(()), None), False)
+    source = Scaled(t.qdata, t.scale if t._scale_is_copy else own, grid)
+    scale, grid = move(source, qdata, *args, **kwargs)
+    is_copy = t._scale_is_copy or not compat.is_alias(scale, own)
     return view_of(t, Scaled(qdata, scale, grid), is_copy)
 
 

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 import float8_scalar as f8
-from float8_scalar import compat
 from float8_scalar.tensor import restore
 from tests.support import (
     E4M3,
@@ -211,14 +210,6 @@ def test_setting_data_replaces_the_values():
     assert_close(weight.data, varied(6, 8, seed=2), rtol=1 / 8, atol=0)
     weight.data.fill_(2)
     assert_close(weight.detach(), torch.full((6, 8), 2.0))
-
-
-@pytest.mark.skipif(not compat.CAN_FORBID_ACCESS, reason="only GPU builds of torch can")
-def test_float8_data_in_a_plain_parameter_raises_on_use():
-    plain = nn.Parameter(torch.ones(4, 4))
-    plain.data = f8.quantize(X)  # torch offers no way to refuse this
-    with pytest.raises(RuntimeError, match=r"assign nn.Parameter\(tensor\)"):
-        plain.sum()
 
 
 def through_torch_save(x):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import math
 
 import pytest
@@ -28,7 +29,7 @@ RECIPES = NAMED | {"fixed": f8.Recipe.fixed(input=0.1, weight=0.001, grad=0.01)}
 
 def make(recipe, sizes=(48, 200, 64, 2)):
     torch.manual_seed(0)
-    layers = [nn.Linear(a, b) for a, b in zip(sizes, sizes[1:], strict=False)]
+    layers = [nn.Linear(a, b) for a, b in itertools.pairwise(sizes)]
     for layer in layers:  # rows of unlike size, so that no rank can guess another's scale
         layer.weight.data *= torch.linspace(0.3, 2, len(layer.weight))[:, None]
     return f8.convert(nn.Sequential(*layers), RECIPES[recipe])
