@@ -27,7 +27,7 @@ class Backend(hooks.Traced):
 
     def __eq__(self, other: object) -> bool:
         # Dynamo reuses a graph only for an equal back end.
-        return type(other) is type(self) and self.inner == other.inner  # type: ignore[attr-defined]
+        return type(other) is type(self) and self.inner == other.inner
 
     def __hash__(self) -> int:
         return hash(type(self))

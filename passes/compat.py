@@ -190,7 +190,7 @@ def detach_graph(module: GraphModule) -> None:
 
 def mark_sourceless(placeholder: Node) -> None:
     """AOTAutograd asks every input of a Dynamo graph for its source."""
-    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+    placeholder._dynamo_source = None
 
 
 def forget_constant(fake: Any) -> None:

@@ -87,7 +87,7 @@ def replace(node: Node, new: Any) -> None:
     """Erase a node. Its users get `new`: a node, a constant or a list of nodes."""
     for user in list(node.users):
         if isinstance(new, list | tuple) and user.target is operator.getitem:
-            replace(user, operator.getitem(new, user.args[1]))  # type: ignore[call-overload]
+            replace(user, operator.getitem(new, user.args[1]))
         else:
             substitute(user, node, new)
     node.graph.erase_node(node)

@@ -124,7 +124,7 @@ class _TorchMode(TorchFunctionMode):
 
 
 def _aten_mode(recorder: Recorder) -> Any:
-    class AtenMode(compat.TorchDispatchMode):  # type: ignore[name-defined]
+    class AtenMode(compat.TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
             return recorder.call(func, args, kwargs or {})
 
