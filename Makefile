@@ -3,13 +3,21 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-versions test-install
 
 demo: $(VENV)/.has-plot
 	$(BIN)/python examples/train_lm.py
 
 test: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-versions:
+	$(MAKE) test
+	$(MAKE) test TORCH=2.11.0 VENV=.venv-2.11.0
+	$(MAKE) test TORCH=2.14.1 VENV=.venv-2.14.1
+
+test-install: $(VENV)/.has-torch
+	PYTHON=$(abspath $(BIN))/python tests/install.sh
 
 # mypy cannot follow the package-dir mapping, so it reads a copy laid out as an install is.
 lint: $(VENV)/.has-lint

@@ -3,7 +3,10 @@
 python -m benchmarks.views
 """
 
+from functools import partial
+
 import torch
+from torchao.float8.config import ScalingGranularity
 from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
 from torchao.float8.float8_training_tensor import LinearMMConfig
 from torchao.quantization import Float8Tensor as InferenceTensor
@@ -20,16 +23,17 @@ VIEWS = {
 
 def main():
     x = torch.randn(256, 256)
-    tensors = {
-        "tensorwise": f8.quantize(x),
-        "torchao training": hp_tensor_to_float8_dynamic(x, torch.float8_e4m3fn, LinearMMConfig()),
-        "rowwise": f8.quantize(x, block=(1, None)),
-        "torchao inference": InferenceTensor.from_hp(x),
+    cast = partial(hp_tensor_to_float8_dynamic, x, torch.float8_e4m3fn, LinearMMConfig())
+    per_row = {"scaling_granularity": ScalingGranularity.AXISWISE, "axiswise_dim": -1}
+    pairs = {
+        "training, tensorwise": (f8.quantize(x), cast()),
+        "training, rowwise": (f8.quantize(x, block=(1, None)), cast(**per_row)),
+        "inference, rowwise": (f8.quantize(x, block=(1, None)), InferenceTensor.from_hp(x)),
     }
-    times = race({name: t.t for name, t in tensors.items()}, rounds=25)
-    table("t.t(), microseconds", "Scale", "Ours", "torchao", "Ours / torchao")
-    for ours, theirs in (("tensorwise", "torchao training"), ("rowwise", "torchao inference")):
-        row(ours, 1e3 * times[ours], 1e3 * times[theirs], ratio(times, ours, theirs))
+    table("t.t(), microseconds", "torchao's tensor", "Ours", "torchao", "Ours / torchao")
+    for name, (ours, theirs) in pairs.items():
+        times = race({"ours": ours.t, "theirs": theirs.t}, rounds=25)
+        row(name, 1e3 * times["ours"], 1e3 * times["theirs"], ratio(times, "ours", "theirs"))
 
     table("128x128 blocks, microseconds", "View", "256 x 256", "2560 x 2560", "Ratio")
     sizes = {str(n): f8.quantize(torch.randn(n, n), block=(128, 128)) for n in (256, 2560)}

@@ -11,6 +11,7 @@ from float8_scalar import nn, ops, optim, passes  # noqa: F401
 from float8_scalar.casts import quantize
 from float8_scalar.diagnostics import describe, watch
 from float8_scalar.dispatch import strict
+from float8_scalar.inference import quantize_
 from float8_scalar.nn.conversion import convert, large_enough, revert
 from float8_scalar.nn.functional import linear
 from float8_scalar.nn.recipes import Cast, Recipe
@@ -32,6 +33,7 @@ __all__ = [
     "optim",
     "passes",
     "quantize",
+    "quantize_",
     "revert",
     "strict",
     "watch",

@@ -17,7 +17,7 @@ TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 make_wrapper: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
-share_storage: Any = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+share_storage: Any = torch._functionalize_unsafe_set
 is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -84,7 +84,7 @@ def _metadata_only() -> Iterator[None]:
             torch._C._set_meta_in_tls_dispatch_include(before)
 
 
-def set_geometry(wrapper: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> None:
+def set_geometry(wrapper: Tensor, size: Sequence[int], stride: Sequence[int], offset: Any) -> None:
     """Change a wrapper subclass's own sizes, without dispatching to it."""
     with _metadata_only():
         torch.ops.aten.as_strided_.default(wrapper, size, stride, offset)

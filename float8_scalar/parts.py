@@ -17,7 +17,7 @@ def checked_scale(
     grid = grid_of(block, like.ndim)
     wide = scale_dtype(dtype)
     if isinstance(scale, (float, int, torch.SymFloat)) and not isinstance(scale, bool):
-        scale = torch.full((), scale, dtype=wide, device=like.device)  # type: ignore[arg-type]
+        scale = torch.full((), scale, dtype=wide, device=like.device)
     if not isinstance(scale, Tensor) or not scale.is_floating_point():
         given = f"a {scale.dtype} tensor" if isinstance(scale, Tensor) else repr(scale)
         raise TypeError(f"scale is {given}; accepted are a float and a floating-point tensor")

@@ -21,13 +21,13 @@ class Readable(Tensor):
         array.flags.writeable = False
         return array
 
-    def __dlpack__(self, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **kwargs: Any) -> Any:
         raise BufferError("DLPack cannot carry a scale; export .dequantize(), or .qdata and .scale")
 
     def __format__(self, spec: str) -> str:
         return format(self._value(), spec) if self.ndim == 0 else object.__format__(self, spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         t: Any = self
         facts = [
             f"shape={tuple(t.shape)}",

@@ -88,7 +88,7 @@ class Float8Tensor(Readable):
         """The value, as a new plain tensor. Differentiable."""
         return torch.ops.float8_scalar.dequantize(self)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
@@ -107,7 +107,7 @@ class Float8Tensor(Readable):
 
     def share_memory_(self) -> "Float8Tensor":
         for x in (self.qdata, self._scale, *(self._root.data or ())[:2]):
-            x.share_memory_()  # type: ignore[union-attr]
+            x.share_memory_()
         return self
 
     def data_ptr(self) -> int:

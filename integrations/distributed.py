@@ -41,7 +41,7 @@ def enable_float8_all_gather(model: Module, filter: Filter | None = None) -> Mod
         if getattr(layer, "_gatherer", None) is None:
             layer.register_state_dict_post_hook(_plain_state)
             layer.register_load_state_dict_pre_hook(_wrapped_state)
-        layer._gatherer = gatherer  # type: ignore[assignment]
+        layer._gatherer = gatherer
         weight = layer.weight
         if not isinstance(local(weight), MasterWeight):
             # Swapping keeps the parameter's identity, and with it ties and optimizers.
@@ -100,5 +100,5 @@ class Float8ColwiseParallel(ColwiseParallel):
                 f"Float8ColwiseParallel got a {type(module).__name__}; accepted is an nn.Linear "
                 "after f8.convert. Use ColwiseParallel for other layers"
             )
-        self.desired_input_layouts = self.input_layouts
+        self.desired_input_layouts = self.input_layouts  # type: ignore[assignment]
         return super()._apply(module, device_mesh)

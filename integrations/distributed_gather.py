@@ -118,9 +118,9 @@ class Gatherer:
                 for group in groups:
                     self.amaxes[layer] = amax
                     users[group].append(layer)
-        for (_, group), layers in sorted(users.items(), key=lambda item: item[0][0]):
+        for (_, group_name), layers in sorted(users.items(), key=lambda item: item[0][0]):
             parts = [self.amaxes[layer] for layer in layers]
-            joined = compat.all_max(torch.cat([part.flatten() for part in parts]), [group])
+            joined = compat.all_max(torch.cat([part.flatten() for part in parts]), [group_name])
             pieces = joined.split([part.numel() for part in parts])
             for layer, piece, part in zip(layers, pieces, parts, strict=True):
                 self.amaxes[layer] = piece.view(part.shape)

@@ -63,7 +63,7 @@ class MasterWeight(Tensor):
         geometry = self.shape, self.stride(), self.storage_offset()
         return f"MasterWeight {geometry} {self.dtype} {self.device} {self.requires_grad}"
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"MasterWeight({self.plain!r})"
 
     def as_plain(self) -> Tensor:

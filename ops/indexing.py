@@ -51,7 +51,8 @@ def embedding(data: Scaled, result: Tensor, indices: Tensor, *_: Any) -> tuple[T
 
 @picking_rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(data: Scaled, result: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, Axes]:
-    dims, dim = [], 0
+    dims: list[int] = []
+    dim = 0
     for item in indices:
         is_mask = item is not None and item.dtype in (torch.bool, torch.uint8)
         width = item.ndim if item is not None and is_mask else 1
@@ -85,7 +86,7 @@ def take(data: Scaled, result: Tensor, index: Tensor) -> tuple[Tensor, Axes]:
 
 
 @picking_rule(aten.flip.default)
-def flip(data: Scaled, result: Tensor, dims: Sequence[int]) -> tuple[Tensor, Axes]:
+def flip(data: Scaled, result: Tensor, dims: list[int]) -> tuple[Tensor, Axes]:
     grid = axes_of(data)
     for dim in dims:
         block, offset = grid[dim]
@@ -96,9 +97,7 @@ def flip(data: Scaled, result: Tensor, dims: Sequence[int]) -> tuple[Tensor, Axe
 
 
 @picking_rule(aten.roll.default)
-def roll(
-    data: Scaled, result: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()
-) -> tuple[Tensor, Axes]:
+def roll(data: Scaled, result: Tensor, shifts: list[int], dims: Any = ()) -> tuple[Tensor, Axes]:
     moved = [dim for dim in dims if axes_of(data)[dim] != WHOLE] if dims else range(result.ndim)
     scale, grid = per_element(data, moved)
     return scale.roll(shifts, dims), grid

@@ -5,17 +5,25 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from float8_scalar.blocks import EACH, WHOLE, Axes, replace
+from float8_scalar.compat import OpOverload
 from float8_scalar.kernels import Scaled
-from float8_scalar.ops.common import aten, axes_of, view_rule
+from float8_scalar.ops.common import aten, axes_of, register_view, view_rule
+from float8_scalar.tensor import Float8Tensor, view_of
 
 
-@view_rule(aten.t.default)
-def t(data: Scaled, view: Tensor) -> tuple[Tensor, Axes]:
-    return data.scale.t(), axes_of(data)[::-1]
+def t(op: OpOverload, x: Float8Tensor) -> Tensor:
+    """Every linear layer calls this, so it skips the generality of `view_rule`."""
+    scale, grid = x.scale, x._grid
+    if scale.ndim:
+        scale, grid = scale.t(), grid and grid[::-1]
+    return view_of(x, Scaled(x.qdata.t(), scale, grid), x._scale_is_copy)
+
+
+register_view(t, [aten.t.default])
 
 
 @view_rule(aten.permute.default)
-def permute(data: Scaled, view: Tensor, dims: Sequence[int]) -> tuple[Tensor, Axes]:
+def permute(data: Scaled, view: Tensor, dims: list[int]) -> tuple[Tensor, Axes]:
     grid = axes_of(data)
     return data.scale.permute(dims), tuple(grid[dim] for dim in dims)
 

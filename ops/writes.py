@@ -21,10 +21,9 @@ def _is_whole(t: Tensor) -> bool:
     return isinstance(t, Float8Tensor) and not t._is_part
 
 
-def _holds_exactly(t: Float8Tensor, source: Tensor) -> bool:
+def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
     return (
-        isinstance(source, Float8Tensor)
-        and source.qdata.dtype == t.qdata.dtype
+        source.qdata.dtype == t.qdata.dtype
         and source._scale.dtype == t._scale.dtype
         and is_refinement(t._grid, source._grid)
         and (source._root.pow2 or not t._root.pow2)
@@ -36,7 +35,7 @@ def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Te
     if not _is_whole(t) or not isinstance(source, Tensor) or source.shape != t.shape:
         return run_decoded(op, (t, source, non_blocking), {})
     data = root_data(t)
-    if _holds_exactly(t, source):
+    if isinstance(source, Float8Tensor) and _holds_exactly(t, source):
         scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
         store(t._root, data, source.qdata, scale.reshape(data.scale.shape).clone())
     elif not (t.is_meta and not source.is_meta):

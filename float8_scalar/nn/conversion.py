@@ -27,7 +27,7 @@ def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None
     for _, layer, obstacle in chosen:
         if obstacle is None:
             if not isinstance(layer, Float8Layer):
-                layer.__class__ = float8_class(type(layer))
+                layer.__class__ = float8_class(layer.__class__)
             layer.recipe = recipe
     left: dict[str, list[str]] = {}
     for name, _, obstacle in chosen:

@@ -3,7 +3,8 @@
 import ast
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def stateful_linear(
 ) -> Tensor:
     casts = recipe.casts
     plan = (
-        tuple(c and (_FORMAT_NAMES[c.dtype], c.block, c.scaling) for c in casts),
+        tuple(None if c is None else (_FORMAT_NAMES[c.dtype], c.block, c.scaling) for c in casts),
         recipe.margin,
         recipe.recast_weight,
         recipe.fast_accum,
@@ -66,12 +67,16 @@ def _fixed_scales(casts: Sequence[Cast | None], device: torch.device) -> list[Te
         if cast is not None and not isinstance(cast.scale, str):
             for earlier, made in zip(casts, scales, strict=False):
                 scale = made if earlier is cast else scale
-            if scale is None and isinstance(cast.scale, Tensor):
-                scale = cast.scale.detach()
-            elif scale is None:
-                scale = torch.full((), cast.scale, dtype=torch.float64, device=device)
+            if scale is None:
+                scale = _as_tensor(cast.scale, device)
         scales.append(scale)
     return scales
+
+
+def _as_tensor(scale: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(scale, Tensor):
+        return scale.detach()
+    return torch.full((), scale, dtype=torch.float64, device=device)
 
 
 def _linear(
@@ -85,9 +90,8 @@ def _linear(
 ) -> Tensor:
     x = _checked_input(x, weight, bias)
     if is_dtensor(x) or is_dtensor(weight):
-        return sharded.linear(
-            x, weight, bias, plan, fixed, lambda *a: _linear(*a[:3], fixed, history, probe, a[3])
-        )
+        local_linear = partial(_linear, fixed=fixed, history=history, probe=probe)
+        return sharded.linear(x, weight, bias, plan, fixed, local_linear)
     if hasattr(weight, "as_plain"):  # marked for an all-gather, but not sharded
         weight = weight.as_plain()
     needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
@@ -137,9 +141,14 @@ def _parse(plan: str) -> Plan:
     return Plan(*ast.literal_eval(plan))
 
 
+def _linear_op(*args: Any) -> Tensor:
+    x, weight, bias, fixed, history, probe, plan, _ = args
+    return _linear(x, weight, bias, fixed, history, probe, _parse(plan))
+
+
 # Dynamo records this op and does not look inside; AOTAutograd then traces through it.
 LIBRARY.define(
     "linear(Tensor x, Tensor weight, Tensor? bias, Tensor?[] fixed, Tensor? history, "
     "Tensor? probe, str plan, str code) -> Tensor"
 )
-LIBRARY.impl("linear", lambda *a: _linear(*a[:6], _parse(a[6])), "CompositeImplicitAutograd")
+LIBRARY.impl("linear", _linear_op, "CompositeImplicitAutograd")

@@ -125,7 +125,7 @@ class Linear(Float8Layer, torch.nn.Linear):  # type: ignore[misc]
         recipe: Recipe | str = "tensorwise",
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.recipe = recipe  # type: ignore[assignment]
+        self.recipe = recipe
 
 
 @cache

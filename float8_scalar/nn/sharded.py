@@ -77,7 +77,7 @@ def linear(
         local_bias = _waited(bias.redistribute(mesh, bias_on).to_local(grad_placements=grad_on))
         if any(s == K and mesh.get_local_rank(dim) for dim, s in enumerate(split)):
             local_bias = local_bias - local_bias.detach()  # one rank adds it; all get its gradient
-    output = local_linear(local_x, local_weight, local_bias, plan)
+    output = local_linear(local_x, local_weight, local_bias, plan=plan)
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(output, mesh, output_on, shape=shape, stride=stride)

@@ -57,7 +57,7 @@ class AdamW(torch.optim.Optimizer):
             params.append(param)
             grads.append(param.grad)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():

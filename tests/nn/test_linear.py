@@ -6,7 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import float8_scalar as f8
 from float8_scalar import kernels
+from float8_scalar.kernels.cuda import cards
 from float8_scalar.nn.recipes import NAMED
+from tests.kernels import cuda_rules
 from tests.nn import oracle
 from tests.support import E5M2, assert_close, assert_same, relative_error, varied
 
@@ -54,6 +56,25 @@ def check(function, layer, tokens):
 def test_the_three_products_match_the_oracle(name, tokens, k, n):
     layer = layer_for(name, k, n, bias=False)
     check(layer, layer, tokens)
+
+
+@recipes
+@pytest.mark.parametrize("sm", [89, 90, 100])
+def test_7_tokens_and_50_outputs_satisfy_the_cuda_rules(name, sm, monkeypatch):
+    calls = cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False))
+    layer = layer_for(name, 100, bias=False, dtype=torch.bfloat16)
+    x, grad = varied(7, 100).bfloat16(), varied(7, 50, seed=2).bfloat16()
+    expected = oracle.linear(x, layer.weight, grad, layer.recipe)
+    for pair in zip(products(layer, layer, x, grad), expected, strict=True):
+        assert relative_error(*pair) < 2**-7
+    if name in ("tensorwise", "rowwise", "delayed", "fixed"):
+        assert len(calls) == 3
+    if name in ("tensorwise", "rowwise", "mxfp8"):  # an unpadded weight, as FSDP gathers it
+        cast = layer.recipe.output[1]
+        weight = f8.quantize(layer.weight, block=cast.block, scale=cast.scale)
+        actual = products(lambda x: f8.linear(x, weight, recipe=name), layer, x, grad)
+        for pair in zip(actual, expected, strict=True):
+            assert relative_error(*pair) < 2**-7
 
 
 @recipes

@@ -1,5 +1,6 @@
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -156,3 +157,10 @@ def test_refusals_name_the_cause_and_change_nothing():
     with pytest.raises(ValueError, match="upgrade"):
         optimizer.load_state_dict(newer)
     assert next(iter(optimizer.state.values()))["step"] == 2
+
+
+def test_a_version_1_state_loads():
+    saved = torch.load(Path(__file__).parents[1] / "fixtures/adamw_v1.pt", weights_only=True)
+    optimizer = f8.optim.AdamW([torch.nn.Parameter(saved["param"])])
+    optimizer.load_state_dict(saved["state"])
+    assert_close(run(optimizer, 1, 3), saved["next"])
