@@ -1,0 +1,151 @@
+"""What thunder's interpreter does when it meets this library. Only thunder's tables change."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from thunder import clang
+from thunder.core import dtypes, interpreter, jit_ext
+from thunder.core.interpreter import unwrap, wrap_const
+from thunder.core.proxies import AnyProxy, NumberProxy, TensorProxy
+from thunder.torch.langctx import register_method
+
+import float8_scalar as f8
+from float8_scalar.inference.modules import QuantizedEmbedding, QuantizedLinear
+from float8_scalar.integrations.thunder import symbols
+from float8_scalar.nn.functional import stateful_linear
+from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
+
+# True while float arguments are traced as numbers whose value is not known.
+unknown_floats = ContextVar("float8_scalar.unknown_floats", default=False)
+
+
+def install() -> None:
+    table = jit_ext._general_jit_lookaside_map
+    table[f8.quantize] = _lookaside(_quantize)
+    table[f8.linear] = _lookaside(_linear)
+    table[stateful_linear] = _lookaside(_stateful_linear)
+    table[QuantizedLinear.forward] = partial(interpreter._interpret_call, _quantized_linear)
+    table[QuantizedEmbedding.forward] = partial(interpreter._interpret_call, _quantized_embedding)
+    table[f8.Float8Tensor] = _lookaside(_construct)
+    table[isinstance] = _checked_isinstance(table[isinstance])
+    table[torch.Tensor.dequantize] = interpreter.interpreter_needs_wrap(symbols.dequantize)
+    register_method("dequantize", symbols.dequantize)
+    NumberProxy.__bool__ = _checked_truth(NumberProxy.__bool__)
+
+
+def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` gets values that know where they came from, and returns a plain proxy."""
+
+    def lookaside(*args: Any, **kwargs: Any) -> Any:
+        return interpreter.interpreter_needs_wrap(lambda: function(*args, **kwargs))()
+
+    return lookaside
+
+
+class _Expected:
+    """Thunder's prologue compares with this; it would take a dataclass apart."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        holds_scales = isinstance(self.value, Recipe) and name_of(self.value) == "fixed"
+        return other is self.value or (not holds_scales and other == self.value)
+
+
+def _guarded(wrapped: Any) -> Any:
+    """The value, which the prologue will check. Thunder itself checks only numbers and strings."""
+    value = unwrap(wrapped)
+    if (
+        isinstance(wrapped, interpreter.WrappedValue)
+        and not isinstance(value, (str, int, float, NumberProxy, TensorProxy))
+        and jit_ext.should_register_for_prologue(wrapped.provenance)
+    ):
+        proxy = AnyProxy(value, history=wrapped.provenance)
+        jit_ext.get_jit_ctx()._constraints.append(
+            (clang.check_literal_like, proxy, _Expected(value))
+        )
+    return value
+
+
+def _quantize(
+    x: Any, dtype: Any = torch.float8_e4m3fn, block: Any = None, scale: Any = None
+) -> Any:
+    encoding = _guarded(dtype)
+    if isinstance(encoding, dtypes.dtype):
+        encoding = dtypes.to_torch_dtype(encoding)
+    return symbols.quantize(unwrap(x), encoding, _guarded(block), _guarded(scale))
+
+
+def _linear(x: Any, weight: Any, bias: Any = None, recipe: Any = "tensorwise") -> Any:
+    if as_recipe(unwrap(recipe)).is_delayed:
+        raise ValueError("delayed scaling keeps a history; use f8.nn.Linear or f8.convert")
+    return _stateful_linear(x, weight, bias, recipe, None, None)
+
+
+def _stateful_linear(x: Any, weight: Any, bias: Any, recipe: Any, history: Any, probe: Any) -> Any:
+    def scale_tensor(index: int) -> Any:
+        return unwrap(interpreter._interpret_call(_scale_at, recipe, wrap_const(index)))
+
+    operands = unwrap(x), unwrap(weight), unwrap(bias)
+    chosen = as_recipe(_guarded(recipe))
+    return symbols.linear(*operands, chosen, scale_tensor, unwrap(history), unwrap(probe))
+
+
+def _scale_at(recipe: Any, index: int) -> Any:
+    return (recipe.output, recipe.grad_input, recipe.grad_weight)[index // 2][index % 2].scale
+
+
+def _quantized_linear(layer: Any, input: Any) -> Any:
+    """The layers of `quantize_` ask about their weight, which a trace can do only as it runs."""
+    weight = layer.weight
+    if layer.activations:
+        input = symbols.quantize_input(input, weight, layer.input_scale, layer.transposed)
+    return torch.nn.functional.linear(input, weight.t() if layer.transposed else weight, layer.bias)
+
+
+def _quantized_embedding(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    return symbols.plain(layer.plain_class.forward(layer, *args, **kwargs))
+
+
+def _construct(*args: Any, **kwargs: Any) -> Any:
+    raise NotImplementedError(
+        "thunder cannot trace the construction of a Float8Tensor; build it outside and pass it "
+        "in, or call f8.quantize"
+    )
+
+
+def _checked_isinstance(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Thunder would answer False to both questions, and so take the wrong branch."""
+
+    def refuse() -> None:
+        raise NotImplementedError(
+            "thunder cannot tell a Float8Tensor from a plain tensor while it traces; move the "
+            "isinstance check out of the compiled function"
+        )
+
+    def lookaside(obj: Any, cls: Any) -> Any:
+        value, kinds = unwrap(obj), unwrap(cls)
+        if isinstance(value, TensorProxy):
+            if issubclass(f8.Float8Tensor, kinds) and not issubclass(torch.Tensor, kinds):
+                return _lookaside(refuse)()
+        elif isinstance(value, NumberProxy) and unknown_floats.get():
+            return wrap_const(issubclass(value.python_type, kinds))
+        return stock(obj, cls)
+
+    return lookaside
+
+
+def _checked_truth(stock: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Thunder's op definitions would take a condition on an unknown number to be false."""
+
+    @wraps(stock)
+    def truth(number: Any) -> bool:
+        if number.value is None and unknown_floats.get():
+            raise NotImplementedError("a branch depends on its value")
+        return stock(number)
+
+    return truth

@@ -1,0 +1,194 @@
+"""This library's operators as thunder symbols, with their gradients.
+
+A linear is split into casts and products, so that thunder drops a gradient that nobody needs.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+from thunder.core import dtypes, prims
+from thunder.core.compile_data import get_compile_data
+from thunder.core.proxies import TensorProxy, numberproxy
+from thunder.core.symbol import Symbol
+from thunder.core.transforms import register_grad
+from thunder.extend import OperatorExecutor
+
+import float8_scalar as f8
+from float8_scalar.formats import HIGH_PRECISION, scale_dtype
+from float8_scalar.integrations.thunder import steps
+from float8_scalar.nn.functional import _FORMAT_NAMES, _parse
+from float8_scalar.nn.products import GRAD, SLOTS, WEIGHT, X
+from float8_scalar.nn.recipes import Recipe, name_of
+
+# A symbol that names its executor runs whether or not that executor is passed to thunder.jit.
+_OWNER = OperatorExecutor("float8_scalar_operators")
+
+
+def _operator(name: str, fn: Callable[..., Any], meta: Callable[..., Any]) -> Any:
+    return _OWNER.register_operator(name, meta=meta, fn=fn)
+
+
+def _like(x: Any, **changes: Any) -> Any:
+    return TensorProxy(like=x, requires_grad=False, **changes)
+
+
+def _seen(x: Any, matrix: int, plan: str) -> Any:
+    casts = [_parse(plan).casts[slot] for slot in SLOTS[matrix]]
+    if not any(cast is not None and cast[2] == "delayed" for cast in casts):
+        return None
+    return _like(x, shape=(2,), dtype=dtypes.to_dtype(scale_dtype(torch_dtype(x))))
+
+
+def _cast_meta(x: Any, matrix: int, columns: bool, plan: str, fixed: Any, history: Any) -> Any:
+    shape = math.prod(x.shape[:-1]), x.shape[-1]
+    return _like(x, shape=shape), _like(x, shape=shape), _seen(x, matrix, plan)
+
+
+_cast = _operator("float8_cast", steps.cast, _cast_meta)
+_recast_weight = _operator(
+    "float8_recast_weight",
+    steps.recast_weight,
+    lambda weight, plan, fixed, history: (_like(weight), _seen(weight, WEIGHT, plan)),
+)
+_product = _operator(
+    "float8_product",
+    steps.product,
+    lambda a, b, bias, layout, shape, dtype, fast_accum: _like(
+        a, shape=tuple(shape), dtype=dtypes.to_dtype(dtype)
+    ),
+)
+_report = _operator("float8_report", steps.report, lambda probe, *seen: _like(probe))
+quantize = _operator("float8_quantize", f8.quantize, lambda x, dtype, block, scale: _like(x))
+dequantize = _operator("float8_dequantize", steps.dequantize, lambda x: _like(x))
+quantize_input = _operator("float8_quantize_input", steps.quantize_input, lambda x, *_: _like(x))
+plain = _operator("float8_plain", steps.plain, lambda x: _like(x))
+read_float = _operator("float_argument", torch.Tensor.item, lambda x: numberproxy(float, None))
+
+
+def _straight_through(symbol: Any) -> Callable[..., Any]:
+    def gradient(x: Any, *args: Any) -> Any:
+        result = symbol(x, *args)
+        prims.put_grad(x, prims.get_grad(result))
+        return result
+
+    return gradient
+
+
+for _symbol in (quantize, quantize_input, dequantize, plain):
+    register_grad(_symbol.id, _straight_through(_symbol))
+register_grad(read_float.id, read_float)
+
+
+def torch_dtype(x: Any) -> torch.dtype:
+    return dtypes.to_torch_dtype(x.dtype)
+
+
+def _forward(
+    x: Any, weight: Any, bias: Any, plan: str, fixed: Any, history: Any, keep: bool
+) -> tuple[Any, Any, Any]:
+    rows, columns, seen = _cast(x, X, keep, plan, fixed, history)
+    rounded = _cast(weight, WEIGHT, False, plan, fixed, history)[0]
+    shape, fast_accum = (*x.shape[:-1], weight.shape[0]), _parse(plan).fast_accum
+    return _product(rows, rounded, bias, "nt", shape, torch_dtype(x), fast_accum), columns, seen
+
+
+def float8_linear(
+    x: Any, weight: Any, bias: Any, plan: str, fixed: Any, history: Any, probe: Any, recipe: str
+) -> Any:
+    """`recipe` is a name, for reports."""
+    return _forward(x, weight, bias, plan, fixed, history, False)[0]
+
+
+def linear_with_gradients(
+    x: Any, weight: Any, bias: Any, plan: str, fixed: Any, history: Any, probe: Any, recipe: str
+) -> Any:
+    output, x_columns, x_seen = _forward(x, weight, bias, plan, fixed, history, True)
+    grad, dtype = prims.get_grad(output), torch_dtype(x)
+    rows, columns, grad_seen = _cast(grad, GRAD, True, plan, fixed, history)
+    rounded, weight_seen = _recast_weight(weight, plan, fixed, history)
+    prims.put_grad(x, _product(rows, rounded, None, "nn", tuple(x.shape), dtype, False))
+    grad_weight = _product(columns, x_columns, None, "tn", tuple(weight.shape), dtype, False)
+    prims.put_grad(weight, _as(grad_weight, torch_dtype(weight)))
+    if bias is not None:
+        matrix = ltorch.reshape(grad, (math.prod(grad.shape[:-1]), grad.shape[-1]))
+        prims.put_grad(
+            bias, _as(ltorch.sum(matrix, 0, dtype=scale_dtype(dtype)), torch_dtype(bias))
+        )
+    if probe is not None:
+        prims.put_grad(probe, _report(probe, x_seen, weight_seen, grad_seen))
+    return output
+
+
+LINEAR = Symbol(name="float8_linear", id="float8_linear", meta=float8_linear)
+register_grad(LINEAR.id, linear_with_gradients)
+
+
+def _as(x: Any, dtype: torch.dtype) -> Any:
+    return x if torch_dtype(x) == dtype else prims.convert_element_type(x, dtypes.to_dtype(dtype))
+
+
+def obstacle(x: Any, weight: Any, bias: Any = None) -> str | None:
+    """Why these operands cannot be multiplied in float8, if they cannot."""
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    kinds = [torch_dtype(t) for t in tensors]
+    if any(kind not in HIGH_PRECISION for kind in kinds):
+        return f"its dtypes are {', '.join(map(str, kinds))}; accepted are floating-point dtypes"
+    if len(set(kinds)) > 1 and _autocast_dtype(tensors) is None:
+        return f"its dtypes are {', '.join(map(str, kinds))}; give them one, or use autocast"
+    if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+        return (
+            f"its input has shape {tuple(x.shape)} and its weight {tuple(weight.shape)}; accepted "
+            "are (..., in_features) and (out_features, in_features)"
+        )
+    if bias is not None and tuple(bias.shape) != (weight.shape[0],):
+        return f"its bias has shape {tuple(bias.shape)}; accepted is ({weight.shape[0]},)"
+    if any(type(t) is not TensorProxy for t in tensors):
+        return "an operand is a DTensor; use f8.convert with torch.compile"
+    return None
+
+
+def _autocast_dtype(tensors: Sequence[Any]) -> torch.dtype | None:
+    if any(torch_dtype(t) == torch.float64 for t in tensors):
+        return None
+    stack = get_compile_data().autocast_stack
+    dtype = stack.get_dtype_for_device_if_enabled(tensors[0].device.type)
+    return None if dtype is None else dtypes.to_torch_dtype(dtype)
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    recipe: Recipe,
+    scale_tensor: Callable[[int], Any] | None = None,
+    history: Any = None,
+    probe: Any = None,
+) -> Any:
+    """Record a float8 linear. As in eager, autocast converts the input and not the weight."""
+    if reason := obstacle(x, weight, bias):
+        raise ValueError(f"this linear cannot run in float8: {reason}")
+    dtype = _autocast_dtype([x, weight] if bias is None else [x, weight, bias])
+    plan, fixed = static_arguments(recipe, x, scale_tensor)
+    x = x if dtype is None else _as(x, dtype)
+    return LINEAR(x, weight, bias, plan, fixed, history, probe, name_of(recipe))
+
+
+def static_arguments(
+    recipe: Recipe, x: Any, scale_tensor: Callable[[int], Any] | None = None
+) -> tuple[str, tuple[Any, ...]]:
+    """The plan and the fixed scales. `scale_tensor(i)` traces the tensor in `recipe.casts[i]`."""
+    made: dict[int, Any] = {}
+    for index, cast in enumerate(recipe.casts):
+        if cast is None or isinstance(cast.scale, str) or id(cast) in made:
+            continue
+        if isinstance(cast.scale, (int, float)):
+            made[id(cast)] = ltorch.full((), cast.scale, dtype=torch.float64, device=x.device)
+        else:
+            assert scale_tensor is not None
+            made[id(cast)] = scale_tensor(index)
+    casts = tuple(c and (_FORMAT_NAMES[c.dtype], c.block, c.scaling) for c in recipe.casts)
+    plan = casts, recipe.margin, recipe.recast_weight, recipe.fast_accum
+    return f"{plan}", tuple(made.get(id(cast)) for cast in recipe.casts)

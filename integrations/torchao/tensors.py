@@ -1,0 +1,93 @@
+"""Conversions between a `Float8Tensor` and torchao's two float8 tensors.
+
+torchao's training tensor divides its bytes by its scale; its inference tensor multiplies. A result
+owns a copy of the bytes, since a write to shared bytes would leave the other's scale behind.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.integrations.optional import require
+from float8_scalar.tensor import Float8Tensor
+
+_DECODE = "call dequantize() and quantise that"
+
+
+def from_torchao(t: Tensor) -> Float8Tensor:
+    """The value of torchao's `Float8TrainingTensor` or inference `Float8Tensor`, on its bytes."""
+    source: Any = t
+    if _is_a(t, "torchao.float8", "Float8TrainingTensor"):
+        scale = source._scale.detach().float().reciprocal()
+        return _assembled(source._data, scale, t.dtype)
+    if _is_a(t, "torchao.quantization", "Float8Tensor"):
+        return _assembled(source.qdata, source.scale.detach(), t.dtype)
+    raise TypeError(
+        f"t is a {type(t).__module__}.{type(t).__name__}; accepted are torchao's "
+        "Float8TrainingTensor and torchao.quantization.Float8Tensor"
+    )
+
+
+def _is_a(t: object, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(t, getattr(sys.modules[module], name))
+
+
+def _assembled(qdata: Tensor, scale: Tensor, dtype: torch.dtype) -> Float8Tensor:
+    """torchao decodes by the scale's shape alone, so `block_size` is not consulted."""
+    if scale.numel() == 1:
+        return Float8Tensor(qdata.detach().clone(), scale, dtype)
+    counts = (1,) * (qdata.ndim - scale.ndim) + tuple(scale.shape)
+    pairs = list(zip(qdata.shape, counts, strict=False))
+    if len(counts) != qdata.ndim or any(count and size % count for size, count in pairs):
+        raise ValueError(
+            f"a scale of shape {tuple(scale.shape)} does not divide data of shape "
+            f"{tuple(qdata.shape)} into equal blocks, so torchao cannot decode this tensor either; "
+            "quantise it again"
+        )
+    block = tuple(None if count == 1 else size // count if count else 1 for size, count in pairs)
+    return Float8Tensor(qdata.detach().clone(), scale.reshape(counts), dtype, block)
+
+
+def to_torchao(t: Float8Tensor, kind: str = "inference") -> Tensor:
+    """`t` as torchao's inference `Float8Tensor`, or with `kind="training"` its training tensor."""
+    if not isinstance(t, Float8Tensor):
+        raise TypeError(f"t is a {type(t).__name__}; accepted is a float8_scalar.Float8Tensor")
+    if kind not in ("inference", "training"):
+        raise ValueError(f"kind is {kind!r}; accepted are 'inference' and 'training'")
+    if t.dtype == torch.float64:
+        raise ValueError("torchao cannot represent float64 scales; call float() first")
+    return _for_inference(t) if kind == "inference" else _for_training(t)
+
+
+def _for_inference(t: Float8Tensor) -> Tensor:
+    cls = require("torchao.quantization", "torchao").Float8Tensor
+    scale = t.scale.detach().clone() if t.block else t.scale.detach().clone().view([1] * t.ndim)
+    extents = []
+    for dim, (size, count) in enumerate(zip(t.shape, scale.shape, strict=True)):
+        extent = size if count == 1 else (t.block or ())[dim] or size
+        if count != 1 and (size % extent or t.block_offset[dim]):
+            raise ValueError(
+                f"torchao cannot represent unequal blocks: dimension {dim} has size {size}, block "
+                f"{extent} and offset {t.block_offset[dim]}; {_DECODE} with a block that divides it"
+            )
+        extents.append(extent)
+    return cls(t.qdata.clone(), scale, block_size=extents, dtype=t.dtype)
+
+
+def _for_training(t: Float8Tensor) -> Tensor:
+    cls = require("torchao.float8", "torchao").Float8TrainingTensor
+    scale, axis = t.scale.detach(), None
+    if scale.numel() == 1:
+        scale = scale.reshape(())
+    elif scale.shape == (*t.shape[:-1], 1):
+        axis = -1
+    elif scale.shape == (1, *t.shape[1:]):
+        axis = 0
+    else:
+        raise ValueError(
+            f"torchao's training tensor cannot represent block {t.block}: it has one scale, or "
+            f"scales along the first or last dimension; pass kind='inference', or {_DECODE}"
+        )
+    return cls(t.qdata.clone(), scale.reciprocal(), t.dtype, None, axiswise_dim=axis)
