@@ -9,6 +9,7 @@ if not (Path(__file__).parent / "ops").is_dir():
 
 from float8_scalar import nn, ops, optim, passes  # noqa: F401
 from float8_scalar.casts import quantize
+from float8_scalar.checkpoint import load, save
 from float8_scalar.diagnostics import describe, watch
 from float8_scalar.dispatch import strict
 from float8_scalar.inference import quantize_
@@ -29,12 +30,14 @@ __all__ = [
     "describe",
     "large_enough",
     "linear",
+    "load",
     "nn",
     "optim",
     "passes",
     "quantize",
     "quantize_",
     "revert",
+    "save",
     "strict",
     "watch",
 ]

@@ -1,0 +1,130 @@
+"""Putting a new file or folder in place so that a crash leaves the old one or the new one."""
+
+import ctypes
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from float8_scalar.checkpoint.source import previous_of
+
+_STAGING = ".float8-partial-"
+# The files that the new checkpoint supersedes. Any other file in the folder is the user's.
+_WEIGHTS = re.compile(r"(model|float8)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def is_weights(name: str) -> bool:
+    return _WEIGHTS.fullmatch(name) is not None
+
+
+@contextmanager
+def _staging(parent: Path) -> Iterator[Path]:
+    parent.mkdir(parents=True, exist_ok=True)
+    folder = parent / (_STAGING + secrets.token_hex(4))
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which becomes `path` if the block succeeds."""
+    path = path.resolve()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path}: it is a folder, but its name asks for one file")
+    with _staging(path.parent) as staging:
+        yield staging / path.name
+        _sync(staging / path.name)
+        if path.exists():
+            shutil.copymode(path, staging / path.name)
+        os.replace(staging / path.name, path)
+        _sync(path.parent)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder, whose files join those of `path` and replace its weights."""
+    path = path.resolve()
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"{path}: it is a file; to write one file, name it *.safetensors")
+    occupied = path.is_dir() and any(is_weights(p.name) for p in path.iterdir())
+    if occupied and os.path.ismount(path):
+        raise OSError(f"{path}: a mount point cannot be replaced safely; save to a folder in it")
+    in_place = path.is_dir() and not occupied
+    with _staging(path if in_place else path.parent) as staging:
+        yield staging
+        # The file that readers start from comes last, after the config and the shards.
+        files = sorted(staging.iterdir(), key=lambda p: (is_weights(p.name), "-of-" not in p.name))
+        for file in files:
+            _sync(file)
+        if in_place:
+            for file in files:
+                os.replace(file, path / file.name)
+        elif occupied:
+            _carry_over(path, staging)
+            _sync(staging)
+            _swap(staging, path)
+        else:
+            _sync(staging)
+            staging.rename(path)
+        _sync(path if in_place else path.parent)
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    def superseded(folder: str, names: list[str]) -> list[str]:
+        if Path(folder) != old:
+            return []
+        return [n for n in names if is_weights(n) or n.startswith(_STAGING) or (new / n).exists()]
+
+    shutil.copytree(old, new, True, superseded, _link_or_copy, dirs_exist_ok=True)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+        _sync(Path(target))
+
+
+def _swap(new: Path, path: Path) -> None:
+    """Afterwards `new` holds the old checkpoint."""
+    here = Path.cwd()
+    if not _exchange(new, path):
+        previous = previous_of(path)
+        shutil.rmtree(previous, ignore_errors=True)
+        path.rename(previous)
+        try:
+            new.rename(path)
+        except BaseException:
+            previous.rename(path)
+            raise
+        previous.rename(new)
+    if here.is_relative_to(path):
+        os.chdir(here)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, where the system and the file system can."""
+    if os.name != "posix":
+        return False
+    libc, a, b = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
+    at_fdcwd, swap = -100, 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
+    if hasattr(libc, "renameat2"):
+        return libc.renameat2(at_fdcwd, a, at_fdcwd, b, swap) == 0
+    return hasattr(libc, "renamex_np") and libc.renamex_np(a, b, swap) == 0
+
+
+def _sync(path: Path) -> None:
+    """Not every system can sync a folder. A failure to sync a file means that data was lost."""
+    with suppress(*([OSError] if path.is_dir() else [])):
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,53 @@
+"""Each module here defines one `LAYOUT`, and is found by being here."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from float8_scalar.blocks import Block
+from float8_scalar.checkpoint.entries import Entries
+from float8_scalar.checkpoint.shards import Shards
+from float8_scalar.checkpoint.source import Source
+
+# What a layout is recognised by, most telling first.
+BY_HEADER, BY_CONFIG, BY_NAMES = range(3)
+
+
+class Layout(NamedTuple):
+    name: str
+    evidence: int
+    matches: Callable[[Source], bool]
+    read: Callable[[Source], Entries]
+    # Stores the entries, and returns the `quantization_config` if the layout has one.
+    write: Callable[[Entries, Shards], dict[str, Any] | None] | None = None
+    needs_config: bool = True
+    stem: str = "model"  # of its files in a folder
+    block: Block = (1, None)  # the command line's default
+
+
+@cache
+def layouts() -> list[Layout]:
+    names = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
+    return sorted((importlib.import_module(n).LAYOUT for n in names), key=lambda each: each[1::-1])
+
+
+def writable() -> dict[str, Layout]:
+    return {layout.name: layout for layout in layouts() if layout.write is not None}
+
+
+def read(source: Source) -> tuple[Layout, Entries]:
+    """Checks all that the headers and the config tell, and loads no weight."""
+    layout = next((layout for layout in layouts() if layout.matches(source)), None)
+    if layout is None:
+        known = f"known layouts are {', '.join(sorted(each.name for each in layouts()))}"
+        if source.method is not None:
+            method = source.quantization.get("quant_method")
+            raise source.config_fault(f"unknown layout: quant_method is {method!r}; {known}")
+        raise source.fault(None, f"unknown layout: float8 tensors with no known scales; {known}")
+    try:
+        return layout, layout.read(source)
+    except (AttributeError, IndexError, KeyError, TypeError, RecursionError) as error:
+        cause = f"its description of the {layout.name} layout is malformed ({error!r})"
+        raise source.fault(None, cause) from error

@@ -1,0 +1,104 @@
+"""`quant_method: "fp8"`, of Hugging Face, DeepSeek and vLLM. `weight_scale_inv` multiplies."""
+
+import math
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from float8_scalar.blocks import Block
+from float8_scalar.checkpoint.entries import Entries, Entry, sibling
+from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
+from float8_scalar.checkpoint.pairs import block_size, exported, pair, read_pairs, write_pairs
+from float8_scalar.checkpoint.shards import Shards
+from float8_scalar.checkpoint.source import Source
+from float8_scalar.kernels.scales import refine
+from float8_scalar.tensor import Float8Tensor, scaled
+
+_DEFAULT_BLOCK = (128, 128)
+_WEIGHT_ONLY = "weight_only"  # not part of the layout; other readers ignore it
+
+
+def matches(source: Source) -> bool:
+    if source.method is None:
+        return any(key.endswith("weight_scale_inv") for key in source.tensors)
+    return source.method in ("fp8", "mxfp8")
+
+
+def _scale_keys(key: str) -> list[str]:
+    renamed = [sibling(key, "scale"), sibling(key, "qscale_weight")]
+    return [key + "_scale_inv", key + "_scale", *(renamed if key.endswith("weight") else [])]
+
+
+def read(source: Source) -> Entries:
+    config = source.quantization
+    blocks: list[Block] = []
+    if config.get("weight_block_size") is not None:
+        blocks = [block_size(source, "weight_block_size", config["weight_block_size"])]
+    elif config and "weight_block_size" not in config:
+        blocks = [None, (1, 32) if source.method == "mxfp8" else _DEFAULT_BLOCK, (1, None)]
+    activations = bool(config) and not config.get(_WEIGHT_ONLY)
+
+    def make(key: str, scale_key: str) -> Entry:
+        is_scalar = source.tensors[scale_key].shape in ((), (1,))
+        return pair(source, key, scale_key, [None] if is_scalar else blocks, activations)
+
+    return read_pairs(source, _scale_keys, make)
+
+
+def _even(extent: int, sizes: list[int]) -> int:
+    """Without a GPU, transformers divides a weight evenly among its scales, whatever the config
+    says. Repeating the scales on blocks that do divide it changes no value."""
+    ragged = any(size > extent and size % extent for size in sizes)
+    return math.gcd(extent, *sizes) if ragged else extent
+
+
+def _common_block(kept: Entries) -> tuple[int, int] | None:
+    blocks = {entry.block for entry in kept.values()}
+    block: Any = next(iter(blocks))
+    if len(blocks) > 1 or (block is not None and None in block):
+        raise ValueError(
+            "fp8 needs one block for all weights, either None or two sizes such as (128, 128), "
+            f'and these have {", ".join(sorted(map(str, blocks)))}; use "compressed-tensors"'
+        )
+    if block is None:
+        return None
+    rows, columns = (_even(block[d], [entry.shape[d] for entry in kept.values()]) for d in (0, 1))
+    if (rows, columns) != block:
+        warnings.warn(
+            f"transformers misreads ragged blocks, so the {block} blocks are written as "
+            f"{(rows, columns)}, with the same values",
+            stacklevel=5,
+        )
+    return rows, columns
+
+
+def write(entries: Entries, shards: Shards) -> dict[str, Any]:
+    kept, ignored = exported(entries, "fp8")
+    block = _common_block(kept)
+    modes = {(entry.activations, entry.input_scale is not None) for entry in kept.values()}
+    if len(modes) > 1:
+        raise ValueError('fp8 needs all layers to treat inputs alike; use "compressed-tensors"')
+    ((activations, static),) = modes
+
+    def parts(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
+        _, scale, grid = scaled(t)
+        if block is not None:
+            scale = refine(scale, t.shape, grid, tuple((extent, 0) for extent in block))
+        tensors = {name + "_scale_inv": scale.float()}
+        if entry.input_scale is not None:
+            tensors[sibling(name, "activation_scale")] = entry.input_scale().reshape(())
+        return tensors
+
+    write_pairs(entries, kept, shards, parts)
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "static" if static else "dynamic",
+        "weight_block_size": block and list(block),
+        "modules_to_not_convert": ignored,  # for transformers
+        "ignored_layers": ignored,  # for vLLM
+        _WEIGHT_ONLY: not activations,
+    }
+
+
+LAYOUT = Layout("fp8", BY_CONFIG, matches, read, write, block=_DEFAULT_BLOCK)

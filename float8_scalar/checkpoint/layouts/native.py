@@ -1,0 +1,184 @@
+"""This library's own layout, which keeps any tensor bit for bit. docs/checkpoints.md defines it."""
+
+import json
+import math
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import Grid, block_of, scale_shape
+from float8_scalar.checkpoint.entries import Entries, Entry, dtype_name
+from float8_scalar.checkpoint.layouts import BY_HEADER, Layout
+from float8_scalar.checkpoint.shards import Shards
+from float8_scalar.checkpoint.source import Source
+from float8_scalar.formats import FORMATS, HIGH_PRECISION, scale_dtype
+from float8_scalar.geometry import Geometry
+from float8_scalar.kernels import Scaled
+from float8_scalar.roots import Root, geometry_of, read_scale
+from float8_scalar.tensor import Float8Tensor, new, scaled, view_of
+
+HEADER, VERSION = "float8_scalar", 1
+_DTYPES = {dtype_name(dtype): dtype for dtype in HIGH_PRECISION}
+# Overlapping windows can have more scales than their root has elements, but not without limit.
+_SCALES_PER_ELEMENT = 1024
+Record = dict[str, Any]
+
+
+def write(entries: Entries, shards: Shards) -> None:
+    roots: weakref.WeakKeyDictionary[Root, Record] = weakref.WeakKeyDictionary()
+    shards.header[HEADER] = {"version": VERSION, "tensors": {}}
+    for name, entry in entries.items():
+        record: Record = {}
+        tensors: dict[str, Tensor] = {}
+        if entry.same_as is not None:
+            record["same_as"] = entry.same_as
+        elif isinstance(t := entry.load(), Float8Tensor):
+            record, tensors = _flatten(name, t, roots)
+        else:
+            tensors[name] = t
+        if entry.activations:
+            record["activations"] = "dynamic" if entry.input_scale is None else "static"
+        if entry.input_scale is not None:
+            tensors[name + ":input_scale"] = entry.input_scale()
+        if tensors:
+            shards.add(tensors)
+        shards.header.setdefault(HEADER, {"version": VERSION, "tensors": {}})
+        shards.header[HEADER]["tensors"][name] = record
+
+
+def _flatten(name: str, t: Float8Tensor, roots: Any) -> tuple[Record, dict[str, Tensor]]:
+    """A view is stored as its root and its place in it."""
+    base = t._root.data
+    if base is None:  # a compiled graph returned this view without its root
+        t = new(scaled(t)._replace(qdata=t.qdata.clone()), t.dtype, t._root.pow2)
+        base = scaled(t)
+    tensors = {}
+    if t._root not in roots:
+        stride = base.qdata.stride()
+        roots[t._root] = {"root": name, "stride": stride, "grid": base.grid, "pow2": t._root.pow2}
+        tensors = {name + ":qdata": base.qdata, name + ":scale": base.scale}
+    record = {**roots[t._root], "dtype": dtype_name(t.dtype)}
+    if t._is_part:
+        size, stride, offset = geometry_of(t.qdata)
+        offset -= base.qdata.storage_offset()  # type: ignore[assignment]
+        record["view"] = {"size": size, "stride": stride, "offset": offset, "grid": t._grid}
+    return record, tensors
+
+
+def read(source: Source) -> Entries:
+    entries: Entries = {}
+    roots: weakref.WeakValueDictionary[tuple[str, torch.dtype], Root] = (
+        weakref.WeakValueDictionary()
+    )
+    for name, record in _records(source).items():
+        if "same_as" in record:
+            first = record["same_as"]
+            entry = entries[first]._replace(same_as=first, nbytes=0)
+        elif "root" in record:
+            entry = _float8_entry(source, name, record, roots)
+        else:
+            entry = source.plain(_present(source, name))
+        input_scale = None
+        if record.get("activations") == "static":
+            input_scale = partial(source.read, _present(source, name + ":input_scale"))
+        entries[name] = entry._replace(activations="activations" in record, input_scale=input_scale)
+    return entries
+
+
+def _records(source: Source) -> dict[str, Record]:
+    records = {}
+    for file, metadata in source.metadata.items():
+        try:
+            header = json.loads(metadata.get(HEADER, ""))
+        except ValueError:
+            raise ValueError(f"{file}: its {HEADER} header is missing or not JSON") from None
+        if header["version"] != VERSION:
+            raise ValueError(
+                f"{file}: it has format version {header['version']!r}, and this release reads "
+                f"version {VERSION}; upgrade float8-scalar"
+            )
+        records.update(header["tensors"])
+    return records
+
+
+def _present(source: Source, key: str) -> str:
+    if key not in source.tensors:
+        raise source.fault(None, f"{key!r} is missing; a sharded checkpoint loads by its folder")
+    return key
+
+
+def _naturals(*values: Any) -> tuple[int, ...]:
+    if not all(type(value) is int and 0 <= value < 2**62 for value in values):
+        raise TypeError(f"{values} are not sizes")
+    return values
+
+
+def _grid(axes: Any, rank: int) -> Grid:
+    if axes is None:
+        return None
+    for block, offset in axes:
+        _naturals(offset, 0 if block is None else block - offset - 1)
+    if len(axes) != rank:
+        raise TypeError(f"{axes} is not a grid for {rank} dimensions")
+    return tuple((block, offset) for block, offset in axes)
+
+
+def _geometry(size: Any, stride: Any, offset: Any) -> Geometry:
+    if len(size) != len(stride):
+        raise TypeError(f"{stride} are not strides for the size {size}")
+    return Geometry(_naturals(*size), _naturals(*stride), *_naturals(offset))
+
+
+def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entry:
+    keys = [_present(source, f"{record['root']}:{part}") for part in ("qdata", "scale")]
+    data, scale = (source.tensors[key] for key in keys)
+    dtype, count = _DTYPES[record["dtype"]], math.prod(data.shape)
+    layout, grid = (
+        _geometry(data.shape, record["stride"], 0),
+        _grid(record["grid"], len(data.shape)),
+    )
+    if data.dtype not in FORMATS or (count and not layout.is_dense()):
+        raise source.fault(keys[0], f"{keys[0]!r} is not float8 bytes with strides {layout.stride}")
+    if (scale.shape, scale.dtype) != (scale_shape(data.shape, grid), scale_dtype(dtype)):
+        raise source.fault(
+            keys[1],
+            f"the scale {keys[1]!r} is {scale.dtype} of shape {scale.shape}, but its tensor needs "
+            f"{scale_dtype(dtype)} of shape {scale_shape(data.shape, grid)}",
+        )
+    place, own_grid = layout, grid
+    if view := record.get("view"):
+        place = _geometry(view["size"], view["stride"], view["offset"])
+        own_grid = _grid(view["grid"], len(place.size))
+        outside = 0 not in place.size and place.offset + place.reach() >= count
+        scales = math.prod(size or 1 for size in scale_shape(place.size, own_grid))
+        if outside or scales > _SCALES_PER_ELEMENT * max(count, 1024):
+            raise source.fault(keys[0], f"{name!r} declares the size {place.size}, beyond its data")
+
+    def load() -> Tensor:
+        root = roots.get((keys[0], dtype))
+        if root is None:
+            qdata = source.read(keys[0])
+            if qdata.stride() != layout.stride:
+                qdata = qdata.new_empty_strided(layout.size, layout.stride).copy_(qdata)
+            root = Root(Scaled(qdata, source.read(keys[1]), grid), bool(record["pow2"]))
+            roots[keys[0], dtype] = root
+        t = new(root.data, dtype, root.pow2)
+        t._root = root
+        if not view:
+            return t
+        part = Scaled(t.qdata.as_strided(*place), read_scale(root.data, place, own_grid), own_grid)
+        return view_of(t, part, scale_is_copy=True)
+
+    size = data.nbytes + scale.nbytes if record["root"] == name else 0
+    return Entry(tuple(place.size), dtype, load, size, data.dtype, block_of(own_grid))
+
+
+def matches(source: Source) -> bool:
+    return source.header(HEADER) is not None
+
+
+# Under the usual file name, transformers would accept the folder and leave the weights random.
+LAYOUT = Layout("native", BY_HEADER, matches, read, write, needs_config=False, stem="float8")

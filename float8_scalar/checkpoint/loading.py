@@ -1,0 +1,186 @@
+"""`load`."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from float8_scalar.checkpoint import layouts
+from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
+from float8_scalar.checkpoint.source import Source
+from float8_scalar.formats import HIGH_PRECISION, check_high_precision
+from float8_scalar.inference.modules import QuantizedLinear, serve
+from float8_scalar.inference.ties import identity
+from float8_scalar.tensor import Float8Tensor
+
+
+def load(
+    path: str | os.PathLike[str],
+    into: Module | None = None,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    activations: bool = True,
+    strict: bool = True,
+) -> dict[str, Tensor]:
+    """The state dict in a safetensors file or a model folder, in any known layout.
+
+    into: a model that takes these tensors as its own, so that it is float8 where the checkpoint
+        is, with its ties kept. It is not changed if the checkpoint does not fit it.
+    device, dtype: by default those of `into`'s tensors, or else the CPU and the checkpoint's.
+    activations: False makes `into` ignore that the checkpoint quantises its layers' inputs.
+    strict: False lets `into` and the checkpoint each have tensors that the other lacks.
+    """
+    if into is not None and not isinstance(into, Module):
+        raise TypeError(f"into is a {type(into).__name__}; accepted is a torch.nn.Module")
+    if dtype is not None:
+        check_high_precision(dtype, "dtype")
+    source = Source(path)
+    _, entries = layouts.read(source)
+    # The results must serve autograd too, wherever this is called from.
+    with torch.inference_mode(False), torch.no_grad():
+        if into is None:
+            return _state_dict(_with_tied_head(source, entries), device, dtype)
+        model = getattr(into, "_orig_mod", into)  # torch.compile's wrapper prefixes every name
+        if not activations:
+            entries = {
+                n: e._replace(activations=False, input_scale=None) for n, e in entries.items()
+            }
+        return _load_into(model, source, _named_for(model, entries), device, dtype, strict)
+
+
+def _moved(t: Tensor, device: Any, dtype: torch.dtype | None) -> Tensor:
+    return t.to(device=device, dtype=dtype if t.dtype in HIGH_PRECISION else None)
+
+
+def _state_dict(entries: Entries, device: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    state: dict[str, Tensor] = {}
+    for name, entry in entries.items():
+        tied = entry.same_as is not None
+        state[name] = state[entry.same_as or ""] if tied else _moved(entry.load(), device, dtype)
+    return state
+
+
+def _with_tied_head(source: Source, entries: Entries) -> Entries:
+    """Hugging Face leaves a tied output layer out of its files; `load_state_dict` wants it."""
+    tables = [name for name in entries if name.endswith((".embed_tokens.weight", ".wte.weight"))]
+    if len(tables) != 1 or "lm_head.weight" in entries or not source.setting("tie_word_embeddings"):
+        return entries
+    if not any(word in str(source.setting("architectures")) for word in ("CausalLM", "LMHead")):
+        return entries
+    return entries | {"lm_head.weight": entries[tables[0]]._replace(same_as=tables[0])}
+
+
+def _named_for(model: Module, entries: Entries) -> Entries:
+    """Hugging Face saves some models without the prefix of their body, as GPT-2 is."""
+    prefix, names = getattr(model, "base_model_prefix", "") + ".", model.state_dict().keys()
+    if any(name in names for name in entries) or not any(prefix + n in names for n in entries):
+        return entries
+    return {
+        prefix + name: entry._replace(same_as=entry.same_as and prefix + entry.same_as)
+        for name, entry in entries.items()
+    }
+
+
+def _load_into(
+    model: Module, source: Source, entries: Entries, device: Any, dtype: Any, strict: bool
+) -> dict[str, Tensor]:
+    entries = _with_input_scales(model, entries)
+    own = _own_tensors(model)
+    origins = _origins(own, entries)
+    _check_fit(source, own, entries, origins, strict)
+    state: dict[str, Tensor] = {}
+    made: dict[str, Tensor] = {}
+    for name, origin in origins.items():
+        if origin not in made:
+            like = own[name]
+            where = device or (None if like.is_meta else like.device)
+            t = _moved(entries[origin].load(), where, dtype or like.dtype)
+            if isinstance(like, torch.nn.Parameter):
+                trains = like.requires_grad and not isinstance(t, Float8Tensor)
+                t = torch.nn.Parameter(t, requires_grad=trains)
+            made[origin] = t
+        state[name] = made[origin]
+    layers = {name: entries.get(name, entries[origin]) for name, origin in origins.items()}
+    scales = {name: e.input_scale() for name, e in layers.items() if e.input_scale is not None}
+    # Everything has been read, so no fault of the files can leave the model half loaded.
+    for name, t in state.items():
+        module = model.get_submodule(layer_of(name))
+        setattr(module, name.rpartition(".")[2], t)
+        if name == sibling(name, "weight") and (
+            isinstance(t, Float8Tensor) or isinstance(module, QuantizedLinear)
+        ):
+            serve(module, layers[name].activations, scales.get(name))
+    return {name: t.detach() for name, t in state.items()}
+
+
+def _own_tensors(model: Module) -> dict[str, Tensor]:
+    """Without what a layer's way of quantising adds, which the checkpoint replaces."""
+    own = {n: t for n, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, QuantizedLinear):
+            own.pop(f"{name}.input_scale".lstrip("."), None)
+    for name, t in own.items():
+        if type(t) not in (Tensor, torch.nn.Parameter, Float8Tensor):
+            raise TypeError(f"{name!r} is a {type(t).__name__}; load before sharding or wrapping")
+    return own
+
+
+def _with_input_scales(model: Module, entries: Entries) -> Entries:
+    """A calibrated model's `state_dict()` holds each input scale as a tensor of its own."""
+    entries, own = dict(entries), _own_tensors(model)
+    for name, entry in list(entries.items()):
+        key = sibling(name, "input_scale")
+        if entry.encoding and key not in own and key in entries and entries[key].numel == 1:
+            entries[name] = entry._replace(activations=True, input_scale=entries.pop(key).load)
+    return entries
+
+
+def _origins(own: dict[str, Tensor], entries: Entries) -> dict[str, str]:
+    """The entry that each of the model's tensors is read from. Ties on either side are kept,
+    except that the model's give way where the checkpoint has two different tensors."""
+    stored = {name: entries[name].same_as or name for name in own if name in entries}
+    by_identity = {identity(own[name]): origin for name, origin in reversed(stored.items())}
+    origins = {}
+    for name, t in own.items():
+        first = by_identity.get(identity(t))
+        if first is None:
+            continue
+        origin = stored.get(name, first)
+        origins[name] = (
+            first if origin == first or _equal(entries[origin], entries[first]) else origin
+        )
+    return origins
+
+
+def _equal(first: Entry, second: Entry) -> bool:
+    alike = (first.shape, first.dtype, first.encoding) == (
+        second.shape,
+        second.dtype,
+        second.encoding,
+    )
+    return alike and torch.equal(first.load(), second.load())
+
+
+def _check_fit(
+    source: Source, own: dict[str, Tensor], entries: Entries, origins: dict[str, str], strict: bool
+) -> None:
+    for name, origin in origins.items():
+        if entries[origin].shape != own[name].shape:
+            shapes = f"{entries[origin].shape}, and {tuple(own[name].shape)} in the model"
+            raise source.fault(origin, f"{name!r} has shape {shapes}; build the matching model")
+    differences = {
+        "the checkpoint lacks": [name for name in own if name not in origins],
+        "the model lacks": [name for name in entries if name not in own],
+    }
+    found = [
+        f"{what} {len(names)} tensor(s), such as {', '.join(map(repr, names[:3]))}"
+        for what, names in differences.items()
+        if names
+    ]
+    if found and (strict or not origins):
+        raise source.fault(
+            None, f"{'; '.join(found)}; build the matching model, or pass strict=False"
+        )

@@ -1,0 +1,148 @@
+"""`save`."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from float8_scalar.checkpoint import atomic, shards
+from float8_scalar.checkpoint.configs import read_json, write_json
+from float8_scalar.checkpoint.entries import (
+    Entries,
+    Entry,
+    dtype_name,
+    guess_role,
+    roles_in,
+    sibling,
+)
+from float8_scalar.checkpoint.layouts import Layout, writable
+from float8_scalar.checkpoint.source import CONFIG, SUFFIX
+from float8_scalar.inference.modules import QuantizedLinear
+from float8_scalar.inference.ties import identity
+from float8_scalar.tensor import Float8Tensor
+
+
+def save(
+    model_or_state_dict: Module | Mapping[str, Tensor],
+    path: str | os.PathLike[str],
+    format: str = "native",
+) -> None:
+    """Write a checkpoint: one file if `path` ends in ".safetensors", else a folder.
+
+    `format` is "native", "fp8" (Hugging Face's) or "compressed-tensors". A folder gets a Hugging
+    Face model's config too, and keeps its other files. The previous checkpoint at `path` stays
+    whole until the new one is complete.
+    """
+    if format not in writable():
+        raise ValueError(f"format is {format!r}; accepted are {', '.join(writable())}")
+    model = model_or_state_dict
+    if not isinstance(model, Module | Mapping):
+        raise TypeError(
+            f"cannot save a {type(model).__name__}; accepted are a model and a state dict"
+        )
+    entries = _model_entries(model) if isinstance(model, Module) else _entries(model)
+    with torch.no_grad():
+        write(writable()[format], entries, Path(path).expanduser(), _configs(model))
+
+
+def write(
+    layout: Layout,
+    entries: Entries,
+    path: Path,
+    configs: dict[str, dict[str, Any]],
+    copies: Sequence[Path] = (),
+    shard_bytes: int | None = None,
+) -> None:
+    """`configs` are JSON files by name, and `copies` other files, for a folder."""
+    assert layout.write is not None
+    if path.suffix == SUFFIX and layout.needs_config:
+        raise ValueError(f"{path}: {layout.name} needs a {CONFIG}, so name a folder, not a file")
+    if CONFIG not in configs and (path / CONFIG).is_file():
+        configs = {CONFIG: read_json(path / CONFIG), **configs}
+    try:
+        if path.suffix == SUFFIX:
+            with atomic.replacing_file(path) as file:
+                sink = shards.Shards(file.parent, "whole", math.inf)
+                layout.write(entries, sink)
+                sink.close()
+                file.with_name("whole" + SUFFIX).rename(file)
+            return
+        with atomic.replacing_folder(path) as folder:
+            sink = shards.Shards(folder, layout.stem, shard_bytes or shards.SHARD_BYTES)
+            quantization = layout.write(entries, sink)
+            sink.close()
+            for original in copies:
+                shutil.copyfile(original, folder / original.name)
+            for name, config in _with_quantization(configs, quantization).items():
+                write_json(folder / name, config)
+    except OSError as error:
+        cause = str(error).removeprefix(f"{path.resolve()}: ")
+        raise type(error)(f"{path}: not saved: {cause}") from error
+
+
+def _with_quantization(configs: dict[str, Any], quantization: Any) -> dict[str, Any]:
+    stale = ("quantization_config", "compression_config")
+    config = {key: value for key, value in configs.get(CONFIG, {}).items() if key not in stale}
+    if quantization is not None:
+        config["quantization_config"] = quantization
+    return configs | {CONFIG: config} if config or CONFIG in configs else configs
+
+
+def _configs(model: Any) -> dict[str, dict[str, Any]]:
+    found = {}
+    for attribute in ("config", "generation_config"):
+        if hasattr(config := getattr(model, attribute, None), "to_json_string"):
+            found[attribute + ".json"] = json.loads(config.to_json_string())
+    if CONFIG in found and hasattr(model, "save_pretrained"):
+        model = getattr(model, "_orig_mod", model)
+        found[CONFIG] |= {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}
+    return found
+
+
+def _model_entries(model: Module) -> Entries:
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper prefixes every name
+    entries, roles = _entries(model.state_dict(keep_vars=True)), roles_in(model)
+    entries = {n: entry._replace(role=roles.get(n, "other")) for n, entry in entries.items()}
+    for layer_name, layer in model.named_modules(remove_duplicate=False):
+        name = f"{layer_name}.weight".lstrip(".")
+        if isinstance(layer, QuantizedLinear) and name in entries:
+            scale = entries.pop(sibling(name, "input_scale"), None)
+            entries[name] = entries[name]._replace(
+                activations=layer.activations, input_scale=scale.load if scale else None
+            )
+    return entries
+
+
+def _entries(state: Mapping[str, Any]) -> Entries:
+    entries: Entries = {}
+    first: dict[Hashable, str] = {}
+    for name, t in state.items():
+        _check_storable(name, t)
+        owner = first.setdefault(identity(t), name)
+        entry = Entry(tuple(t.shape), t.dtype, t.detach, same_as=None if owner == name else owner)
+        if isinstance(t, Float8Tensor):
+            entry = entry._replace(encoding=t.qdata.dtype, block=t.block)
+        entries[name] = entry._replace(role=guess_role(name, entry.shape))
+    return entries
+
+
+def _check_storable(name: object, t: Any) -> None:
+    if not isinstance(name, str) or not isinstance(t, Tensor):
+        raise TypeError(
+            f"{name!r} maps to a {type(t).__name__}; accepted is a flat mapping of names to "
+            "tensors (torch.save stores nested state, Float8Tensors included)"
+        )
+    if t.is_meta:
+        raise ValueError(f"{name!r} is on the meta device, so it has no values to save")
+    if t.layout != torch.strided or type(t) not in (Tensor, torch.nn.Parameter, Float8Tensor):
+        raise TypeError(
+            f"{name!r} is a {type(t).__name__} of layout {t.layout}; accepted are dense plain "
+            "tensors and Float8Tensors (gather a sharded model's state dict first)"
+        )

@@ -1,0 +1,200 @@
+"""The files of a checkpoint that is being read. Opening them reads their headers only."""
+
+import os
+from collections import Counter
+from functools import cached_property, partial
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8_scalar.checkpoint.configs import read_json
+from float8_scalar.checkpoint.entries import Entry, dtype_name
+from float8_scalar.formats import HIGH_PRECISION
+
+SUFFIX, INDEX_SUFFIX, CONFIG = ".safetensors", ".safetensors.index.json", "config.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_NO_PICKLES = "pickles can run code and are never loaded; convert it to safetensors"
+
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
+    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu, "BOOL": torch.bool, "C64": torch.complex64,
+}  # fmt: skip
+
+
+class Stored(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+
+class Source:
+    """A safetensors file, or a folder with one such file or with shards and their index."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        if not self.path.exists():
+            raise FileNotFoundError(_absent(self.path))
+        self.folder = self.path if self.path.is_dir() else self.path.parent
+        self.tensors: dict[str, Stored] = {}
+        self.metadata: dict[Path, dict[str, str]] = {}
+        self._handles: dict[Path, Any] = {}
+        start = _starting_file(self.path) if self.path.is_dir() else self.path
+        promised = shards_of(start) if start.name.endswith(INDEX_SUFFIX) else {}
+        self.files = sorted(set(promised.values())) or [start]
+        for file in self.files:
+            if not file.is_file():
+                raise FileNotFoundError(f"{file}: this shard is missing; copy or download it again")
+            self._open(file)
+        for key, file in promised.items():
+            if key not in self.tensors:
+                raise ValueError(f"{file}: {key!r} is missing, though {start.name} lists it here")
+
+    def _open(self, file: Path) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            # A memory map would refuse a file larger than memory, and crash on one that shrinks.
+            handle = self._handles[file] = safe_open(file, "pt", backend="pread")
+        except SafetensorError as error:
+            raise ValueError(f"{file}: {_diagnosis(file, error)}") from None
+        self.metadata[file] = handle.metadata() or {}
+        for key in handle.offset_keys():
+            header = handle.get_slice(key)
+            if key in self.tensors:
+                raise ValueError(f"{file}: {key!r} is in {self.tensors[key].file.name} as well")
+            if header.get_dtype() not in _DTYPES:
+                raise ValueError(f"{file}: {key!r} has the unsupported dtype {header.get_dtype()}")
+            self.tensors[key] = Stored(file, tuple(header.get_shape()), _DTYPES[header.get_dtype()])
+
+    def read(self, key: str) -> Tensor:
+        from safetensors import SafetensorError
+
+        try:
+            with torch.device("cpu"):  # the caller may be building a model on meta
+                return self._handles[self.tensors[key].file].get_tensor(key)
+        except SafetensorError as error:
+            raise self.fault(key, f"{key!r} cannot be read ({error})") from None
+
+    def plain(self, key: str) -> Entry:
+        stored = self.tensors[key]
+        return Entry(stored.shape, stored.dtype, partial(self.read, key), stored.nbytes)
+
+    def fault(self, key: str | None, cause: str) -> ValueError:
+        """An error that names the file which holds `key`."""
+        return ValueError(
+            f"{self.tensors[key].file if key in self.tensors else self.path}: {cause}"
+        )
+
+    def config_fault(self, cause: str) -> ValueError:
+        return ValueError(f"{self.folder / CONFIG}: {cause}")
+
+    def header(self, key: str) -> str | None:
+        """A value from the metadata of any of the files."""
+        return next((found[key] for found in self.metadata.values() if key in found), None)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder / CONFIG) if (self.folder / CONFIG).is_file() else {}
+
+    def setting(self, *keys: str) -> Any:
+        """The first of `keys` in the config, or in that of a multimodal model's text part."""
+        sections = (self.config, self.config.get("text_config"))
+        found = (s.get(key) for s in sections if isinstance(s, dict) for key in keys)
+        return next((value for value in found if value is not None), None)
+
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        found = self.setting("quantization_config", "compression_config") or {}
+        if not isinstance(found, dict):
+            raise self.config_fault(f"quantization_config is {found!r}; accepted is an object")
+        return found
+
+    @property
+    def method(self) -> str | None:
+        """The config's `quant_method`; None without a `quantization_config`."""
+        method = str(self.quantization.get("quant_method")).strip().lower().replace("_", "-")
+        return method if self.quantization else None
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The model's dtype, which float8 weights take as that of their value."""
+        declared = str(self.setting("dtype", "torch_dtype")).removeprefix("torch.")
+        sizes: Counter[torch.dtype] = Counter({torch.float32: 0})
+        for key, stored in self.tensors.items():
+            if stored.dtype in HIGH_PRECISION and "scale" not in key.rpartition(".")[2]:
+                sizes[stored.dtype] += stored.nbytes
+        named = (dtype for dtype in HIGH_PRECISION if dtype_name(dtype) == declared)
+        return next(named, sizes.most_common(1)[0][0])
+
+
+def shards_of(index: Path) -> dict[str, Path]:
+    """The file of each tensor. Links are followed, as the Hugging Face cache consists of them."""
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not names:
+        raise ValueError(f"{index}: it has no weight_map, so it is not an index of shards")
+    shards = {}
+    for name in set(map(str, names.values())):
+        path = PureWindowsPath(name)  # which takes both kinds of separator
+        if path.anchor or ".." in path.parts or not path.parts:
+            raise ValueError(f"{index}: the shard {name!r} is outside the folder, and is refused")
+        shards[name] = index.parent.joinpath(*path.parts)
+    return {key: shards[str(name)] for key, name in names.items()}
+
+
+def starting_files(folder: Path) -> list[Path]:
+    """Indices, and the safetensors files that are not shards. Hidden ones are macOS's litter."""
+    found = sorted(p for p in folder.iterdir() if not p.name.startswith("."))
+    whole = [p for p in found if p.suffix == SUFFIX and "-of-0" not in p.name]
+    return [p for p in found if p.name.endswith(INDEX_SUFFIX)] + whole
+
+
+def _starting_file(folder: Path) -> Path:
+    found = starting_files(folder)
+    for name in ("model" + SUFFIX, "model" + INDEX_SUFFIX):  # in the order of transformers
+        if folder / name in found:
+            return folder / name
+    found = [p for p in found if p.name.endswith(INDEX_SUFFIX)] or found
+    if len(found) == 1:
+        return found[0]
+    if found:
+        names = ", ".join(p.name for p in found[:4])
+        raise ValueError(f"{folder}: it holds several checkpoints ({names}); name one of the files")
+    if any(folder.glob(f"[!.]*{SUFFIX}")):
+        raise FileNotFoundError(f"{folder}: it holds shards, but their *{INDEX_SUFFIX} is missing")
+    if pickle := next((p for p in folder.iterdir() if p.suffix in _PICKLES), None):
+        raise ValueError(f"{pickle}: {_NO_PICKLES}")
+    raise FileNotFoundError(f"{folder}: it holds no *{SUFFIX} file")
+
+
+def previous_of(folder: Path) -> Path:
+    """Where a folder waits to be replaced, on file systems that cannot exchange two names."""
+    return folder.with_name(folder.name + ".previous-checkpoint")
+
+
+def _absent(path: Path) -> str:
+    if previous_of(path).is_dir():
+        return f"{path}: a save was interrupted; the checkpoint is whole in {previous_of(path)}"
+    return f"{path}: there is no such file or folder"
+
+
+def _diagnosis(file: Path, error: Exception) -> str:
+    with file.open("rb") as stream:
+        start = stream.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull`"
+    if start[8:9] != b"{" and start.startswith((b"PK\x03\x04", b"\x80")):
+        return _NO_PICKLES
+    return (
+        f"it is truncated or damaged, or not a safetensors file: its {file.stat().st_size} bytes "
+        f"do not match what it declares ({error}); copy or download it again"
+    )

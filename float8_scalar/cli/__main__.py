@@ -1,0 +1,3 @@
+from float8_scalar.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,174 @@
+"""Convert a checkpoint to float8, one tensor at a time."""
+
+import argparse
+import math
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import kernels
+from float8_scalar.checkpoint import layouts
+from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
+from float8_scalar.checkpoint.saving import write
+from float8_scalar.checkpoint.source import CONFIG, Source
+from float8_scalar.cli import models
+from float8_scalar.cli.text import block_name, parse_block, parse_size, size_name
+from float8_scalar.diagnostics.table import printable, table
+from float8_scalar.formats import HIGH_PRECISION
+from float8_scalar.inference.weights import WEIGHT_SCALES, quantize_weight, stored_block
+from float8_scalar.tensor import Float8Tensor, scaled
+
+_E4M3 = torch.float8_e4m3fn
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # small, and an error there changes the expert
+_WORST = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", help="a model folder, a safetensors file or a Hugging Face model name")
+    add("dest", help="the folder to write; for --format native, a .safetensors file will do")
+    add("--format", choices=list(layouts.writable()), default="compressed-tensors",
+        help="the layout to write (default: %(default)s)")  # fmt: skip
+    add("--block", type=parse_block, default=argparse.SUPPRESS,
+        help="what shares a scale: tensor, row, column or a size such as 128x128 "
+        "(default: row; 128x128 for --format fp8)")  # fmt: skip
+    add("--scale", choices=WEIGHT_SCALES, default="amax",
+        help="how scales are chosen; mse searches for the least error (default: amax)")  # fmt: skip
+    add("--activations", action="store_true", help="have layers quantise their inputs as they run")
+    add("--embeddings", action="store_true",
+        help="quantise embeddings and the output layer too (needs --format native)")  # fmt: skip
+    add("--skip", action="append", default=[], metavar="PATTERN",
+        help="leave layers such as '*.down_proj' as they are; may be repeated")  # fmt: skip
+    add("--shard-size", type=parse_size, metavar="SIZE",
+        help="the size of a file, which is built in memory (default: about 1GB)")  # fmt: skip
+    add("--overwrite", action="store_true", help="replace the checkpoint at DEST")
+
+
+def _check_dest(args: argparse.Namespace, dest: Path) -> None:
+    if dest.exists() and not args.overwrite and (not dest.is_dir() or any(dest.iterdir())):
+        raise FileExistsError(f"{dest}: it exists already; pass --overwrite to replace it")
+    if args.embeddings and args.format != "native":
+        raise ValueError(f"{args.format} cannot hold float8 embeddings; pass --format native")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern names a weight, its layer or a module around it, in full or by its end."""
+    return any(fnmatchcase(f".{name}.", f"*.{form}.*") for form in (pattern, pattern.strip(".")))
+
+
+def _chosen(entries: Entries, heads: set[str], args: argparse.Namespace) -> set[str]:
+    for pattern in args.skip:
+        if not any(_matches(name, pattern) for name in entries):
+            raise ValueError(
+                f"--skip {pattern!r} matches no tensor; `inspect --tensors` lists them"
+            )
+    roles = ["linear", *(["conv1d"] if args.format == "native" else [])]
+    roles += ["embedding"] if args.embeddings else []
+    chosen = {
+        name
+        for name, entry in entries.items()
+        if entry.role in roles
+        and len(entry.shape) == 2
+        and entry.dtype in HIGH_PRECISION
+        and (args.embeddings or name not in heads)
+        and layer_of(name).rpartition(".")[2] not in _ROUTERS
+        and not any(_matches(name, pattern) for pattern in args.skip)
+    }
+    left = {entry.same_as or name for name, entry in entries.items() if name not in chosen}
+    chosen = {name for name in chosen if (entries[name].same_as or name) not in left}
+    if not chosen:
+        conv1d = args.format != "native" and any(e.role == "conv1d" for e in entries.values())
+        remedy = "its Conv1D layers need --format native" if conv1d else "no linear layer is left"
+        raise ValueError(f"{args.source}: there is nothing to quantise; {remedy}")
+    return chosen
+
+
+def _relative_error(t: Float8Tensor, original: Tensor) -> float:
+    difference = kernels.dequantize(scaled(t), torch.float32).sub_(original)
+    # By rows first: one float32 sum over a whole matrix loses digits.
+    norms = [
+        torch.linalg.vector_norm(x, dim=1, dtype=torch.float32)
+        for x in (difference, original.float())
+    ]
+    error, size = (norm.double().norm().item() for norm in norms)
+    return error / size if size else 0.0
+
+
+class _Conversion:
+    """Makes entries that are quantised as the writer asks for them, and keeps their errors."""
+
+    def __init__(self, args: argparse.Namespace, source: Source, block: Any, progress: Any) -> None:
+        self.args, self.source, self.block, self.progress = args, source, block, progress
+        self.errors: dict[str, float] = {}
+
+    def entry(self, name: str, entry: Entry, chosen: bool) -> Entry:
+        if not chosen or entry.encoding is not None:
+            asked = chosen and self.args.activations and entry.role != "embedding"
+            load = partial(self._read, entry)
+            return entry._replace(load=load, activations=entry.activations or asked)
+        return entry._replace(
+            load=partial(self._quantized, name, entry),
+            encoding=_E4M3,
+            block=stored_block(self.block, entry.role == "conv1d"),
+            activations=self.args.activations and entry.role != "embedding",
+        )
+
+    def _read(self, entry: Entry) -> Tensor:
+        self.progress.update(entry.nbytes)
+        return entry.load()
+
+    def _quantized(self, name: str, entry: Entry) -> Tensor:
+        weight = self._read(entry)
+        t = quantize_weight(weight, self.block, _E4M3, self.args.scale, entry.role == "conv1d")
+        self.errors[name] = _relative_error(t, weight)
+        if not math.isfinite(self.errors[name]):
+            raise self.source.fault(name, f"{name!r} holds inf or NaN; repair it, or --skip it")
+        return t
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from tqdm import tqdm
+
+    dest, layout = Path(args.dest).expanduser(), layouts.writable()[args.format]
+    _check_dest(args, dest)
+    source = Source(models.locate(args.source))
+    if dest.exists() and any(
+        dest.samefile(p) for p in (source.path, source.files[0].parent, *source.files)
+    ):
+        raise ValueError(
+            f"{dest}: it holds the source, whose precision would be lost; name another"
+        )
+    entries, heads = models.with_roles(source, layouts.read(source)[1])
+    chosen, block = _chosen(entries, heads, args), getattr(args, "block", layout.block)
+    total = sum(entry.nbytes for entry in entries.values())
+    with tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress:
+        conversion = _Conversion(args, source, block, progress)
+        entries = {name: conversion.entry(name, e, name in chosen) for name, e in entries.items()}
+        configs = {CONFIG: source.config} if source.config else {}
+        write(layout, entries, dest, configs, models.companions(source), args.shard_size)
+    ranked = sorted(conversion.errors.items(), key=lambda item: -item[1])
+    return {
+        "source": args.source,
+        "dest": str(dest),
+        "format": layout.name,
+        "block": block_name(block),
+        "source_bytes": sum(file.stat().st_size for file in source.files),
+        "dest_bytes": sum(file.stat().st_size for file in Source(dest).files),
+        "tensors": sum(entry.same_as is None for entry in entries.values()),
+        "quantized": [{"name": name, "relative_error": error} for name, error in ranked],
+    }
+
+
+def show(result: dict[str, Any]) -> str:
+    before, after, layers = result["source_bytes"], result["dest_bytes"], result["quantized"]
+    summary = (
+        f"{printable(result['dest'])}: {result['format']} layout\n"
+        f"{len(layers)} of {result['tensors']} tensors quantised, block {result['block']}\n"
+        f"{size_name(before)} -> {size_name(after)} ({after / before:.0%})"
+    )
+    rows = [(layer["name"], f"{layer['relative_error']:.2%}") for layer in layers[:_WORST]]
+    return summary + ("\n\n" + table(("worst layers", "relative error"), rows, 1) if rows else "")

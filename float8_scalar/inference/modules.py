@@ -1,0 +1,158 @@
+"""What a layer's class gains when its weight is float8."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Module
+
+from float8_scalar import kernels
+from float8_scalar.blocks import Block, grid_of
+from float8_scalar.casts import quantize
+from float8_scalar.formats import scale_dtype
+from float8_scalar.nn.conversion import is_conv1d, revert
+from float8_scalar.nn.modules import Float8Layer
+from float8_scalar.tensor import Float8Tensor, scaled
+
+
+class QuantizedLayer(Module):
+    plain_class: type  # what the layer was
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Classes made by `quantized_class` have no name to be found by."""
+        if type(self) is not quantized_class(self.plain_class):
+            return object.__new__, (type(self),), self.__getstate__()
+        return _blank_layer, (self.plain_class,), self.__getstate__()
+
+
+class QuantizedEmbedding(QuantizedLayer):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Models add to their embeddings in place, which a float8 result would round."""
+        rows = super().forward(*args, **kwargs)
+        return rows.dequantize() if isinstance(rows, Float8Tensor) else rows
+
+
+class QuantizedLinear(QuantizedLayer):
+    weight: Tensor
+    bias: Tensor | None
+    input_scale: Tensor | None  # calibrated; None where scales follow from each input
+    activations = False  # whether the input is quantised
+    transposed = False  # the weight is (in_features, out_features)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if torch.compiler.is_compiling() or not _needs_kernel_only(input, weight, bias):
+            return self._dispatched(input, weight, bias)
+        data = scaled(weight).t() if self.transposed else scaled(weight)  # type: ignore[arg-type]
+        if not self.activations:
+            return kernels.linear(input, data, bias)
+        dtype, block, scale = self._input_cast(weight, input)
+        rows = _as_matrix(input)
+        x = kernels.prepare(rows, kernels.Encoding(dtype, grid_of(block, 2), scale), None)[0]
+        assert x is not None
+        shape = (rows.shape[0], data.qdata.shape[0])
+        return kernels.matmul(x, data.t(), rows.dtype, bias, shape).view(
+            *input.shape[:-1], shape[1]
+        )
+
+    def _dispatched(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The same product by torch's ops, which autograd, autocast and compilers understand."""
+        matrix = weight.t() if self.transposed else weight
+        if not self.activations:
+            return torch.nn.functional.linear(x, matrix, bias)
+        rows = quantize(_as_matrix(x), *self._input_cast(weight, x))
+        return torch.nn.functional.linear(rows, matrix, bias).view(*x.shape[:-1], matrix.shape[0])
+
+    def _input_cast(self, weight: Tensor, x: Tensor) -> tuple[torch.dtype, Block, Tensor | str]:
+        """Inputs are cut along their features as the weight is, which is what GPU kernels take."""
+        dtype, block = torch.float8_e4m3fn, None
+        if isinstance(weight, Float8Tensor):
+            dtype, block = input_format(weight.qdata.dtype), weight.block
+        if self.input_scale is not None:
+            return dtype, None, self.input_scale.to(scale_dtype(x.dtype))
+        if block is None:
+            return dtype, None, "amax"
+        width = block[0 if self.transposed else 1]
+        return dtype, (1, width), "pow2" if width == 32 else "amax"  # MX kernels take exponents
+
+    def extra_repr(self) -> str:
+        how = "dynamic" if self.input_scale is None else "static"
+        own = f"activations={how if self.activations else False}"
+        return ", ".join(filter(None, [super().extra_repr(), own]))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The calibrated scale follows the device, and ignores `half()`."""
+        before = self.input_scale
+        super()._apply(fn, recurse)
+        after = self.input_scale
+        if before is not None and after is not None and after.dtype != before.dtype:
+            self.input_scale = before.to(after.device)
+        return self
+
+
+def input_format(weights: torch.dtype) -> torch.dtype:
+    fnuz = weights in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+    return torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
+
+
+def _needs_kernel_only(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the dispatcher has nothing to add. For one token it costs more than the product."""
+    if type(weight) is not Float8Tensor or type(x) is not Tensor or x.is_nested or x.is_sparse:
+        return False
+    if x.dtype != weight.dtype or x.ndim == 0 or not (x.is_cpu or x.is_cuda):
+        return False
+    if bias is not None and (bias.dtype != x.dtype or isinstance(bias, Float8Tensor)):
+        return False
+    if torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (x, weight, bias)
+    ):
+        return False
+    autocast = torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+    return not autocast and forward_ad.unpack_dual(x).tangent is None
+
+
+@cache
+def quantized_class(plain: type) -> type[QuantizedLayer]:
+    """A subclass of `plain`, so that `isinstance` checks on a layer keep holding."""
+    attributes: dict[str, Any] = {"plain_class": plain}
+    base: type = QuantizedEmbedding if issubclass(plain, torch.nn.Embedding) else QuantizedLinear
+    if not issubclass(plain, (torch.nn.Linear, torch.nn.Embedding)):
+        attributes |= {"transposed": True, "__repr__": Module.__repr__}
+    return type(f"Quantized{plain.__name__}", (base, plain), attributes)
+
+
+def _blank_layer(plain: type) -> QuantizedLayer:
+    """Pickled models refer to this function by name."""
+    return object.__new__(quantized_class(plain))
+
+
+def has_stock_forward(layer: Module) -> bool:
+    """Whether the layer is a linear one that computes its product and nothing else."""
+    if "forward" in vars(layer):
+        return False
+    owner = next(c for c in type(layer).__mro__ if "forward" in vars(c))
+    conv1d = is_conv1d(layer) and owner.__name__ == "Conv1D"
+    return conv1d or owner in (torch.nn.Linear, Float8Layer, QuantizedLinear)
+
+
+def serve(layer: Any, activations: bool = False, input_scale: Tensor | None = None) -> None:
+    """Give a layer with a float8 weight its quantised class. Other modules stay as they are."""
+    if isinstance(layer, Float8Layer):
+        revert(layer, lambda module, _: module is layer)
+    is_linear = has_stock_forward(layer)
+    if (is_linear or isinstance(layer, torch.nn.Embedding)) and not isinstance(
+        layer, QuantizedLayer
+    ):
+        layer.__class__ = quantized_class(type(layer))  # type: ignore[assignment]
+    if is_linear:
+        layer.activations = activations
+        if input_scale is not None:
+            input_scale = input_scale.to(layer.weight.device, torch.float32, copy=True).reshape(())
+        layer.register_buffer("input_scale", input_scale)

@@ -1,0 +1,85 @@
+"""Rounding one weight matrix, with scales from a rule or from a search for the least error."""
+
+import torch
+from torch import Tensor
+
+from float8_scalar import kernels
+from float8_scalar.blocks import Block, Grid, block_of, grid_of
+from float8_scalar.formats import check_high_precision, format_of
+from float8_scalar.kernels import SCALE_RULES, Encoding
+from float8_scalar.kernels.scales import reduce_blocks
+from float8_scalar.tensor import Float8Tensor, new
+
+WEIGHT_SCALES = (*SCALE_RULES, "mse")
+# Doubling a scale changes exponents only, so one octave holds every distinct rounding.
+_CANDIDATES = 32
+# Elements searched at a time. They stay in a CPU's cache; a GPU wants fewer, larger launches.
+_CPU_CHUNK, _GPU_CHUNK = 2**17, 2**24
+
+
+def check_options(block: object, dtype: object, scale: object) -> None:
+    grid_of(block, 2)
+    format_of(dtype)
+    if not isinstance(scale, str) or scale not in WEIGHT_SCALES:
+        raise ValueError(f"scale is {scale!r}; accepted are {', '.join(WEIGHT_SCALES)}")
+
+
+def stored_block(block: Block, transposed: bool) -> Block:
+    """`block`, which is for (out_features, in_features), as the weight is laid out."""
+    full = block_of(grid_of(block, 2))
+    return full[::-1] if full and transposed else full
+
+
+def quantize_weight(
+    weight: Tensor,
+    block: Block,
+    dtype: torch.dtype,
+    scale: str,
+    transposed: bool = False,
+    importance: Tensor | None = None,
+) -> Float8Tensor:
+    """`importance` weighs each input feature's squared error in the search of `scale="mse"`."""
+    check_high_precision(weight.dtype, "the dtype of a weight")
+    weight = weight.detach()
+    chosen: str | Tensor = "amax" if scale == "mse" else scale
+    if scale == "mse" and weight.numel() and not weight.is_meta:
+        found = _search(weight.t() if transposed else weight, grid_of(block, 2), dtype, importance)
+        chosen = (found.t() if transposed else found).contiguous()
+    encoding = Encoding(dtype, grid_of(stored_block(block, transposed), 2), chosen)
+    return new(kernels.quantize(weight, encoding), weight.dtype, scale in ("pow2", "mx"))
+
+
+def _search(weight: Tensor, grid: Grid, dtype: torch.dtype, importance: Tensor | None) -> Tensor:
+    """Each block's candidate scale of least squared error. The first is that of "amax"."""
+    first = kernels.scale_from_amax(kernels.amax(weight, grid), dtype)
+    factors = 2 ** (torch.arange(_CANDIDATES).to(first) / _CANDIDATES)
+    height = grid[0][0] if grid else None
+    step = max((_CPU_CHUNK if weight.is_cpu else _GPU_CHUNK) // weight.shape[1], 1)
+    if height is None:  # every block spans all rows
+        errors = sum(
+            _errors(c, first, factors, grid, dtype, importance) for c in weight.split(step)
+        )
+        return first * factors[torch.as_tensor(errors).argmin(0, keepdim=True)][0]
+    blocks = max(step // height, 1)
+    for rows, scales in zip(weight.split(blocks * height), first.split(blocks), strict=True):
+        scales *= factors[_errors(rows, scales, factors, grid, dtype, importance).argmin(0)]
+    return first
+
+
+def _errors(
+    rows: Tensor,
+    first: Tensor,
+    factors: Tensor,
+    grid: Grid,
+    dtype: torch.dtype,
+    importance: Tensor | None,
+) -> Tensor:
+    rows = rows.to(first.dtype).nan_to_num(0.0, 0.0, 0.0).contiguous()
+    errors = []
+    for factor in factors:
+        rounded = kernels.quantize(rows, Encoding(dtype, grid, first * factor))
+        squares = kernels.dequantize(rounded, rows.dtype).sub_(rows).square_()
+        if importance is not None:
+            squares *= importance
+        errors.append(reduce_blocks(squares, grid, torch.sum))
+    return torch.stack(errors)
