@@ -102,7 +102,10 @@ def record_call(function: Callable[..., Tensor], args: tuple[Any, ...], result: 
     from torch.fx.experimental.proxy_tensor import get_proxy_slot, track_tensor_tree
 
     tracer = mode.tracer
-    if function not in mode.decomposition_table:
+    table = getattr(mode, "decomposition_table", None)
+    if table is None:  # torch 2.11 keeps it in a global
+        table = vars(torch.fx.experimental.proxy_tensor)["CURRENT_DECOMPOSITION_TABLE"]
+    if function not in table:
         args = tree_map_only(
             Tensor, lambda x: get_proxy_slot(x, tracer, x, lambda e: e.proxy), args
         )
@@ -161,6 +164,13 @@ def outside_fake_mode() -> AbstractContextManager[Any]:
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
         return nullcontext()
     return torch.utils._python_dispatch._disable_current_modes()
+
+
+def new_fake_mode() -> Any:
+    """A mode whose tensors have no memory, and whose `item()` gives a symbol."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
 
 
 def view_base(x: Tensor) -> Tensor | None:

@@ -22,9 +22,11 @@ __all__ = ["executor", "flatten", "import_thunder", "jit", "to_fx", "trace_to_fx
 def import_thunder() -> ModuleType:
     """Import thunder on any supported torch, and teach it this library's functions."""
     thunder = loading.load()
-    from . import interception
+    from . import claiming, floats, interception
 
+    floats.install()
     interception.install()
+    claiming.keep_linears_in_thunderfx()
     return thunder
 
 

@@ -5,10 +5,32 @@ from typing import Any
 import thunder.torch as ltorch
 import torch
 from thunder.core import prims
+from thunder.dynamo import utils as dynamo_utils
 from thunder.extend import OperatorExecutor
 
+from float8_scalar.formats import HIGH_PRECISION
 from float8_scalar.integrations.thunder import symbols
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
+
+
+class Float8Executor(OperatorExecutor):
+    """The class by which thunderfx's options are recognised."""
+
+
+def keep_linears_in_thunderfx() -> None:
+    """thunderfx tries each call without autocast, and leaves one that fails to Inductor. A linear
+    with a bfloat16 input and a float32 weight would then run in high precision, unannounced."""
+    stock = dynamo_utils.try_execute_thunder_symbol
+
+    def try_symbol(symbol: Any, node: Any, options: dict[str, Any]) -> Any:
+        ours = any(isinstance(each, Float8Executor) for each in options.get("executors") or ())
+        if ours and node.target is torch.nn.functional.linear:
+            operands = [each.meta.get("example_value") for each in node.all_input_nodes]
+            if all(getattr(x, "dtype", None) in HIGH_PRECISION for x in operands):
+                return True, None
+        return stock(symbol, node, options)
+
+    dynamo_utils.try_execute_thunder_symbol = try_symbol
 
 
 def make_executor(recipe: Recipe | str) -> Any:
@@ -28,7 +50,7 @@ def make_executor(recipe: Recipe | str) -> Any:
         return x, weight, bias, *symbols.static_arguments(chosen, x), None, None, name_of(chosen)
 
     # Thunder compares executors by name.
-    executor = OperatorExecutor(f"float8_scalar_{name_of(chosen)}_{hash(chosen) & 0xFFFFFFFF:x}")
+    executor = Float8Executor(f"float8_scalar_{name_of(chosen)}_{hash(chosen) & 0xFFFFFFFF:x}")
     # Calls are taken before thunder's autocast, which would round the weight twice.
     executor._lookasides[torch.nn.functional.linear] = on_call
     # Linears that thunder's own decompositions make arrive as either symbol.

@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 
 from float8_scalar.integrations.thunder import flat, reports, symbols
 from float8_scalar.integrations.thunder.claiming import make_executor
+from float8_scalar.integrations.thunder.floats import CheckUnknownFloats, unknown_floats
 from float8_scalar.integrations.thunder.graphs import GraphCache
-from float8_scalar.integrations.thunder.interception import unknown_floats
 from float8_scalar.integrations.thunder.steps import plain
 from float8_scalar.nn.recipes import Recipe, as_recipe
 from float8_scalar.tensor import Float8Tensor
@@ -58,6 +58,7 @@ class Compiled:
         executors = self._executors(options.pop("executors", None))
         if recipe is not None:
             executors = (make_executor(recipe), *executors)
+        options["transforms"] = [CheckUnknownFloats(), *(options.get("transforms") or ())]
         self._jitted = thunder.jit(_entry_point(fn), executors=executors, **options)
         self._lc_cd, self._lc_cs = self._jitted._lc_cd, self._jitted._lc_cs
         self._constants: dict[Place, str] = {}
@@ -248,7 +249,8 @@ class Graphs(Compiled):
             cotangents.clear()
             return graph(*arguments)
 
-        return *forward(*inputs), entry.backward_fn and backward
+        outputs, saved = forward(*inputs)
+        return outputs, saved, entry.backward_fn and backward
 
 
 def _cotangent_examples(entry: Any) -> list[Tensor | None]:

@@ -81,4 +81,4 @@ def count(slot: Slot) -> int:
     kind, detail = slot
     if kind in (tuple, list, dict):
         return sum(count(item[1] if kind is dict else item) for item in detail)
-    return {Float8Tensor: 2, object: 0}.get(kind, 1)
+    return 2 if kind is Float8Tensor else 0 if kind is object else 1

@@ -47,6 +47,7 @@ _TO_ATEN: dict[Any, Any] = {
 class Traced(NamedTuple):
     module: GraphModule
     result: Slot
+    addresses: bool  # whether it holds positions in its inputs' storage, as `as_strided` does
 
     def outputs(self) -> list[Tensor]:
         """What the graph returns, as fake tensors."""
@@ -76,33 +77,40 @@ def trace_flat(function: Callable[..., Any], slot: Slot, tensors: Sequence[Tenso
         results.append(take_apart(function(*rebuild(slot, inputs)), outputs))
         return tuple(outputs)
 
+    layouts = [_layout(x, True) for x in tensors]
+    lengths = [x.untyped_storage().nbytes() // x.element_size() for x in tensors]
+    with compat.new_fake_mode():
+        # A new tensor for each input: make_fx would merge two inputs that are one object.
+        stand_ins = [
+            torch.empty(length, dtype=dtype, device=x.device).as_strided(shape, *place).detach()
+            for x, length, (shape, dtype, *place) in zip(tensors, lengths, layouts, strict=True)
+        ]
     with torch.no_grad():
-        module = make_fx(flat_function, _TO_ATEN, tracing_mode="fake")(*map(_stand_in, tensors))
+        module = make_fx(flat_function, _TO_ATEN, tracing_mode="fake")(*stand_ins)
     passes.tensorify_python_scalars(module)
     module.graph.eliminate_dead_code()
     module.recompile()
-    expected = [(tuple(x.shape), x.dtype) for x in tensors]
-    module.register_forward_pre_hook(partial(_check_inputs, expected))
-    return Traced(module, results[0])
+    addresses = any("as_strided" in f"{node.target}" for node in module.graph.nodes)
+    expected = [_layout(x, addresses) for x in tensors]
+    module.register_forward_pre_hook(partial(_check_inputs, expected, addresses))
+    return Traced(module, results[0], addresses)
 
 
-def _check_inputs(expected: list[Any], module: GraphModule, inputs: tuple[Any, ...]) -> None:
+def _layout(x: Tensor, addresses: bool) -> tuple[Any, ...]:
+    place = (x.stride(), x.storage_offset()) if addresses else ()
+    return tuple(x.shape), x.dtype, *place
+
+
+def _check_inputs(expected: list[Any], addresses: bool, module: Any, inputs: Any) -> None:
     """A scale of another shape would broadcast, and bytes of another format would convert."""
     remedy = "pass what flatten() or inputs() gives, and trace again for another kind of input"
     if len(inputs) != len(expected):
         raise TypeError(f"the graph takes {len(expected)} tensors, and got {len(inputs)}; {remedy}")
     for index, (x, traced) in enumerate(zip(inputs, expected, strict=True)):
         plain = isinstance(x, Tensor) and not isinstance(x, tensor.Float8Tensor)
-        given = (tuple(x.shape), x.dtype) if plain else type(x)
+        given = _layout(x, addresses) if plain else type(x)
         if given != traced:
             raise TypeError(f"input {index} is {given}, but was traced as {traced}; {remedy}")
-
-
-def _stand_in(x: Tensor) -> Tensor:
-    """An unfilled tensor for each input: make_fx would merge two inputs that are one object."""
-    elements = x.untyped_storage().nbytes() // x.element_size()
-    storage = torch.empty(elements, dtype=x.dtype, device=x.device)
-    return storage.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
 
 
 class GraphCache:
@@ -113,10 +121,13 @@ class GraphCache:
         self._graphs: dict[Any, Traced] = {}
 
     def graph_for(self, slot: Slot, tensors: Sequence[Tensor]) -> Traced:
-        key = slot, tuple((x.shape, x.stride(), x.dtype, x.device) for x in tensors)
-        if key not in self._graphs:
-            self._graphs[key] = trace_flat(self._function, slot, tensors)
-        return self._graphs[key]
+        key: Any = slot, tuple((x.shape, x.stride(), x.dtype, x.device) for x in tensors)
+        placed = key, tuple(x.storage_offset() for x in tensors)
+        traced = self._graphs.get(key) or self._graphs.get(placed)
+        if traced is None:
+            traced = trace_flat(self._function, slot, tensors)
+            self._graphs[placed if traced.addresses else key] = traced
+        return traced
 
     def __call__(self, *args: Any) -> Any:
         tensors: list[Tensor] = []

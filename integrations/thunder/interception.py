@@ -1,8 +1,7 @@
 """What thunder's interpreter does when it meets this library. Only thunder's tables change."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +14,9 @@ from thunder.torch.langctx import register_method
 import float8_scalar as f8
 from float8_scalar.inference.modules import QuantizedEmbedding, QuantizedLinear
 from float8_scalar.integrations.thunder import symbols
+from float8_scalar.integrations.thunder.floats import unknown_floats
 from float8_scalar.nn.functional import stateful_linear
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
-
-# True while float arguments are traced as numbers whose value is not known.
-unknown_floats = ContextVar("float8_scalar.unknown_floats", default=False)
 
 
 def install() -> None:
@@ -33,7 +30,6 @@ def install() -> None:
     table[isinstance] = _checked_isinstance(table[isinstance])
     table[torch.Tensor.dequantize] = interpreter.interpreter_needs_wrap(symbols.dequantize)
     register_method("dequantize", symbols.dequantize)
-    NumberProxy.__bool__ = _checked_truth(NumberProxy.__bool__)
 
 
 def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,15 +133,3 @@ def _checked_isinstance(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(obj, cls)
 
     return lookaside
-
-
-def _checked_truth(stock: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """Thunder's op definitions would take a condition on an unknown number to be false."""
-
-    @wraps(stock)
-    def truth(number: Any) -> bool:
-        if number.value is None and unknown_floats.get():
-            raise NotImplementedError("a branch depends on its value")
-        return stock(number)
-
-    return truth

@@ -130,6 +130,15 @@ def test_no_stale_graph_for_another_kind_of_input():
         assert_close(graphs(x, weight), x @ weight.t())
 
 
+def test_slices_of_one_tensor_share_a_graph_and_keep_their_place():
+    data = quantized(varied(12, 8), "rowwise")
+    graphs = f8_thunder.to_fx(lambda t: t.t()[1:].sum(0), data[:4])
+    first = graphs.forward
+    for start in (4, 8):
+        assert_close(graphs(data[start : start + 4]), data[start : start + 4, 1:].sum(1))
+    assert graphs.forward is first
+
+
 def test_a_bare_graph_refuses_other_scales_and_formats():
     x = varied(8, 8)
     graph = f8_thunder.to_fx(lambda t: t.t() + 1, f8.quantize(x)).forward

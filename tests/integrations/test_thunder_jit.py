@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import float8_scalar as f8
 from float8_scalar.integrations import thunder as f8_thunder
@@ -96,6 +97,20 @@ def test_converted_layers_keep_their_recipe_and_follow_a_change():
     assert list(jitted.state_dict()) == list(eager.state_dict())
 
 
+def test_a_shared_layer_a_write_to_its_output_and_a_checkpoint():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(16, 16)
+
+        def forward(self, x):
+            return checkpoint(self.layer, self.layer(x).relu_(), use_reentrant=False)
+
+    model, eager = twins(Twice())
+    jitted, x = f8_thunder.jit(model, "rowwise"), varied(6, 16).requires_grad_()
+    assert_all_close(results(jitted, model, x), results(f8.convert(eager, "rowwise"), eager, x))
+
+
 def test_delayed_scaling_keeps_its_history():
     model, eager = twins(f8.convert(mlp(), "delayed"))
     jitted = f8_thunder.jit(model)
@@ -168,6 +183,8 @@ FLOAT_USES = {
     "integers": lambda x, s: x * (torch.arange(8) * s),
     "clamp": lambda x, s: x.clamp(max=s),
     "power": lambda x, s: x.abs() ** s,
+    "type": lambda x, s: x * s if type(s) is float else x,
+    "eps": lambda x, s: F.layer_norm(x, (8,), eps=s + 0.1),
     "isinstance": lambda x, s: x * s if isinstance(s, float) else x,
 }
 
@@ -186,7 +203,9 @@ def test_a_changing_float_does_not_recompile(use):
     "fn",
     [
         lambda x, s, gain: x * gain if s > 1 else x - gain,
-        lambda x, s, gain: x * math.gamma(s) * gain,
+        lambda x, s, gain: x * math.sqrt(s) * gain,
+        lambda x, s, gain: x * {1.5: 7}.get(s, 1) * gain,
+        lambda x, s, gain: x * len(f"{s}") * gain,
     ],
 )
 def test_a_float_that_cannot_stay_unknown_recompiles_and_is_reported(fn):
