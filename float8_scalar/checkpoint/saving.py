@@ -98,7 +98,8 @@ def _with_quantization(configs: dict[str, Any], quantization: Any) -> dict[str, 
 def _configs(model: Any) -> dict[str, dict[str, Any]]:
     found = {}
     for attribute in ("config", "generation_config"):
-        if hasattr(config := getattr(model, attribute, None), "to_json_string"):
+        config: Any = getattr(model, attribute, None)
+        if hasattr(config, "to_json_string"):
             found[attribute + ".json"] = json.loads(config.to_json_string())
     if CONFIG in found and hasattr(model, "save_pretrained"):
         model = getattr(model, "_orig_mod", model)

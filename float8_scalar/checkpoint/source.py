@@ -160,7 +160,8 @@ def starting_files(folder: Path) -> list[Path]:
 
 def _starting_file(folder: Path) -> Path:
     found = starting_files(folder)
-    for name in ("model" + SUFFIX, "model" + INDEX_SUFFIX):  # in the order of transformers
+    # One file goes before an index, as in transformers.
+    for name in (stem + end for stem in ("model", "float8") for end in (SUFFIX, INDEX_SUFFIX)):
         if folder / name in found:
             return folder / name
     found = [p for p in found if p.name.endswith(INDEX_SUFFIX)] or found

@@ -150,7 +150,8 @@ def serve(layer: Any, activations: bool = False, input_scale: Tensor | None = No
     if (is_linear or isinstance(layer, torch.nn.Embedding)) and not isinstance(
         layer, QuantizedLayer
     ):
-        layer.__class__ = quantized_class(type(layer))  # type: ignore[assignment]
+        plain: type = type(layer)
+        layer.__class__ = quantized_class(plain)
     if is_linear:
         layer.activations = activations
         if input_scale is not None:

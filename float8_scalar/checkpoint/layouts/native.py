@@ -52,13 +52,14 @@ def write(entries: Entries, shards: Shards) -> None:
 def _flatten(name: str, t: Float8Tensor, roots: Any) -> tuple[Record, dict[str, Tensor]]:
     """A view is stored as its root and its place in it."""
     base = t._root.data
-    if base is None:  # a compiled graph returned this view without its root
+    # A compiled graph may return a view without its root, and an empty view covers no block.
+    if base is None or (t.numel() == 0 and base.grid is not None):
         t = new(scaled(t)._replace(qdata=t.qdata.clone()), t.dtype, t._root.pow2)
         base = scaled(t)
     tensors = {}
     if t._root not in roots:
-        stride = base.qdata.stride()
-        roots[t._root] = {"root": name, "stride": stride, "grid": base.grid, "pow2": t._root.pow2}
+        steps = base.qdata.stride()
+        roots[t._root] = {"root": name, "stride": steps, "grid": base.grid, "pow2": t._root.pow2}
         tensors = {name + ":qdata": base.qdata, name + ":scale": base.scale}
     record = {**roots[t._root], "dtype": dtype_name(t.dtype)}
     if t._is_part:
@@ -148,7 +149,7 @@ def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entr
             f"the scale {keys[1]!r} is {scale.dtype} of shape {scale.shape}, but its tensor needs "
             f"{scale_dtype(dtype)} of shape {scale_shape(data.shape, grid)}",
         )
-    place, own_grid = layout, grid
+    place, own_grid, pow2 = layout, grid, bool(record["pow2"])
     if view := record.get("view"):
         place = _geometry(view["size"], view["stride"], view["offset"])
         own_grid = _grid(view["grid"], len(place.size))
@@ -163,7 +164,7 @@ def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entr
             qdata = source.read(keys[0])
             if qdata.stride() != layout.stride:
                 qdata = qdata.new_empty_strided(layout.size, layout.stride).copy_(qdata)
-            root = Root(Scaled(qdata, source.read(keys[1]), grid), bool(record["pow2"]))
+            root = Root(Scaled(qdata, source.read(keys[1]), grid), pow2)
             roots[keys[0], dtype] = root
         t = new(root.data, dtype, root.pow2)
         t._root = root

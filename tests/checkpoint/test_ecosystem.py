@@ -1,0 +1,161 @@
+"""Both directions, against the real transformers, compressed-tensors and torchao."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+import float8_scalar as f8
+from float8_scalar.checkpoint import shards
+from tests.inference.models import decoded, float8_names, gpt2, llama, logits, projections
+from tests.support import E5M2, assert_close, assert_same, relative_error, varied
+
+
+def from_pretrained(folder):
+    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not info["missing_keys"] and not info["mismatched_keys"]
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:transformers misreads")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("layout", "block"),
+    [("fp8", block) for block in (None, (16, 16), (32, 32), (128, 128))]
+    + [("compressed-tensors", b) for b in (None, (1, None), (1, 16), (16, 16), (32, 32), (1, 32))],
+)
+def test_transformers_reads_what_save_writes(tmp_path, monkeypatch, layout, block, tied):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 4000 if tied else 10**9)
+    model, other = f8.quantize_(llama(tied), block, filter=projections), llama(tied)
+    f8.save(model, tmp_path, layout)
+    assert_close(logits(from_pretrained(tmp_path)), logits(model))
+    f8.load(tmp_path, into=other)
+    assert_close(logits(other), logits(model))
+    assert float8_names(other) == float8_names(model)
+    other = llama(tied)
+    other.load_state_dict(f8.load(tmp_path), assign=True)
+    assert_close(logits(other), logits(model))
+    assert float8_names(other) == float8_names(model)
+
+
+@pytest.mark.parametrize("activations", [True, "static"])
+@pytest.mark.parametrize("block", [None, (1, None), (16, 16)])
+def test_compressed_tensors_quantises_inputs_as_we_do(tmp_path, block, activations):
+    calibrate = logits if activations == "static" else None
+    plain, other = llama(), llama()
+    model = f8.quantize_(copy.deepcopy(plain), block, activations, projections, calibrate=calibrate)
+    f8.save(model, tmp_path, "compressed-tensors")
+    assert_close(logits(from_pretrained(tmp_path)), logits(model))
+    f8.load(tmp_path, into=other)
+    assert_same(logits(other), logits(model))
+    f8.load(tmp_path, into=other, activations=False)
+    assert_close(logits(other), logits(decoded(plain, model)))
+    assert relative_error(logits(other), logits(model)) > 1e-3
+
+
+def test_static_scales_in_fp8(tmp_path):
+    model, other = f8.quantize_(llama(), None, "static", projections, calibrate=logits), llama()
+    f8.save(model, tmp_path, "fp8")
+    f8.load(tmp_path, into=other)
+    assert_same(logits(other), logits(model))
+
+
+def test_mixed_granularities_and_decoded_embeddings(tmp_path):
+    model = f8.quantize_(llama(), (16, 16), filter=lambda _, name: "mlp" in name)
+    f8.quantize_(model, filter=lambda _, name: "mlp" not in name)
+    with pytest.warns(UserWarning, match="written decoded: model.embed_tokens"):
+        f8.save(model, tmp_path, "compressed-tensors")
+    assert_close(logits(from_pretrained(tmp_path)), logits(model))
+    f8.load(tmp_path, into=(other := llama()))
+    assert_close(logits(other), logits(model))
+
+
+def test_a_state_dict_updates_the_config_that_is_there(tmp_path):
+    model = llama()
+    model.save_pretrained(tmp_path)
+    f8.save(f8.quantize_(model, filter=projections).state_dict(), tmp_path, "compressed-tensors")
+    assert_close(logits(from_pretrained(tmp_path)), logits(model))
+    f8.save(model, tmp_path)
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
+def test_load_reads_what_compressed_tensors_writes(tmp_path, scheme):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    model = llama(hidden=128, intermediate=192)
+    config = QuantizationConfig(config_groups={scheme: ["re:.*proj$"]}, ignore=["lm_head"])
+    apply_quantization_config(model, config)
+    for name, p in model.named_parameters():
+        if name.endswith(("_scale", "_zero_point")):
+            p.data = torch.rand(p.shape) / 100 + 0.002 if "scale" in name else torch.zeros_like(p)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path, max_shard_size="60KB")
+    compressor.update_config(tmp_path)
+    compressor.decompress_model(model)
+    state, expected = f8.load(tmp_path), model.state_dict()
+    assert sum(isinstance(t, f8.Float8Tensor) for t in state.values()) == 7
+    assert state.keys() == llama().state_dict().keys()
+    for name, t in state.items():
+        assert_same(t, expected[name])
+
+
+def test_load_reads_what_transformers_quantises(tmp_path):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    config, weight = FineGrainedFP8Config(weight_block_size=(16, 8)), varied(32, 24)
+    quantizer = FineGrainedFP8HfQuantizer(config)
+    tensors = Fp8Quantize(quantizer).convert({"a.weight": [weight]})
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config.to_dict()}))
+    parts = {key.removeprefix("a."): t for key, t in tensors.items()}
+    assert_same(f8.load(tmp_path)["a.weight"], Fp8Dequantize(quantizer).convert(parts)["weight"])
+    assert relative_error(f8.load(tmp_path)["a.weight"], weight) < 0.04
+
+
+@pytest.mark.parametrize("granularity", ["PerRow", "PerTensor"])
+def test_load_reads_what_torchao_writes(tmp_path, granularity):
+    from torchao import quantization
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+    model = llama(tied=False)
+    config = quantization.Float8WeightOnlyConfig(granularity=getattr(quantization, granularity)())
+    quantization.quantize_(model, config)
+    tensors, metadata = flatten_tensor_state_dict(model.state_dict())
+    save_file(tensors, tmp_path / "model.safetensors", metadata)
+    f8.load(tmp_path, into=(other := llama(tied=False)))
+    assert len(float8_names(other)) == 8
+    assert_same(other.lm_head.weight, model.lm_head.weight.dequantize())
+    assert_close(logits(other), logits(model))
+
+
+def test_a_plain_folder_saved_without_the_body_prefix(tmp_path):
+    model, other = gpt2(), gpt2()
+    model.transformer.save_pretrained(tmp_path)
+    f8.load(tmp_path, into=other)
+    assert_same(logits(other), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "layout", "cause"),
+    [
+        (llama, {"block": (1, None)}, "fp8", "one block for all weights"),
+        (llama, {"block": (None, 1)}, "compressed-tensors", "has no block"),
+        (llama, {"dtype": E5M2}, "compressed-tensors", "needs e4m3fn"),
+        (gpt2, {}, "fp8", "native"),
+        (llama, {}, "gguf", "format is 'gguf'"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*written decoded")
+def test_what_a_layout_cannot_hold_is_refused(tmp_path, make, options, layout, cause):
+    with pytest.raises(ValueError, match=cause):
+        f8.save(f8.quantize_(make(), **options), tmp_path, layout)
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,178 @@
+import json
+import subprocess
+import sys
+import weakref
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+import float8_scalar as f8
+from float8_scalar import kernels
+from float8_scalar.checkpoint.source import Source
+from float8_scalar.cli import main
+from tests.inference.models import float8_names, gpt2, llama, logits, projections
+from tests.support import assert_close, assert_same, relative_error, varied
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command beside the model folder `source`, and returns its status and output."""
+    monkeypatch.chdir(tmp_path)
+    llama().save_pretrained("source", max_shard_size="20KB")
+    (tmp_path / "source" / "tokenizer.json").write_text("{}")
+
+    def run(command):
+        capsys.readouterr()
+        try:
+            status = main(command.split())
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        ("", {}),
+        ("--activations --shard-size 4kB", {"activations": True}),
+        ("--format fp8", {"block": (128, 128)}),
+        ("--format fp8 --block 32x32 --scale mse", {"block": (32, 32), "scale": "mse"}),
+    ],
+)
+def test_quantize_agrees_with_transformers_and_the_library(run, tmp_path, arguments, options):
+    status, out, _ = run(f"quantize source dest --json {arguments}")
+    plain, expected = (AutoModelForCausalLM.from_pretrained("source") for _ in range(2))
+    f8.quantize_(expected, filter=projections, **options)
+    f8.load("dest", into=(ours := llama()))
+    assert status == 0 and (tmp_path / "dest" / "tokenizer.json").exists()
+    assert_close(logits(ours), logits(expected))
+    assert_close(logits(AutoModelForCausalLM.from_pretrained("dest")), logits(expected))
+    report = json.loads(out)
+    assert report["dest_bytes"] == sum(
+        p.stat().st_size for p in tmp_path.glob("dest/*.safetensors")
+    )
+    assert {layer["name"] for layer in report["quantized"]} == float8_names(expected)
+    errors = [relative_error(*(m.get_parameter(layer["name"]) for m in (expected, plain)))
+              for layer in report["quantized"]]  # fmt: skip
+    assert [x["relative_error"] for x in report["quantized"]] == pytest.approx(errors, rel=1e-4)
+    assert errors == sorted(errors, reverse=True)
+
+
+def test_conv1d_and_embeddings_need_the_native_format(run):
+    (model := gpt2()).save_pretrained("gpt2")
+    assert "Conv1D layers need --format native" in run("quantize gpt2 dest")[2]
+    assert run("quantize gpt2 dest --format native --embeddings")[0] == 0
+    f8.load("dest", into=(ours := gpt2()))
+    assert_same(logits(ours), logits(f8.quantize_(model)))
+
+
+def test_skip_and_overwrite(run):
+    assert "worst layers" in run("quantize source dest")[1]
+    assert "--overwrite" in run("quantize source dest --skip mlp")[2]
+    assert run("quantize source dest --skip mlp --skip *.q_proj --overwrite")[0] == 0
+    f8.load("dest", into=(ours := llama()))
+    assert {name.split(".")[-2] for name in float8_names(ours)} == {"k_proj", "v_proj", "o_proj"}
+    assert_close(logits(AutoModelForCausalLM.from_pretrained("dest")), logits(ours))
+
+
+def test_float8_weights_change_layout_without_rounding(run):
+    run("quantize source first --format fp8 --block 16x16")
+    assert run("quantize first second")[0] == 0
+    first, second = f8.load("first"), f8.load("second")
+    assert first.keys() == second.keys()
+    for name in first:
+        assert_same(second[name], first[name])
+
+
+def test_one_source_tensor_is_in_memory_at_a_time(run, monkeypatch):
+    save_file({f"{i}.weight": varied(16, 16, seed=i) for i in range(6)}, "bare.safetensors")
+    read, seen, alive = Source.read, [], []
+
+    def counting(source, key):
+        alive.append(sum(ref() is not None for ref in seen))
+        seen.append(weakref.ref(t := read(source, key)))
+        return t
+
+    monkeypatch.setattr(Source, "read", counting)
+    status, _, err = run("quantize bare.safetensors dest --shard-size 1kB")
+    assert (status, alive) == (0, [0] * 6) and "by name and shape" in err
+    assert len(Source("dest").files) == 2
+
+
+def test_a_model_name_is_downloaded(run, monkeypatch):
+    def download(name, **options):
+        if name != "owner/tiny":
+            raise LookupError("404\nnot found")
+        return "source"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert run("quantize owner/tiny dest")[0] == 0
+    assert run("quantize owner/other new")[2].endswith("downloading it failed: 404\n")
+
+
+def test_inspect(run):
+    run("quantize source dest --block 16x16 --activations")
+    report = json.loads(run("inspect dest --json")[1])
+    elements = 4 * 32 * 32 + 3 * 32 * 48
+    assert report["layout"] == "compressed-tensors"
+    assert report["groups"][0] == {
+        "dtype": "float8_e4m3fn",
+        "block": "16x16",
+        "activations": "dynamic",
+        "tensors": 7,
+        "elements": elements,
+        "bytes": elements + 4 * elements // 256,
+    }
+    f8.save({"a\x1b[2J\nb": torch.ones(2)}, "odd")
+    assert "a\\x1b[2J\\nb" in run("inspect odd --tensors")[1]
+
+
+def test_doctor(run, monkeypatch):
+    status, out, _ = run("doctor --json --device cpu")
+    report = json.loads(out)
+    assert status == 0 and report["ok"] and len(report["devices"][0]["checks"]) > 5
+    assert torch.__version__.startswith(report["versions"]["torch"])
+    monkeypatch.setattr(kernels, "self_check", lambda _: [kernels.Check("casts", "C", False)])
+    status, out, _ = run("doctor")
+    assert status == 1 and "FAILED" in out
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("", "required"),
+        ("inspect nothing", "nothing: there is no such"),
+        ("inspect source/config.json", "not a safetensors file"),
+        ("doctor --device tpu", "no device 'tpu'"),
+        ("quantize ./nothing dest", "no such file"),
+        ("quantize source source --overwrite", "holds the source"),
+        ("quantize source dest --block 0x3", "128x128"),
+        ("quantize source dest --shard-size big", "500MB"),
+        ("quantize source dest --skip typo", "matches no tensor"),
+        ("quantize source dest --embeddings", "--format native"),
+        ("quantize source dest --format fp8 --block row", "one block for all"),
+        ("quantize source dest.safetensors", "name a folder"),
+    ],
+)
+def test_errors_take_one_line(run, tmp_path, command, cause):
+    status, out, err = run(command)
+    assert status != 0 and not out and err.count("\n") == 1 and cause in err
+    assert [p.name for p in tmp_path.iterdir()] == ["source"]
+
+
+def test_a_weight_with_nan_stops_the_conversion(run, tmp_path):
+    save_file({"a.weight": torch.full((2, 2), torch.nan)}, "nan.safetensors")
+    assert "'a.weight' holds inf or NaN" in run("quantize nan.safetensors dest")[2]
+    assert not (tmp_path / "dest").exists()
+
+
+def test_help_as_a_module():
+    command = [sys.executable, "-m", "float8_scalar.cli", "quantize", "--help"]
+    assert (
+        "--overwrite" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    )
