@@ -28,8 +28,8 @@ LAYERS = [
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 PUBLIC = {
-    "float8_scalar": "Cast Float8Tensor Recipe compile convert describe large_enough linear nn optim "
-    "passes quantize revert strict watch",
+    "float8_scalar": "Cast Float8Tensor Recipe compile convert describe large_enough linear nn "
+    "optim passes quantize revert strict watch",
     "float8_scalar.nn": "Linear grouped_mm",
     "float8_scalar.optim": "AdamW",
     "float8_scalar.passes": "compile explain tensorify_python_scalars",

@@ -1,6 +1,7 @@
 """Linear layers whose products run in float8."""
 
 import itertools
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -15,6 +16,7 @@ from float8_scalar.nn.functional import stateful_linear
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
 
 _created = itertools.count()
+_joined: weakref.WeakSet[Any] = weakref.WeakSet()
 _LOCAL = ("_probe", "_amax_groups")  # a copy or a pickle of a layer starts without these
 
 
@@ -61,7 +63,7 @@ class Float8Layer(torch.nn.Module):
         weight = self.weight.t() if self.transposed else self.weight
         probe = self._probe if self.training else None
         if probe is not None:
-            _join_ddp(self)
+            _join_ddp()
         return stateful_linear(input, weight, self.bias, self._recipe, self.amax_history, probe)
 
     def extra_repr(self) -> str:
@@ -102,12 +104,16 @@ class Float8Layer(torch.nn.Module):
 
 
 @compat.run_while_tracing
-def _join_ddp(layer: Float8Layer) -> None:
-    """Where ranks may use different layers, DDP's broadcast of buffers keeps them alike instead."""
+def _join_ddp() -> None:
+    """Make the layers of the running DDP model share their histories. Where ranks may use
+    different layers, DDP's broadcast of buffers keeps them alike instead."""
     ddp = compat.active_ddp()
-    if ddp is not None and not ddp.find_unused_parameters:
-        name = ddp.process_group.group_name
-        layer._amax_groups = tuple(dict.fromkeys((*layer._amax_groups, name)))
+    if ddp is not None and not ddp.find_unused_parameters and ddp not in _joined:
+        _joined.add(ddp)
+        for layer in ddp.modules():
+            if isinstance(layer, Float8Layer):
+                groups = *layer._amax_groups, ddp.process_group.group_name
+                layer._amax_groups = tuple(dict.fromkeys(groups))
 
 
 class Linear(Float8Layer, torch.nn.Linear):  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """Recipes: how each operand of a linear layer's three products is cast."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -75,9 +75,9 @@ class Recipe:
     fast_accum: lets the forward product use the faster, less exact accumulation of GPU kernels.
     """
 
-    output: Product = (Cast(), Cast())
-    grad_input: Product = (Cast(E5M2), Cast())
-    grad_weight: Product = (Cast(E5M2), Cast())
+    output: Product = field(default_factory=lambda: (Cast(), Cast()))
+    grad_input: Product = field(default_factory=lambda: (Cast(E5M2), Cast()))
+    grad_weight: Product = field(default_factory=lambda: (Cast(E5M2), Cast()))
     history: int = 16
     margin: int = 0
     recast_weight: bool = False
@@ -139,13 +139,14 @@ def name_of(recipe: Recipe) -> str:
 # Power-of-two scales round a value alike along rows and along columns.
 _ROW = Cast(block=(1, None), scale="pow2")
 _STRIP, _TILE = Cast(block=(1, 128)), Cast(block=(128, 128))
-_MX = Cast(block=(1, 32), scale="mx")
+# The specification's scale can clip a block's largest value, which would bias gradients.
+_MX, _MX_UP = Cast(block=(1, 32), scale="mx"), Cast(block=(1, 32), scale="pow2")
 
 NAMED = {
     "tensorwise": Recipe(),
     "rowwise": Recipe((_ROW, _ROW), (_ROW, _ROW), (_ROW, _ROW)),
     "rowwise_with_gw_hp": Recipe((_ROW, _ROW), (_ROW, Cast(scale="pow2")), None),
     "blockwise": Recipe((_STRIP, _TILE), (_STRIP, _TILE), (_STRIP, _STRIP), fast_accum=False),
-    "mxfp8": Recipe((_MX, _MX), (_MX, _MX), (_MX, _MX), recast_weight=True, fast_accum=False),
+    "mxfp8": Recipe((_MX, _MX), (_MX_UP, _MX), (_MX_UP, _MX), recast_weight=True, fast_accum=False),
     "delayed": Recipe.delayed(),
 }
