@@ -2,7 +2,6 @@
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -28,7 +27,7 @@ def test_schemas():
 
 
 def test_fake_tensors():
-    with FakeTensorMode():
+    with compat.new_fake_mode():
         assert compat.is_traced(torch.ones(1))
         with compat.outside_fake_mode():
             assert not compat.is_traced(torch.ones(1))
