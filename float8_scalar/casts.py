@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, dtensors, kernels
-from float8_scalar.blocks import Block, check_block, grid_of
+from float8_scalar.blocks import Block, block_of, check_block, grid_of
 from float8_scalar.dispatch import rule
 from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import check_high_precision, format_of
@@ -54,6 +54,8 @@ def quantize(
 
 
 def _quantize(x: Tensor, dtype: torch.dtype, block: Block, scale: Tensor | float | str) -> Any:
+    if compat.in_func_transform():
+        return _QuantizeInTransform.apply(x, dtype, block, scale)
     if dtensors.is_dtensor(x):
         return _quantize_shards(dtensors.summed(x), dtype, block, scale)
     if isinstance(x, Float8Tensor):
@@ -90,6 +92,38 @@ class _Quantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return grad.dequantize() if isinstance(grad, Float8Tensor) else grad, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        return tangent.clone()
+
+
+class _QuantizeInTransform(_Quantize):
+    """The form that `torch.func` needs. It costs more per call, so only transforms use it."""
+
+    @staticmethod
+    def forward(x: Tensor, dtype: torch.dtype, block: Block, scale: Any) -> Tensor:  # type: ignore[override]
+        return _quantize(x, dtype, block, scale)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """The gradient needs nothing from the forward pass."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return *_Quantize.backward(ctx, grad), None
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, x: Tensor, dtype: Any, block: Block, scale: Any) -> Any:
+        """Each sample gets the scales that it would get alone."""
+        size, scale_dim = info.batch_size, dims[3]
+        x = x.expand(size, *x.shape) if dims[0] is None else x.movedim(dims[0], 0)
+        if isinstance(scale, Tensor):
+            scales = [scale] * size if scale_dim is None else scale.unbind(scale_dim)
+            samples = [_quantize(x[i], dtype, block, scales[i]) for i in range(size)]
+            return torch.stack(samples), 0
+        extents = block_of(grid_of(block, x.ndim - 1)) or (None,) * (x.ndim - 1)
+        return _quantize(x, dtype, (1, *extents), scale), 0
 
 
 def _quantize_op(

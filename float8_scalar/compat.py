@@ -18,11 +18,18 @@ TRACING_TYPES = (FakeTensor, FunctionalTensor)
 make_wrapper: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage: Any = torch._functionalize_unsafe_set
+assume: Any = torch._check
+in_func_transform: Any = torch._C._are_functorch_transforms_active
 is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def is_traced(x: Tensor) -> bool:
     return isinstance(x, TRACING_TYPES)
+
+
+def is_functional(x: Tensor) -> bool:
+    """Whether AOTAutograd is turning the writes to `x` into pure ops."""
+    return isinstance(x, FunctionalTensor)
 
 
 def storage_id(x: Tensor) -> int:
@@ -67,6 +74,11 @@ def in_backward_formula() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node() -> Any:
+    """The autograd node that this thread is inside of, or None."""
+    return torch._C._current_autograd_node()
 
 
 def backward_pass_id() -> int:

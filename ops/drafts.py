@@ -27,12 +27,24 @@ def root_data(t: Float8Tensor) -> Scaled:
 def store(root: Root, target: Scaled, qdata: Tensor | None, scale: Tensor) -> None:
     """Overwrite `target`, which is the data of `root` or a box of its blocks."""
     if qdata is not None:
-        target.qdata.copy_(qdata)
+        traced = compat.is_functional(target.qdata)
+        target.qdata.copy_(_in_own_buffer(qdata, target.qdata) if traced else qdata)
     target.scale.copy_(scale)
     for reference_ in root.traced_views:
         view = reference_()
         if view is not None and view._root is root and view._scale_is_copy:
             view._scale = view._current_scale()
+
+
+def _in_own_buffer(qdata: Tensor, target: Tensor) -> Tensor:
+    """`qdata`, in a form for which Inductor must allocate a buffer with the strides of `target`.
+
+    A graph may return a view of an input that it wrote to. AOTAutograd rebuilds that view at the
+    offset of the compiled result, which is right only in such a buffer. Inductor drops plain
+    copies, but it keeps the xor, and it honours `as_strided`.
+    """
+    raw = torch.empty_like(target, dtype=torch.uint8).copy_(qdata.view(torch.uint8)) ^ 0
+    return raw.as_strided(target.shape, target.stride()).view(target.dtype)
 
 
 def store_blocks(root: Root, target: Scaled, new: Scaled, changed: Tensor) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from float8_scalar import compat
 from float8_scalar.blocks import WHOLE, Axes, count, replace
 from float8_scalar.compat import OpOverload
 from float8_scalar.kernels import Scaled
@@ -26,7 +27,11 @@ def slice_(
         return scale, grid
     if block == 1 or block % step != 0:
         scale, grid = per_element(data, [dim])
-        return aten.slice(scale, dim, start, end, step), grid
+        scale = aten.slice(scale, dim, start, end, step)
+        if not isinstance(view.shape[dim], int):
+            # Bounds that depend on data give each of the two slices a size symbol of its own.
+            compat.assume(scale.shape[dim] == view.shape[dim])
+        return scale, grid
     first = 0 if start is None else start
     if first < 0:
         first = max(first + data.qdata.shape[dim], 0)

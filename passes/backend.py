@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from . import compat, hooks
+from .aliases import join_inner_tensors
 from .boundary import Inputs, Outputs
 from .nodes import CPU, is_float_item, tensors_in, value_of
 from .rewrite import GuardedRewriter, Specialisation, fake_mode_of
@@ -66,6 +67,7 @@ class Backend(hooks.Traced):
         inner: Callable[..., Any],
         frozen: list[Specialisation],
     ) -> Callable[..., Any]:
+        join_inner_tensors(module)
         nodes = [n for m in module.modules() if isinstance(m, GraphModule) for n in m.graph.nodes]
         if not any(is_float_item(n) or isinstance(value_of(n), torch.SymFloat) for n in nodes):
             with compat.stock_pass_satisfied():

@@ -251,3 +251,13 @@ def sympy_function(name: str, function: Callable[..., float], template: str) -> 
 def symbols_of(number: Any) -> set[Any]:
     """Return the symbols of a symbolic number, also those that a guard has since fixed."""
     return number.node._expr.free_symbols
+
+
+def inner_tensors(subclass: Any) -> dict[str, torch.Tensor]:
+    parts = {name: getattr(subclass, name) for name in subclass.__tensor_flatten__()[0]}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    """Inference tensors count no writes, so any of them may have been."""
+    return fake.is_inference() or fake._version > 0

@@ -35,9 +35,9 @@ class Traced:
     ) -> Any:
         raise NotImplementedError
 
-    def gave_up(self, code: CodeType, error: Exception) -> None:
-        """Note that all floats of `code` are about to be specialised, because of `error`."""
-        log.info("specialising the floats of %s", code.co_qualname, exc_info=error)
+    def gave_up(self, code: CodeType, error: str) -> None:
+        """Note that all floats of `code` were specialised, because of `error`."""
+        log.info("specialised the floats of %s: %s", code.co_qualname, error)
 
 
 def install() -> None:
@@ -60,14 +60,18 @@ def _install() -> None:
     def trace_hook(self: Any) -> Any:
         backend = _backend(self.output)
         try:
-            return trace(self)
+            result = trace(self)
         except Exception as error:
             if backend is None or not _may_retry(self, error):
                 raise
-            backend.gave_up(self.f_code, error)
+            _attempts(self)["constants"] = _first_line(error)
+        else:
+            # Only now is it known that the floats were to blame.
+            if backend is not None and "constants" in _attempts(self):
+                backend.gave_up(self.f_code, _attempts(self)["constants"])
+            return result
         # Dynamo can format, sort or test a constant float, but not a symbolic one. Whatever
         # stock compiles must compile here, so trace again with constants. A real error recurs.
-        _attempts(self)["constants"] = True
         self.speculation_log.clear()
         raise compat.RestartAnalysis(restart_reason="a symbolic float could not be traced")
 
@@ -121,9 +125,13 @@ def _is_argument(source: str, frame: Any) -> bool:
     return found is not None and found[1] in ((varargs, varkw) if found[2] else named)
 
 
-def _attempts(frame: Any) -> dict[str, bool]:
+def _attempts(frame: Any) -> dict[str, str]:
     """Notes that last for one compilation: its speculation log outlives each restart."""
     return vars(frame.speculation_log).setdefault("float8_scalar", {})
+
+
+def _first_line(error: Exception) -> str:
+    return str(getattr(error, "inner_exception", error)).partition("\n")[0]
 
 
 def _may_retry(frame: Any, error: Exception) -> bool:

@@ -69,9 +69,9 @@ class _Inspector(Backend):
         self.names: list[str] = []
         self.codes: list[Any] = []
 
-    def gave_up(self, code: CodeType, error: Exception) -> None:
+    def gave_up(self, code: CodeType, error: str) -> None:
         source = f"{code.co_filename}:{code.co_firstlineno}"
-        reason = "it cannot be traced with a changing float: " + str(error).partition("\n")[0]
+        reason = f"it cannot be traced with a changing float: {error}"
         self.findings.append(Finding("every float", code.co_name, source, reason, _AS_TENSOR))
 
     def rewrite_and_compile(
@@ -88,9 +88,9 @@ class _Inspector(Backend):
             for symbol, sources in env.var_to_sources.items()
             if compat.is_float_symbol(symbol) and sources
         }
-        self.names += names.values()
         traced_guards = list(env.guards)
         compiled = super().rewrite_and_compile(module, example_inputs, inner, frozen)
+        self.names += names.values()
         self.findings += _merged(_from_calls(frozen, names), _from_guards(traced_guards, names))
         return compiled
 
@@ -174,5 +174,6 @@ def _plain_name(source: str) -> str:
     """Turn Dynamo's `___as_tensor(L['self']._modules['norm'].eps).item()` into `self.norm.eps`."""
     source = re.sub(r"^___as_tensor\((.*)\)\.item\(\)$", r"\1", source)
     source = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
+    source = re.sub(r"^___stack(\d+)", r"<value \1 held over a graph break>", source)
     source = re.sub(r"^fn(?=\._modules|\.)", "self", source)  # Dynamo's name for a torch.nn module
     return re.sub(r"\._modules\['(\w+)'\]", r".\1", source)

@@ -241,3 +241,68 @@ def test_inductor_reaches_the_end_of_a_ragged_block():
     for pair in zip(compiled(function, "inductor")(t, x), function(twin, x), strict=True):
         assert_close(*pair, rtol=1e-4, atol=0)
     assert_close(t, twin)
+
+
+def read_after_write(t):
+    before = t.scale
+    t.add_(2000)
+    return t.qdata.float() * t.scale, before + 0
+
+
+def write_to_parts(t):
+    t.scale.mul_(2)
+    doubled = t + 0
+    t.qdata.zero_()
+    return doubled, t + 0
+
+
+@pytest.mark.parametrize("function", [read_after_write, write_to_parts])
+@pytest.mark.parametrize("granularity", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_input_and_its_parts_see_each_others_writes(function, granularity, mode):
+    with mode():
+        t, twin = (quantized(varied(6, 8), granularity) for _ in range(2))
+        actual = f8.compile(function, "aot_eager", fullgraph=True)(t)
+        torch.testing.assert_close(actual, function(twin))
+        assert_same(t, twin)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t, s: t.index_fill(0, torch.tensor([1]), s),
+        lambda t, s: torch.fill(t, s),
+        lambda t, s: torch.full_like(t, s, device="cpu"),
+    ],
+)
+def test_a_changing_fill_value_is_not_rounded_to_float8(function):
+    t = quantized(varied(6, 8), "tensorwise")
+    actual = f8.compile(function, "aot_eager", fullgraph=True)(t, 0.3)
+    assert type(actual) is torch.Tensor
+    assert torch.equal(actual, function(t, 0.3))
+
+
+@pytest.mark.parametrize("granularity", SOME)
+def test_a_slice_whose_end_depends_on_data(granularity):
+    def function(t, length):
+        return t[: length.item()] + 0
+
+    t, fast = quantized(varied(6, 8), granularity), compiled(function)
+    for length in map(torch.tensor, (4, 0, 9, -1)):
+        assert torch.equal(fast(t, length), function(t, length))
+
+
+def test_inductor_returns_the_right_views_of_written_inputs():
+    def function(source, *targets):
+        targets[0][1:3] = 9.0
+        targets[1].neg_()
+        targets[2].copy_((source * 2)[3:9, :].t().contiguous().t())
+        targets[3].copy_((source * 2)[3:9])
+        return [view for t in targets for view in (t[1:, 2:].t(), t[2])]
+
+    source = quantized(varied(12, 8), "tensorwise")
+    targets = [quantized(varied(6, 8, seed=seed), "tensorwise") for seed in range(1, 5)]
+    twins = [t.clone() for t in targets]
+    actual = compiled(function, "inductor")(source, *targets)
+    for pair in zip(actual, function(source, *twins), strict=True):
+        assert_close(*pair)

@@ -272,3 +272,31 @@ def test_reading_from_python():
     assert repr(t[0]) == f"Float8Tensor([0.5000, 1.0000], shape=(2,), {facts})"
     assert repr(t[1, 1]) == f"Float8Tensor(2., shape=(), {facts})"
     assert repr(t.to("meta")) == f"Float8Tensor(shape=(2, 2), {facts}, device='meta')"
+
+
+@pytest.mark.parametrize("block", [None, (1, None), (3,), (2, 3)])
+@pytest.mark.parametrize("scale", [None, "mx", 0.25, torch.tensor(0.25)])
+def test_quantize_under_vmap_scales_each_sample_alone(block, scale):
+    def cast(x):
+        return f8.quantize(x, block=block, scale=scale) + 0
+
+    x = varied(4, 3, 8)
+    assert torch.equal(torch.vmap(cast, 1)(x), torch.stack([cast(row) for row in x.unbind(1)]))
+
+
+def test_quantize_under_vmap_over_scales():
+    x, scales = varied(4, 8), torch.tensor([0.1, 3.0])
+    actual = torch.vmap(lambda s: f8.quantize(x, scale=s) + 0)(scales)
+    assert torch.equal(actual, torch.stack([f8.quantize(x, scale=s) + 0 for s in scales]))
+
+
+def test_derivatives_pass_through_quantize_under_transforms():
+    def loss(weight, x):
+        return (f8.quantize(weight, block=(1, None)) @ f8.quantize(x)).square().sum()
+
+    weight, batch = varied(4, 8).requires_grad_(), varied(3, 8, seed=1)
+    expected = torch.stack([torch.autograd.grad(loss(weight, x), weight)[0] for x in batch])
+    per_sample = torch.vmap(torch.func.grad(loss), (None, 0))(weight.detach(), batch)
+    torch.testing.assert_close(per_sample, expected, rtol=1e-4, atol=0)
+    _, tangent = torch.func.jvp(lambda x: f8.quantize(x) * 2, (batch,), (batch + 1,))
+    assert torch.equal(tangent, (batch + 1) * 2)

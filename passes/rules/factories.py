@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import compat
 from .op import Op, Operand
 from .table import rule
 
@@ -13,6 +14,13 @@ from .table import rule
 def _plain(options: dict[str, Any]) -> None:
     if options.get("requires_grad") or options.get("pin_memory"):
         raise NotImplementedError("the new tensor is pinned or requires grad")
+
+
+def _writable_copy(input: Tensor) -> Tensor:
+    # A quantised subclass's `clone` would round what is written to it. Its `zeros_like` is plain.
+    if compat.is_wrapper_subclass(input):
+        return torch.zeros_like(input).copy_(input)
+    return input.clone()
 
 
 @rule("full", floats="fill_value")
@@ -30,12 +38,12 @@ def new_full(op: Op, input: Tensor, size: Any, fill_value: Operand, **options: A
 @rule("full_like", floats="fill_value")
 def full_like(op: Op, input: Tensor, fill_value: Operand, **options: Any) -> Tensor:
     _plain(options)
-    return torch.empty_like(input, **options).copy_(op.tensor(fill_value))
+    return torch.zeros_like(input, **options).copy_(op.tensor(fill_value))
 
 
 @rule("fill", floats="value", writes=True)
 def fill(op: Op, input: Tensor, value: Operand) -> Tensor:
-    return (input if op.in_place else input.clone()).copy_(op.tensor(value))
+    return (input if op.in_place else _writable_copy(input)).copy_(op.tensor(value))
 
 
 @rule("tensor", "as_tensor", "asarray", "scalar_tensor", floats="data")
@@ -62,7 +70,8 @@ def setitem(op: Op, input: Tensor, index: Any, value: Operand) -> Tensor:
 @rule("index_fill", floats="value")
 def index_fill(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     # Not a mask and `where`: Inductor can schedule the read of a scattered mask before its write.
-    return setitem(op, input.clone(), (*(slice(None),) * (dim % input.ndim), index), value)
+    where = (*(slice(None),) * (dim % input.ndim), index)
+    return setitem(op, _writable_copy(input), where, value)
 
 
 @rule("scatter", floats="value")

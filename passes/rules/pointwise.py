@@ -62,6 +62,8 @@ def mul(op: Op, input: Operand, other: Operand) -> Tensor:
 @rule("div", "divide", "true_divide", "truediv", floats="input other")
 def div(op: Op, input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is not None:
+        if op.changes(input):  # eager rounds a dividend to the result's dtype, but not a divisor
+            return torch.div(op.tensor(input), op.tensor(other), rounding_mode=rounding_mode)
         return torch.div(op.wide(input), op.wide(other), rounding_mode=rounding_mode)
     return (input if _is_subclass(input) else op.wide(input)) / op.wide(other)
 

@@ -54,3 +54,22 @@ def test_explaining_uses_up_no_recompiles():
     for _ in range(10):
         assert passes.explain(CASES["mul"], make_input(), 0.3).dynamic == ("s",)
     assert len(check(CASES["mul"])) == 1
+
+
+def test_floats_are_not_blamed_for_a_frame_that_dynamo_skips():
+    def loop(x, s):
+        for _ in range(2):
+            (x * s).sum().backward()
+
+    assert passes.explain(loop, make_input().requires_grad_(), 0.3).findings == ()
+
+
+def test_a_float_that_became_a_constant_is_not_called_free():
+    report = passes.explain(lambda x, s: x * s + float(s > 1), make_input(), 1.5)
+    assert report.findings
+    assert report.dynamic == ()
+
+
+def test_a_float_held_over_a_graph_break_has_a_readable_name():
+    report = passes.explain(lambda x: x * x.norm().item(), make_input())
+    assert report.dynamic == ("<value 1 held over a graph break>",)

@@ -146,3 +146,10 @@ def test_a_faulty_registration_raises():
         rule("mul", floats="other")(lambda op, input, other: input)
     with pytest.raises(ValueError, match=r"no parameter.*alpha"):
         rule("new", floats="alpha")(lambda op, input: input)
+
+
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_changing_dividend_is_rounded_as_in_eager(dtype, mode):
+    x = torch.linspace(0.002, 0.2, 999).to(dtype)
+    check(lambda x, s: torch.div(s, x, rounding_mode=mode), x, rtol=0, atol=0)
