@@ -32,6 +32,14 @@ def is_functional(x: Tensor) -> bool:
     return isinstance(x, FunctionalTensor)
 
 
+def functional_source(x: Tensor) -> tuple[Any, Tensor]:
+    """The running functionalisation, if it wraps `x`, and the tensor that it wraps."""
+    if not isinstance(x, FunctionalTensor):
+        return None, x
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    return mode, torch._from_functional_tensor(x.elem)
+
+
 def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
@@ -16,7 +17,10 @@ def is_dtensor(x: object) -> bool:
 
 def local(x: Any) -> Any:
     """This rank's part of `x`, outside autograd."""
-    return x.detach().to_local() if is_dtensor(x) else x
+    if not is_dtensor(x):
+        return x
+    # In inference mode, a DTensor that was made outside it cannot be detached.
+    return x.detach().to_local() if torch.is_grad_enabled() else x.to_local().detach()
 
 
 def from_local(shard: Tensor, like: Any) -> Tensor:

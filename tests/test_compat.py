@@ -33,6 +33,23 @@ def test_fake_tensors():
             assert not compat.is_traced(torch.ones(1))
 
 
+def test_a_nested_pass_ends_inside_the_outer_node():
+    nodes = []
+
+    def forward(x):
+        y = x.exp()
+        if y.requires_grad:
+            y.register_hook(
+                lambda _: compat.after_backward(lambda: nodes.append(compat.running_node()))
+            )
+        return y
+
+    forward(torch.ones(2, requires_grad=True)).sum().backward()
+    y = checkpoint(forward, torch.ones(2, requires_grad=True), use_reentrant=True)
+    y.sum().backward()
+    assert nodes == [None, y.grad_fn]
+
+
 def test_where_in_backward_we_are():
     events = []
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Block
+from float8_scalar.checkpoint.wrappers import named_layers
 from float8_scalar.nn.conversion import is_conv1d
 
 Role = Literal["linear", "conv1d", "embedding", "other"]
@@ -48,7 +49,7 @@ def sibling(name: str, attribute: str) -> str:
 def roles_in(model: torch.nn.Module) -> dict[str, Role]:
     """By the name of each module's weight."""
     roles: dict[str, Role] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
+    for name, module in named_layers(model):
         role: Role = "conv1d" if is_conv1d(module) else "other"
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             role = "linear" if isinstance(module, torch.nn.Linear) else "embedding"

@@ -10,9 +10,13 @@ from torch.nn import Module
 from float8_scalar.checkpoint import layouts
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
 from float8_scalar.checkpoint.source import Source
+from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
 from float8_scalar.formats import HIGH_PRECISION, check_high_precision
 from float8_scalar.inference.modules import QuantizedLinear, serve
+from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import identity
+from float8_scalar.nn.delayed import new_history
+from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -43,7 +47,7 @@ def load(
     with torch.inference_mode(False), torch.no_grad():
         if into is None:
             return _state_dict(_with_tied_head(source, entries), device, dtype)
-        model = getattr(into, "_orig_mod", into)  # torch.compile's wrapper prefixes every name
+        model = unwrapped(into)
         if not activations:
             entries = {
                 n: e._replace(activations=False, input_scale=None) for n, e in entries.items()
@@ -75,7 +79,7 @@ def _with_tied_head(source: Source, entries: Entries) -> Entries:
 
 def _named_for(model: Module, entries: Entries) -> Entries:
     """Hugging Face saves some models without the prefix of their body, as GPT-2 is."""
-    prefix, names = getattr(model, "base_model_prefix", "") + ".", model.state_dict().keys()
+    prefix, names = getattr(model, "base_model_prefix", "") + ".", state_of(model).keys()
     if any(name in names for name in entries) or not any(prefix + n in names for n in entries):
         return entries
     return {
@@ -87,10 +91,13 @@ def _named_for(model: Module, entries: Entries) -> Entries:
 def _load_into(
     model: Module, source: Source, entries: Entries, device: Any, dtype: Any, strict: bool
 ) -> dict[str, Tensor]:
-    entries = _with_input_scales(model, entries)
-    own = _own_tensors(model)
+    modules, own = dict(named_layers(model)), _own_tensors(model)
+    entries = _with_input_scales(own, entries)
+    # A scaling history is no part of the fit: a model works with or without one.
+    histories = {n: entries.pop(n) for n in list(entries) if _is_history(n) and n not in own}
     origins = _origins(own, entries)
     _check_fit(source, own, entries, origins, strict)
+    past = _histories(source, modules, histories)
     state: dict[str, Tensor] = {}
     made: dict[str, Tensor] = {}
     for name, origin in origins.items():
@@ -98,28 +105,74 @@ def _load_into(
             like = own[name]
             where = device or (None if like.is_meta else like.device)
             t = _moved(entries[origin].load(), where, dtype or like.dtype)
-            if isinstance(like, torch.nn.Parameter):
-                trains = like.requires_grad and not isinstance(t, Float8Tensor)
-                t = torch.nn.Parameter(t, requires_grad=trains)
             made[origin] = t
         state[name] = made[origin]
     layers = {name: entries.get(name, entries[origin]) for name, origin in origins.items()}
     scales = {name: e.input_scale() for name, e in layers.items() if e.input_scale is not None}
     # Everything has been read, so no fault of the files can leave the model half loaded.
+    state = _as_own(state, own)
     for name, t in state.items():
-        module = model.get_submodule(layer_of(name))
+        module = modules[layer_of(name)]
         setattr(module, name.rpartition(".")[2], t)
+        if name == sibling(name, "weight") and layer_of(name) in past:
+            history = past[layer_of(name)].to(t.device)
+            module._set_history(history)  # type: ignore[operator]
         if name == sibling(name, "weight") and (
             isinstance(t, Float8Tensor) or isinstance(module, QuantizedLinear)
         ):
             serve(module, layers[name].activations, scales.get(name))
+    support_save_pretrained(model)
     return {name: t.detach() for name, t in state.items()}
+
+
+def _as_own(state: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A parameter that stays plain stays the same object, which an optimizer may hold."""
+    made: dict[int, Tensor] = {}
+    reused: set[int] = set()
+    for name, t in state.items():
+        like = own[name]
+        if id(t) in made or not isinstance(like, torch.nn.Parameter):
+            continue
+        plain = not isinstance(t, Float8Tensor) and not isinstance(like, Float8Tensor)
+        if plain and id(like) not in reused and _can_hold(like, t):
+            like.grad, like.data = None, t
+            made[id(t)] = like
+            reused.add(id(like))
+        else:
+            trains = like.requires_grad and not isinstance(t, Float8Tensor)
+            made[id(t)] = torch.nn.Parameter(t, requires_grad=trains)
+    return {name: made.get(id(t), t) for name, t in state.items()}
+
+
+def _can_hold(parameter: Tensor, t: Tensor) -> bool:
+    return not (parameter.is_meta or t.is_meta or parameter.is_inference())
+
+
+def _is_history(name: str) -> bool:
+    return name == sibling(name, "amax_history")
+
+
+def _histories(source: Source, modules: dict[str, Module], stored: Entries) -> dict[str, Tensor]:
+    """For each layer with delayed scaling, the checkpoint's history, or else an empty one."""
+    past = {}
+    for name, layer in modules.items():
+        if isinstance(layer, Float8Layer) and layer.amax_history is not None:
+            history = past[name] = new_history(layer.recipe.history, torch.device("cpu"))
+            key = f"{name}.amax_history".lstrip(".")
+            if key in stored and stored[key].shape != history.shape:
+                shapes = f"{stored[key].shape}, and {tuple(history.shape)} in the model"
+                raise source.fault(key, f"{key!r} has shape {shapes}; use the same recipe")
+            if key in stored:
+                history.copy_(stored[key].load())
+    return past
 
 
 def _own_tensors(model: Module) -> dict[str, Tensor]:
     """Without what a layer's way of quantising adds, which the checkpoint replaces."""
-    own = {n: t for n, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
-    for name, layer in model.named_modules(remove_duplicate=False):
+    own = {n: t for n, t in state_of(model, keep_vars=True).items() if isinstance(t, Tensor)}
+    for name, layer in named_layers(model):
+        if isinstance(layer, Float8Layer):
+            own.pop(f"{name}.amax_history".lstrip("."), None)
         if isinstance(layer, QuantizedLinear):
             own.pop(f"{name}.input_scale".lstrip("."), None)
     for name, t in own.items():
@@ -128,9 +181,9 @@ def _own_tensors(model: Module) -> dict[str, Tensor]:
     return own
 
 
-def _with_input_scales(model: Module, entries: Entries) -> Entries:
+def _with_input_scales(own: dict[str, Tensor], entries: Entries) -> Entries:
     """A calibrated model's `state_dict()` holds each input scale as a tensor of its own."""
-    entries, own = dict(entries), _own_tensors(model)
+    entries = dict(entries)
     for name, entry in list(entries.items()):
         key = sibling(name, "input_scale")
         if entry.encoding and key not in own and key in entries and entries[key].numel == 1:

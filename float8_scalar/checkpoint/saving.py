@@ -24,6 +24,7 @@ from float8_scalar.checkpoint.entries import (
 )
 from float8_scalar.checkpoint.layouts import Layout, writable
 from float8_scalar.checkpoint.source import CONFIG, SUFFIX
+from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
 from float8_scalar.inference.modules import QuantizedLinear
 from float8_scalar.inference.ties import identity
 from float8_scalar.tensor import Float8Tensor
@@ -47,6 +48,7 @@ def save(
         raise TypeError(
             f"cannot save a {type(model).__name__}; accepted are a model and a state dict"
         )
+    model = unwrapped(model) if isinstance(model, Module) else model
     entries = _model_entries(model) if isinstance(model, Module) else _entries(model)
     with torch.no_grad():
         write(writable()[format], entries, Path(path).expanduser(), _configs(model))
@@ -102,16 +104,14 @@ def _configs(model: Any) -> dict[str, dict[str, Any]]:
         if hasattr(config, "to_json_string"):
             found[attribute + ".json"] = json.loads(config.to_json_string())
     if CONFIG in found and hasattr(model, "save_pretrained"):
-        model = getattr(model, "_orig_mod", model)
         found[CONFIG] |= {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}
     return found
 
 
 def _model_entries(model: Module) -> Entries:
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper prefixes every name
-    entries, roles = _entries(model.state_dict(keep_vars=True)), roles_in(model)
+    entries, roles = _entries(state_of(model)), roles_in(model)
     entries = {n: entry._replace(role=roles.get(n, "other")) for n, entry in entries.items()}
-    for layer_name, layer in model.named_modules(remove_duplicate=False):
+    for layer_name, layer in named_layers(model):
         name = f"{layer_name}.weight".lstrip(".")
         if isinstance(layer, QuantizedLinear) and name in entries:
             scale = entries.pop(sibling(name, "input_scale"), None)

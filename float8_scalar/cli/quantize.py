@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import warnings
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -144,6 +145,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         )
     entries, heads = models.with_roles(source, layouts.read(source)[1])
     chosen, block = _chosen(entries, heads, args), getattr(args, "block", layout.block)
+    if ready := [name for name, entry in entries.items() if entry.encoding is not None]:
+        warnings.warn(
+            f"{len(ready)} weight(s), such as {ready[0]}, are float8 already; --block, --scale "
+            "and --skip do not change them",
+            stacklevel=1,
+        )
     total = sum(entry.nbytes for entry in entries.values())
     with tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress:
         conversion = _Conversion(args, source, block, progress)

@@ -12,6 +12,7 @@ from torch.nn import Module
 from float8_scalar import kernels
 from float8_scalar.blocks import Block, grid_of
 from float8_scalar.casts import quantize
+from float8_scalar.dtensors import local
 from float8_scalar.formats import scale_dtype
 from float8_scalar.nn.conversion import is_conv1d, revert
 from float8_scalar.nn.modules import Float8Layer
@@ -63,12 +64,14 @@ class QuantizedLinear(QuantizedLayer):
         matrix = weight.t() if self.transposed else weight
         if not self.activations:
             return torch.nn.functional.linear(x, matrix, bias)
+        if hasattr(x, "trigger_wait"):  # a pending collective, as a row-parallel layer returns
+            x = x.clone()
         rows = quantize(_as_matrix(x), *self._input_cast(weight, x))
         return torch.nn.functional.linear(rows, matrix, bias).view(*x.shape[:-1], matrix.shape[0])
 
     def _input_cast(self, weight: Tensor, x: Tensor) -> tuple[torch.dtype, Block, Tensor | str]:
         """Inputs are cut along their features as the weight is, which is what GPU kernels take."""
-        dtype, block = torch.float8_e4m3fn, None
+        dtype, block, weight = torch.float8_e4m3fn, None, local(weight)
         if isinstance(weight, Float8Tensor):
             dtype, block = input_format(weight.qdata.dtype), weight.block
         if self.input_scale is not None:

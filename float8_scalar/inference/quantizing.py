@@ -14,6 +14,7 @@ from float8_scalar.blocks import Block
 from float8_scalar.formats import HIGH_PRECISION
 from float8_scalar.inference.calibration import Seen, importance, observe
 from float8_scalar.inference.modules import has_stock_forward, input_format, serve
+from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import Place, tied_places
 from float8_scalar.inference.weights import check_options, quantize_weight, stored_block
 from float8_scalar.nn.conversion import Filter, is_conv1d, linear_layers, revert
@@ -59,6 +60,7 @@ def quantize_(
             _replace_weight(group, block, dtype, scale, seen, notes)
             for name, layer, _ in group:
                 serve(layer, bool(activations), _input_scale(name, layer, activations, seen, notes))
+    support_save_pretrained(model)
     for note, names in notes.items():
         listed = ", ".join(name or "the model" for name in names[:4])
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from float8_scalar import kernels
 from float8_scalar.nn.modules import Float8Layer, float8_class
 from float8_scalar.nn.recipes import Recipe, as_recipe
+from float8_scalar.tensor import Float8Tensor
 
 M = TypeVar("M", bound=Module)
 Filter = Callable[[Module, str], bool]
@@ -93,6 +94,8 @@ def _obstacle(module: Module) -> str | None:
         return None
     stock = (_conv1d_class(module) or torch.nn.Linear).forward
     if type(module).forward is not stock or "forward" in vars(module):
+        if isinstance(module._parameters.get("weight"), Float8Tensor):
+            return "its weight is float8 already, and frozen; convert the unquantised model"
         return "it has its own forward; call f8.linear there"
     if isinstance(module, torch.nn.LazyLinear):
         return "it is lazy; run the model once before converting"

@@ -66,11 +66,13 @@ class _Pass:
     """One backward pass's reports. The engine holds it, so a pass that fails leaves nothing."""
 
     def __init__(self) -> None:
-        self.reports: _Reports = []
+        self.reports: dict[Any, Tensor] = {}
 
     def __call__(self) -> None:
+        if _hand_to_outer_pass(self.reports):
+            return
         batches: dict[Any, _Reports] = {}
-        for layer, seen in sorted(self.reports, key=lambda item: item[0]._rank_order):
+        for layer, seen in sorted(self.reports.items(), key=lambda item: item[0]._rank_order):
             key = seen.device, layer.recipe.history, layer._amax_groups
             batches.setdefault(key, []).append((layer, seen))
         for (_, _, groups), batch in batches.items():
@@ -83,14 +85,35 @@ _lock = threading.Lock()  # autograd runs one thread per device
 
 def _collect(layer: Any, probe: Tensor) -> None:
     seen, probe.grad = probe.grad, None
-    if layer is None or seen is None:
-        return
+    if layer is not None and seen is not None:
+        _add([(layer, seen)])
+
+
+def _add(reports: _Reports) -> None:
     with _lock:
         current = _passes.get(compat.backward_pass_id())
         if current is None:
             current = _passes[compat.backward_pass_id()] = _Pass()
             compat.after_backward(current)
-        current.reports.append((layer, seen))
+        for layer, seen in reports:
+            earlier = current.reports.get(layer)
+            current.reports[layer] = seen if earlier is None else earlier + seen
+
+
+def _hand_to_outer_pass(reports: dict[Any, Tensor]) -> bool:
+    """Reentrant checkpointing runs a pass inside a node of another. The history must wait for the
+    outer one, which is reached through whichever node runs next."""
+    node = compat.running_node()
+    following = [] if node is None else [n for n, _ in node.next_functions if n is not None]
+
+    def resume(_: Any) -> None:
+        while hooks:
+            hooks.pop().remove()
+        _add(list(reports.items()))
+        reports.clear()
+
+    hooks = [each.register_prehook(resume) for each in following]
+    return bool(hooks)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """What `jit` and `to_fx` return."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,6 +56,7 @@ class Compiled:
         if not callable(fn):
             raise TypeError(f"got a {type(fn).__name__}; accepted are a function and a module")
         self.fn, self._recipe = fn, None if recipe is None else as_recipe(recipe)
+        self._options = dict(options)
         executors = self._executors(options.pop("executors", None))
         if recipe is not None:
             executors = (make_executor(recipe), *executors)
@@ -63,6 +65,10 @@ class Compiled:
         self._lc_cd, self._lc_cs = self._jitted._lc_cd, self._jitted._lc_cs
         self._constants: dict[Place, str] = {}
         self._inputs: list[reports.Input] | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
+        """Traces refer to the original's modules, so a copy makes its own."""
+        return type(self)(copy.deepcopy(self.fn, memo), self._recipe, dict(self._options))
 
     def _executors(self, given: Any) -> tuple[Any, ...]:
         return thunder.extend.resolve_executors(given)
@@ -156,6 +162,8 @@ def _with_plain_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
 class CompiledModule(torch.nn.Module):
     """A compiled model, whose parameters and state have the names that they had."""
 
+    _wraps = "_model"  # f8.save and f8.load look through to it
+
     def __init__(self, compiled: Compiled) -> None:
         super().__init__()
         self._model, self._compiled = compiled.fn, compiled
@@ -164,6 +172,9 @@ class CompiledModule(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
+        return CompiledModule(copy.deepcopy(self._compiled, memo))
 
     def report(self) -> reports.Report:
         return self._compiled.report()

@@ -176,3 +176,9 @@ def test_help_as_a_module():
     assert (
         "--overwrite" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     )
+
+
+def test_options_that_cannot_change_float8_weights_are_reported(run):
+    run("quantize source dest")
+    status, _, err = run("quantize dest again --block 16x16")
+    assert status == 0 and "float8 already" in err

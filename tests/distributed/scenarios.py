@@ -131,6 +131,27 @@ def fsdp_from_meta_and_state_dicts(rank, ranks, folder):
         assert seen == [f8.Float8Tensor]
 
 
+def evaluation_in_inference_mode(rank, ranks, folder):
+    for recipe in ("tensorwise", "rowwise"):
+        model, twin = shard(make(recipe)), make(recipe)
+        for _ in range(2):
+            data_parallel(model, twin, rank, ranks, steps=1)
+            with torch.inference_mode():
+                check(model(batch(0, rank)), twin(batch(0, rank)))
+            model.reshard()  # FSDP leaves the root gathered until a backward pass
+
+
+def quantized_tensor_parallel(rank, ranks, folder):
+    mesh, x = init_device_mesh("cpu", (ranks,)), batch(0, 0) * torch.logspace(-3, 0, 5)[:, None]
+    for activations in (False, True):
+        model, twin = (f8.quantize_(make("rowwise"), activations=activations) for _ in range(2))
+        plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+        check(parallelize_module(model, mesh, plan, src_data_rank=None)(x), twin(x))
+    for recipe in ("tensorwise", "delayed"):  # the last layer gets a pending collective too
+        with torch.no_grad():
+            check(parallelize_module(make(recipe), mesh, plan)(x), make(recipe)(x))
+
+
 def tied_weights(rank, ranks, folder):
     def build():
         torch.manual_seed(0)

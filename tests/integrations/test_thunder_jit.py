@@ -1,5 +1,6 @@
 """`jit` and `executor` against eager float8."""
 
+import copy
 import math
 
 import pytest
@@ -285,3 +286,20 @@ def test_autograd_functions_keep_their_backward():
     x = torch.ones(3, requires_grad=True)
     thunder.jit(lambda x: Reverse.apply(x))(x).sum().backward()
     assert_same(x.grad, -torch.ones(3))
+
+
+def test_a_deep_copy_has_its_own_weights_and_the_recipe():
+    jitted, x = f8_thunder.jit(nn.Linear(16, 16), recipe="rowwise"), torch.randn(4, 16)
+    before = jitted(x)
+    other = copy.deepcopy(jitted)
+    nn.init.eye_(other.weight)
+    assert_close(other(x), f8.linear(x, torch.eye(16), other.bias, "rowwise"))
+    assert_same(jitted(x), before)
+
+
+def test_save_and_load_look_through_the_wrapper(tmp_path):
+    model, other = (nn.Sequential(nn.Linear(16, 16)) for _ in range(2))
+    f8.save(f8_thunder.jit(f8.quantize_(model, activations=True)), tmp_path)
+    f8.load(tmp_path, into=f8_thunder.jit(other))
+    x = torch.randn(4, 16)
+    assert_same(other(x), model(x))

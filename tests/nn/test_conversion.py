@@ -129,3 +129,8 @@ def test_hugging_face_models(config, layers, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same(loaded(tokens).logits, plain(tokens).logits)
+
+
+def test_a_quantized_layer_is_reported_as_such():
+    with pytest.warns(UserWarning, match="float8 already"):
+        f8.convert(f8.quantize_(nn.Linear(4, 4)))

@@ -135,3 +135,23 @@ def test_meta_initialisation_and_dtype_changes(assign):
     layer.load_state_dict({"weight": varied(16, 16)}, assign=assign)
     step(layer, 1e6)
     assert_same(layer.half().amax_history[0, 0], (X * 1e6).abs().max())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("overflow", [False, True])
+def test_reentrant_checkpoints_are_one_pass(compiled, overflow):
+    def run(wrap):
+        layer = make()
+        call = torch.compile(layer, backend="aot_eager") if compiled else layer
+
+        def uses(x):
+            if overflow:  # only the segment that backward reaches last meets it
+                x = x + 0 * wrap(call, x * math.inf).nan_to_num(0, 0, 0)
+            return call(10 * wrap(lambda h: wrap(call, 10 * h), wrap(call, x)))
+
+        step(layer)
+        return *step(layer, 3.0, uses)[: 1 if overflow else 3], layer.amax_history
+
+    actual = run(lambda f, x: checkpoint(f, x, use_reentrant=True))
+    torch.testing.assert_close(actual, run(lambda f, x: f(x)))
+    assert actual[-1][0].count_nonzero() == (1 if overflow else 2)

@@ -86,6 +86,10 @@ def read(source: Source) -> Entries:
         if record.get("activations") == "static":
             input_scale = partial(source.read, _present(source, name + ":input_scale"))
         entries[name] = entry._replace(activations="activations" in record, input_scale=input_scale)
+    for key in source.tensors:
+        if key not in entries and key.rpartition(":")[0] not in entries:
+            cause = f"{key!r} is not in the {HEADER} header; edit with f8.load and f8.save"
+            raise source.fault(key, cause)
     return entries
 
 

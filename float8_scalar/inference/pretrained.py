@@ -1,0 +1,64 @@
+"""Hugging Face's `save_pretrained` for a model whose weights are float8."""
+
+import warnings
+import weakref
+from collections.abc import Hashable, MutableMapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from float8_scalar.inference.modules import QuantizedLinear
+from float8_scalar.inference.ties import identity
+from float8_scalar.tensor import Float8Tensor
+
+
+def support_save_pretrained(model: Module) -> None:
+    for module in model.modules():
+        stock = hasattr(type(module), "save_pretrained") and "save_pretrained" not in vars(module)
+        if stock and any(isinstance(p, Float8Tensor) for p in module.parameters()):
+            vars(module)["save_pretrained"] = SavePretrained(module)
+
+
+class SavePretrained:
+    """Stands for one model's method, which can store only plain tensors.
+
+    Pickled models refer to this class by name.
+    """
+
+    def __init__(self, model: Module) -> None:
+        self._model = weakref.ref(model)  # a cycle would keep a deleted model in memory
+
+    def __reduce__(self) -> Any:
+        return SavePretrained, (self._model(),)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model()
+        if model is None:
+            raise ReferenceError("the model was deleted; keep it in a variable while it is saved")
+        stock = type(model).save_pretrained
+        if hasattr(model, "peft_config"):  # only the adapters are saved
+            return stock(model, *args, **kwargs)
+        if kwargs.get("state_dict") is not None:
+            kwargs["state_dict"] = dict(kwargs["state_dict"])
+            _decode(model, kwargs["state_dict"], "")
+        with model.register_state_dict_post_hook(_decode):
+            return stock(model, *args, **kwargs)
+
+
+def _decode(model: Module, state: MutableMapping[str, Any], prefix: str, *_: Any) -> None:
+    decoded: dict[Hashable, Tensor] = {}  # so that tied weights stay tied
+    for name, t in list(state.items()):
+        if isinstance(t, Float8Tensor):
+            if identity(t) not in decoded:
+                decoded[identity(t)] = t.detach().cpu().dequantize()
+            state[name] = decoded[identity(t)]
+    for name, layer in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
+        if isinstance(layer, QuantizedLinear):
+            state.pop(f"{name}.input_scale", None)
+    if decoded:
+        warnings.warn(
+            "save_pretrained writes float8 weights decoded, at full size, and nothing about "
+            "quantised inputs; f8.save(model, path) keeps both",
+            stacklevel=2,
+        )
