@@ -71,9 +71,9 @@ def factory(op: OpOverload, t: Float8Tensor, *args: Any, dtype: Any = None, **kw
 
 @rule(aten.empty_like.default, result="float8")
 def empty_like(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
-    """Float8 only in the form that `Module.to_empty` uses. Any other caller wants a buffer for
-    results, which must not be rounded."""
-    if kwargs.get("device") is None or kwargs.get("dtype") is not None:
+    """Float8 only where `Module.to_empty` leaves the meta device. Any other caller wants a buffer
+    for results, which must not be rounded."""
+    if not t.is_meta or kwargs.get("device") is None or kwargs.get("dtype") is not None:
         return factory(op, t, **kwargs)
     qdata, grid = op(t.qdata, **kwargs), grid_of(t.block, t.ndim)
     return like(t, qdata, qdata.new_ones(scale_shape(t.shape, grid), dtype=t._scale.dtype), grid)

@@ -200,6 +200,11 @@ def test_load_state_dict_in_both_directions(granularity):
     assert_same(module.weight.detach(), quantized(source["weight"], granularity))
 
 
+def test_empty_like_is_a_plain_buffer():
+    assert type(torch.empty_like(f8.quantize(X), device="cpu")) is torch.Tensor
+    assert isinstance(layer("rowwise").to_empty(device="cpu").weight, f8.Float8Tensor)
+
+
 def test_setting_data_replaces_the_values():
     weight, other = layer("rowwise").weight, quantized(varied(3, 5, seed=1), "ragged", E5M2)
     weight.data = other

@@ -9,6 +9,11 @@ from pathlib import Path
 EXCEPTIONS = {
     "view_as_complex": ("reinterpret", "it must alias memory that holds plain values"),
     "addbmm": ("cannot be resized", "a sample grows the in-place form's target from 1 element"),
+    "quantile": (
+        "gradient, ",
+        "from torch 2.14, a subclass's gradient may go to another tied value",
+    ),
+    "nanquantile": ("gradient, ", "as quantile"),
     "linalg.matrix_rank": ("out, ", "torch ignores out= when the input is any subclass"),
     "linalg.matrix_rank.hermitian": ("out, ", "as linalg.matrix_rank"),
 }
