@@ -60,6 +60,8 @@ def _quantize(x: Tensor, dtype: torch.dtype, block: Block, scale: Tensor | float
         return _quantize_shards(dtensors.summed(x), dtype, block, scale)
     if isinstance(x, Float8Tensor):
         x = x.dequantize()
+    elif hasattr(x, "trigger_wait"):  # a collective's pending result
+        x = x.clone()
     elif hasattr(x, "__tensor_flatten__"):
         raise TypeError(
             f"x is a {type(x).__name__}; accepted are plain tensors, Float8Tensors and DTensors"

@@ -35,7 +35,7 @@ class Float8Tensor(Readable):
 
     `dtype` is the dtype of that value. `block` is the extent that shares one scale. `scale` is a
     float, a tensor with one element, or a tensor with one element per block. The new tensor takes
-    over `qdata` without copying it, unless its elements overlap or have gaps.
+    over `qdata` without copying it, unless it has gaps, overlaps or a storage offset.
     """
 
     qdata: Tensor
@@ -58,7 +58,8 @@ class Float8Tensor(Readable):
         format_of(getattr(qdata, "dtype", type(qdata)), "the dtype of qdata")
         check_high_precision(dtype, "dtype")
         stored, grid = checked_scale(scale, qdata, dtype, block)
-        if not geometry_of(qdata).is_dense():
+        # Inductor loses the offset of an input that it writes to and returns a view of.
+        if qdata.storage_offset() != 0 or not geometry_of(qdata).is_dense():
             qdata = qdata.clone()
         pow2 = getattr(scale, "dtype", None) == torch.float8_e8m0fnu
         return assemble(qdata.detach(), stored, grid, dtype, pow2)

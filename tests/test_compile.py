@@ -225,7 +225,7 @@ def test_an_input_never_misses_a_write_to_another_input(alias):
 
     t = quantized(varied(6, 8), "ragged")
     before = t.dequantize()
-    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed):  # torch cannot for any subclass
+    with pytest.raises(Exception, match="also takes an alias"):
         compiled(function)(t, alias(t))
     assert_same(t, before)
 

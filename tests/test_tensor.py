@@ -200,6 +200,13 @@ def test_load_state_dict_in_both_directions(granularity):
     assert_same(module.weight.detach(), quantized(source["weight"], granularity))
 
 
+def test_the_constructor_shares_only_bytes_that_start_their_storage():
+    assert f8.Float8Tensor(Q, 1.0).qdata.data_ptr() == Q.data_ptr()
+    part = f8.Float8Tensor(Q[1:], 1.0)
+    assert part.storage_offset() == 0
+    assert_same(part, Q[1:].float())
+
+
 def test_empty_like_is_a_plain_buffer():
     assert type(torch.empty_like(f8.quantize(X), device="cpu")) is torch.Tensor
     assert isinstance(layer("rowwise").to_empty(device="cpu").weight, f8.Float8Tensor)

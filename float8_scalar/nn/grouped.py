@@ -12,6 +12,7 @@ from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import check_high_precision
 from float8_scalar.kernels import Encoding
 from float8_scalar.kernels.grouped import grouped_matmul
+from float8_scalar.nn.products import refuse_double_backward
 
 _E4M3 = torch.float8_e4m3fn
 _RUN = 16  # the CUDA kernel sums over groups of a multiple of this many tokens
@@ -107,8 +108,8 @@ class _Grouped(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
+        refuse_double_backward()
         weights, offsets, *kept = ctx.saved_tensors
         grad_x = grad_weights = None
         with compat.no_autocast(grad.device):

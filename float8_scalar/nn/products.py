@@ -140,6 +140,15 @@ def _unpack(data: Tensor, scale: Tensor | None, how: Any) -> Operand:
     return Scaled(data, from_exponents(scale) if is_exponent else scale, grid)
 
 
+def refuse_double_backward() -> None:
+    """`once_differentiable` would drop second derivatives silently if `grad` is a constant."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "a float8 product has no second derivative, so create_graph=True cannot pass through "
+            "it; leave this layer in high precision, with the filter of f8.convert"
+        )
+
+
 class Float8Linear(torch.autograd.Function):
     """The output and all gradients are plain tensors. `probe` is explained in `delayed.py`."""
 
@@ -168,8 +177,8 @@ class Float8Linear(torch.autograd.Function):
         return kernels.matmul(x_rows, w_rows.t(), x.dtype, bias, shape, plan.fast_accum)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
+        refuse_double_backward()
         weight, data, scale, x_seen, past, *fixed = ctx.saved_tensors
         for (first, second), shared in zip(SLOTS.values(), ctx.shared, strict=True):
             fixed[second] = fixed[first] if shared else fixed[second]

@@ -30,9 +30,15 @@ class AdamW(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        fused: bool | None = None,
     ) -> None:
+        """`foreach`, `capturable` and `fused` are ignored: there is one implementation."""
+        _refuse_amsgrad(amsgrad)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"maximize": maximize, "state_version": STATE_VERSION})
 
@@ -102,14 +108,18 @@ def _settings(group: dict[str, Any], device: torch.device) -> Tensor:
     )
 
 
+def _refuse_amsgrad(amsgrad: bool) -> None:
+    if amsgrad:
+        raise ValueError("amsgrad is not supported; use torch.optim.AdamW for it")
+
+
 def _check_settings(group: dict[str, Any]) -> None:
     if group["state_version"] != STATE_VERSION:
         raise ValueError(
             f"the optimizer state has version {group['state_version']!r}, and this release reads "
             f"version {STATE_VERSION}; upgrade float8-scalar"
         )
-    if group.get("amsgrad"):
-        raise ValueError("amsgrad is not supported; use torch.optim.AdamW for it")
+    _refuse_amsgrad(group.get("amsgrad", False))
     for name in ("lr", "eps", "weight_decay"):
         if not group[name] >= 0:
             raise ValueError(f"{name} is {group[name]!r}; accepted is a number from 0 up")

@@ -238,6 +238,10 @@ def dtensors_of_float8(rank, ranks, folder):
             assert_same(t.full_tensor(), f8.quantize(x, block=block))
     uneven = f8.quantize(distribute_tensor(x[:1], mesh, [Shard(0)]))
     assert_same(uneven.full_tensor(), f8.quantize(x[:1]))
+    pending = distribute_tensor(x, mesh, [Shard(0)]).redistribute(
+        mesh, [Replicate()], async_op=True
+    )
+    assert_same(f8.quantize(pending.to_local()), f8.quantize(x))
     sent = parts[rank].clone()
     dist.broadcast(sent, 1)
     assert_close(sent, parts[1], rtol=1 / 16, atol=0)

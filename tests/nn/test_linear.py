@@ -193,6 +193,14 @@ def test_float8_operands_enter_as_they_are():
     assert relative_error(w.grad, torch.ones(50, 7) @ qx) < 1e-5
 
 
+def test_a_second_derivative_is_refused():
+    x = varied(7, 160).requires_grad_()
+    grouped = f8.nn.grouped_mm(x, varied(1, 4, 160), torch.tensor([7]))
+    for y in (layer_for("rowwise")(x), grouped):
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
 X, W = torch.ones(2, 4), torch.ones(3, 4)
 
 

@@ -29,7 +29,9 @@ def run(optimizer, steps, start=0, step=None, scheduler=None):
     return torch.cat([p.detach().flatten() for p in params])
 
 
-@pytest.mark.parametrize("options", [{}, {"maximize": True, "weight_decay": 0.3, "eps": 0.1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"foreach": True}, {"maximize": True, "weight_decay": 0.3, "eps": 0.1}]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_first_step_is_torchs(options, dtype):
     ours, theirs = (
@@ -141,6 +143,8 @@ def test_compiled_under_a_scheduler(backend):
 def test_refusals_name_the_cause_and_change_nothing():
     with pytest.raises(ValueError, match=r"betas is \(0.9, 1.0\)"):
         f8.optim.AdamW(parameters(), betas=(0.9, 1.0))
+    with pytest.raises(ValueError, match="amsgrad"):
+        f8.optim.AdamW(parameters(), amsgrad=True)
     params = [*parameters([(4,)]), torch.nn.Parameter(f8.quantize(varied(4)))]
     for p in params:
         p.grad = torch.ones(4)
