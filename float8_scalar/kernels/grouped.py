@@ -6,6 +6,8 @@ Both operands have the summed dimension last, and `ends` says where each group e
     must hold a positive multiple of 16 tokens.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -77,12 +79,18 @@ def _matches_on(device: torch.device, per_expert_weights: bool) -> bool:
     return probes.same_product(actual, _one_by_one(*here, torch.bfloat16))
 
 
+def _has_kernel(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> bool:
+    card = cards.card_of(a)
+    if card is None or card.sm != 90 or not card.cutlass or dtype != torch.bfloat16:
+        return False
+    return ends.shape[0] <= _MAX_GROUPS and not compat.is_known(a.numel() * b.numel() == 0)
+
+
 def _kernel(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    card, arguments, out = cards.card_of(a), (a, a_scale, b, b_scale, ends), None
-    has_kernel = card is not None and card.sm == 90 and dtype == torch.bfloat16
-    if has_kernel and len(ends) <= _MAX_GROUPS and a.numel() * b.numel() > 0:
+    arguments, out = (a, a_scale, b, b_scale, ends), None
+    if _has_kernel(a, b, ends, dtype):
         out = trust.run_if_trusted(
             "scaled_grouped_mm",
             b.ndim,
@@ -90,12 +98,31 @@ def _kernel(
             lambda: _matches_on(a.device, b.ndim == 3),
             lambda: _on_card(*arguments),
         )
+    if out is None and a.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "grouped_mm can be captured in a CUDA graph only in bfloat16 on SM 9.0, after one "
+            "uncaptured step; otherwise it reads the offsets on the host, so call it outside"
+        )
     return _one_by_one(*arguments, dtype) if out is None else out
 
 
-grouped_matmul = registered.define(
-    "grouped_matmul(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor ends, "
-    "ScalarType dtype) -> Tensor",
-    _kernel,
-    lambda a, _, b, __, ends, dtype: a.new_empty(_result_shape(a, b, ends), dtype=dtype),
-)
+def _define(name: str, *tags: torch.Tag) -> Callable[..., Tensor]:
+    return registered.define(
+        f"{name}(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor ends, "
+        "ScalarType dtype) -> Tensor",
+        _kernel,
+        lambda a, _, b, __, ends, dtype: a.new_empty(_result_shape(a, b, ends), dtype=dtype),
+        *tags,
+    )
+
+
+_grouped = _define("grouped_matmul")
+# Inductor cannot see a sync inside an op. The tag keeps this one out of its CUDA graphs.
+_grouped_with_sync = _define("grouped_matmul_with_sync", torch.Tag.cudagraph_unsafe)
+
+
+def grouped_matmul(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, dtype: torch.dtype
+) -> Tensor:
+    syncs = cards.card_of(a) is not None and not _has_kernel(a, b, ends, dtype)
+    return (_grouped_with_sync if syncs else _grouped)(a, a_scale, b, b_scale, ends, dtype)

@@ -11,20 +11,25 @@ from torch import Tensor
 
 from float8_scalar.blocks import Grid, scale_shape
 from float8_scalar.formats import scale_dtype
+from float8_scalar.kernels import reference
 from float8_scalar.kernels.checks import check_encoding, check_grid, check_product, check_scale
 from float8_scalar.kernels.cpu import casts
 from float8_scalar.kernels.cpu import products as cpu_products
 from float8_scalar.kernels.cuda import cards, operands
+from float8_scalar.kernels.cuda import casts as cuda_casts
 from float8_scalar.kernels.cuda import products as cuda_products
-from float8_scalar.kernels.padding import unpadded
+from float8_scalar.kernels.padding import pad, unpadded
 from float8_scalar.kernels.scaled import Encoding, Operand, Scaled
 
 _library = torch.library.Library("float8_kernels", "FRAGMENT")
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
+) -> Any:
     name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag, *tags)
+    _library.define(schema, tags=tags)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, fake, "Meta")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
@@ -49,7 +54,7 @@ def _like(result: Tensor, x: Tensor) -> Tensor:
 
 def _amax_kernel(x: Tensor, grid: list[int]) -> Tensor:
     check_grid(x, _grid(grid))
-    return casts.amax(x, _grid(grid)).contiguous()
+    return (casts if x.is_cpu else reference).amax(x, _grid(grid)).contiguous()
 
 
 def _new_scale(x: Tensor, grid: list[int]) -> Tensor:
@@ -61,13 +66,20 @@ def _quantize_kernel(
 ) -> tuple[Tensor, Tensor]:
     encoding = Encoding(dtype, _grid(grid), scale)
     check_encoding(x, encoding)
-    scaled = casts.quantize(x, encoding)
+    card = cards.card_of(x)
+    scaled = cuda_casts.quantize(x, encoding, card) if card else None
+    if scaled is None:
+        scaled = (casts if x.is_cpu else reference).quantize(x, encoding)
     return _like(scaled.qdata, x), scaled.scale.contiguous()
 
 
 def _dequantize_kernel(qdata: Tensor, scale: Tensor, grid: list[int], dtype: torch.dtype) -> Tensor:
     check_scale(qdata, scale, _grid(grid))
-    return _like(casts.dequantize(Scaled(qdata, scale, _grid(grid)), dtype), qdata)
+    scaled, card = Scaled(qdata, scale, _grid(grid)), cards.card_of(qdata)
+    decoded = cuda_casts.dequantize(scaled, dtype, card) if card else None
+    if decoded is None:
+        decoded = (casts if qdata.is_cpu else reference).dequantize(scaled, dtype)
+    return _like(decoded, qdata)
 
 
 def _operand(data: Tensor, scale: Tensor | None, grid: list[int]) -> Operand:
@@ -148,10 +160,16 @@ def quantize(x: Tensor, encoding: Encoding) -> Scaled:
 def padded_casts(
     x: Tensor, encodings: list[Encoding], column_major: tuple[bool, ...], card: cards.Card
 ) -> list[Scaled]:
-    """`operands.padded_casts`, one op each. The scales must follow from rules."""
+    """`operands.padded_casts`, one op each."""
     made = []
     for (dtype, grid, rule), flag in zip(encodings, column_major, strict=True):
-        qdata, scale = _prepare(x, dtype, _flat(grid), rule, flag)
+        if isinstance(rule, str):
+            qdata, scale = _prepare(x, dtype, _flat(grid), rule, flag)
+        else:
+            padded = pad(x, operands.padded_shape(x))
+            padded = padded.t().contiguous().t() if flag else padded.contiguous()
+            scale = pad(rule, scale_shape(padded.shape, grid), 1)
+            qdata = _encode(padded, dtype, _flat(grid), scale)
         made.append(Scaled(qdata, scale, grid))
     return made
 

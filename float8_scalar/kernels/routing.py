@@ -2,7 +2,8 @@
 
 In eager mode the tuned kernels are called directly. Under a tracer, the CPU's become custom ops,
 which are several times faster than Inductor's float8 code; a GPU's casts become torch's own ops,
-which Inductor fuses with their neighbours, unless blocks lie along a symbolic size.
+which Inductor fuses with their neighbours, unless blocks lie along a symbolic size or Triton has no
+type for the format on that card.
 """
 
 import math
@@ -39,6 +40,12 @@ def _host_casts(*tensors: Tensor) -> ModuleType:
     return registered if compat.takes_custom_ops(*tensors) else reference
 
 
+def _card_casts(card: cards.Card, dtype: torch.dtype, *tensors: Tensor) -> ModuleType:
+    """The casts to use on a card when Triton's are not."""
+    plain = card.names(dtype) or compat.is_direct(*tensors)
+    return registered if not plain and compat.takes_custom_ops(*tensors) else reference
+
+
 def amax(x: Tensor, grid: Grid) -> Tensor:
     """Each block's largest finite magnitude, in the shape and dtype of a scale."""
     checks.check_grid(x, grid)
@@ -54,7 +61,8 @@ def quantize(x: Tensor, encoding: Encoding) -> Scaled:
     tensors, card = tensors_of(x, encoding), cards.card_of(x)
     if card and compat.is_direct(*tensors) and (scaled := cuda_casts.quantize(x, encoding, card)):
         return scaled
-    return (reference if card else _host_casts(*tensors)).quantize(x, encoding)
+    casts = _card_casts(card, encoding.dtype, *tensors) if card else _host_casts(*tensors)
+    return casts.quantize(x, encoding)
 
 
 def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
@@ -66,7 +74,9 @@ def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
     scaled = operands.with_float_scale(scaled)
     direct = compat.is_direct(scaled.qdata, scaled.scale)
     decoded = cuda_casts.dequantize(scaled, dtype, card) if direct else None
-    return reference.dequantize(scaled, dtype) if decoded is None else decoded
+    if decoded is not None:
+        return decoded
+    return _card_casts(card, scaled.qdata.dtype, *scaled[:2]).dequantize(scaled, dtype)
 
 
 def prepare(
@@ -86,6 +96,9 @@ def prepare(
             checks.check_encoding(x, encoding)
         guards = any(operands.would_guard(x, encoding) for encoding in encodings)
         opaque = guards and not tensors_of(*encodings) and compat.takes_custom_ops(x)
+        opaque |= any(
+            _card_casts(card, e.dtype, *tensors_of(x, e)) is registered for e in encodings
+        )
         cast = registered.padded_casts if opaque else operands.padded_casts
         return operands.prepare(x, along_rows, along_columns, card, cast)
     first = None if along_rows is None else quantize(x, along_rows)

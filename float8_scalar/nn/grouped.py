@@ -118,9 +118,8 @@ class _Grouped(torch.autograd.Function):
                 grad_x = grouped_matmul(*operands, offsets, grad.dtype)
             if kept:
                 qdata, scale, ends = _along_tokens(grad, offsets)
-                grad_weights = grouped_matmul(qdata, scale, *kept, ends, grad.dtype).to(
-                    weights.dtype
-                )
+                product = grouped_matmul(qdata, scale, kept[0], kept[1], ends, grad.dtype)
+                grad_weights = product.to(weights.dtype)
             elif ctx.needs_input_grad[1]:
                 grad_weights = torch.zeros_like(weights)
         return grad_x, grad_weights, None, None

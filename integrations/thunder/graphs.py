@@ -14,7 +14,7 @@ from float8_scalar.integrations.thunder.flat import Slot, rebuild, take_apart
 from float8_scalar.kernels import Encoding, Scaled, reference
 from float8_scalar.kernels.cuda.operands import with_float_scale
 from float8_scalar.kernels.padding import unpadded
-from float8_scalar.kernels.registered import _grid, _operand
+from float8_scalar.kernels.registered import _grid, _operand, _prepare_kernel
 
 _kernels = torch.ops.float8_kernels
 
@@ -38,6 +38,7 @@ _TO_ATEN: dict[Any, Any] = {
         Scaled(qdata, scale, _grid(grid)), dtype
     ),
     _kernels.matmul.default: _matmul,
+    _kernels.prepare.default: _prepare_kernel,  # plain ops, when it is traced
     # These two keys stop `compat.record_call` from hiding the ops behind a Python call.
     casts._quantize: None,
     tensor.assemble: None,

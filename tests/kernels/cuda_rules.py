@@ -89,6 +89,7 @@ def scaled_mm(card, calls, a, b, scale_a, scale_b, *, bias, out_dtype, use_fast_
     kinds = {left, right}
     if kinds == {"rowwise"}:
         require(b.dtype == E4M3 and out_dtype != torch.float32, "rowwise: e4m3 B, a half result")
+        require(card.cutlass or (card.sm == 90 and card.cuda >= (12, 9)), "a rowwise kernel")
     elif kinds == {"1x32"}:
         require(card.sm >= 100, "MX on SM 10.0 or later")
     elif kinds != {"tensorwise"}:
@@ -99,6 +100,7 @@ def scaled_mm(card, calls, a, b, scale_a, scale_b, *, bias, out_dtype, use_fast_
     if bias is not None:
         require(bias.dtype == out_dtype != torch.float32, "a half bias of the result's dtype")
         require(bias.shape == b.shape[1:] and bias.is_contiguous(), "a dense bias of N")
+        require_aligned(bias)
         product = product + bias
     calls.append(left if left == right else "blockwise")
     return product.to(out_dtype)
@@ -107,6 +109,7 @@ def scaled_mm(card, calls, a, b, scale_a, scale_b, *, bias, out_dtype, use_fast_
 def scaled_grouped_mm(card, calls, a, b, scale_a, scale_b, *, offs, out_dtype):
     """Rows that no group covers are left uninitialised on a card, and are NaN here."""
     require(card.sm == 90 and a.dtype == b.dtype == E4M3, "e4m3 on SM 9.0")
+    require(card.cutlass, "a build with the grouped kernel")
     require(out_dtype == torch.bfloat16 and a.ndim == 2, "a bfloat16 result")
     require(offs.dtype == torch.int32 and offs.is_contiguous(), "dense int32 offsets")
     require(len(offs) < 1024, "fewer than 1024 groups")

@@ -49,6 +49,13 @@ def test_block_scales_use_cublas_where_it_has_them(on_card, cuda, kinds):
     assert set(calls) == kinds
 
 
+@pytest.mark.parametrize("sm", [89, 120])
+def test_rowwise_scales_without_torchs_rowwise_kernel(monkeypatch, sm):
+    calls = cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False)._replace(cutlass=False))
+    contract.check_linear(kernels, "rowwise", (7, 40, 50), torch.bfloat16)
+    assert calls == ["tensorwise"] * 3
+
+
 def test_mx_kernel_is_not_given_scales_that_are_not_powers_of_two(on_card):
     calls = on_card(100)
     x = probes.normal((32, 64))

@@ -7,6 +7,8 @@ from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.kernels import Encoding, compat, probes, reference
 from float8_scalar.kernels.cuda import cards
+from float8_scalar.kernels.cuda.scaled_mm import aligned
+from float8_scalar.nn.grouped import grouped_mm
 from tests.kernels import cuda_rules
 from tests.kernels.contract import E4M3, RECIPES, assert_identical, flipped
 
@@ -71,6 +73,54 @@ def test_a_gpu_trace_holds_only_ops_that_inductor_knows(monkeypatch):
     graph = make_fx(products_of("rowwise"), tracing_mode="fake")(*inputs(7, "meta"))
     assert targets(graph).count("aten._scaled_mm.default") == 3
     assert not any("float8_kernels" in name or "local_scalar" in name for name in targets(graph))
+
+
+@pytest.mark.parametrize(("sm", "dtype"), [(80, E4M3), (90, torch.float8_e4m3fnuz)], ids=str)
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+def test_inductor_gets_no_cast_that_triton_has_no_type_for(sm, dtype, given, mode, monkeypatch):
+    def casts(x, scale):
+        encoding = Encoding(dtype, grid_of((1, None), 2), scale if given else "amax")
+        made = (kernels.quantize(x, encoding), *kernels.prepare(x, encoding, encoding))
+        return [t for each in made for t in (*each[:2], kernels.dequantize(each, x.dtype))]
+
+    cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False))
+    x, scale = probes.normal((7, 40)), probes.normal((7, 1)).abs()
+    graph = make_fx(casts, tracing_mode=mode)(x, scale)
+    assert not {"aten._to_copy.default", "aten.clone.default"} & {
+        str(user.target)
+        for node in graph.graph.nodes
+        if getattr(node.meta.get("val"), "dtype", None) == dtype
+        for user in (node, *node.users)
+    }
+    for actual, expected in zip(graph(x * 2, scale), casts(x * 2, scale), strict=True):
+        assert_identical(actual, expected)
+        assert actual.dtype != dtype or actual.stride() == expected.stride()
+
+
+@pytest.mark.parametrize("shape", [(), (16,), (2, 16)], ids=str)
+def test_inductor_keeps_the_copy_that_aligns(shape):
+    from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+    x = probes.normal([33])[1 : 1 + torch.Size(shape).numel()].view(shape)
+    graph = make_fx(lambda t: (torch.neg(aligned(t)),), tracing_mode="fake")(x)
+    remove_noop_ops(graph.graph)
+    (consumer,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.neg.default)
+    assert consumer.args[0].meta["val"].storage_offset() == 0
+    assert torch.equal(aligned(x), x)
+
+
+@pytest.mark.parametrize(
+    ("sm", "dtype", "syncs"),
+    [(90, torch.bfloat16, False), (90, torch.float32, True), (100, torch.bfloat16, True)],
+    ids=str,
+)
+def test_a_grouped_product_that_syncs_stays_out_of_cuda_graphs(sm, dtype, syncs, monkeypatch):
+    monkeypatch.setattr(cards, "card_of", lambda x: cards.nvidia(sm, triton=False))
+    arguments = torch.ones(7, 32, dtype=dtype), torch.ones(2, 16, 32, dtype=dtype)
+    graph = make_fx(grouped_mm, tracing_mode="symbolic")(*arguments, torch.tensor([3, 7]))
+    (op,) = (node.target for node in graph.graph.nodes if "grouped_matmul" in str(node.target))
+    assert (torch.Tag.cudagraph_unsafe in op.tags) == syncs
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -1,6 +1,7 @@
 """What a GPU can do."""
 
 import importlib.util
+import sys
 from functools import cache
 from typing import NamedTuple
 
@@ -17,6 +18,11 @@ class Card(NamedTuple):
     formats: tuple[torch.dtype, ...]  # those that its tensor cores multiply
     cuda: tuple[int, int]  # the toolkit that torch was built with
     triton: bool
+    cutlass: bool = True  # torch's rowwise and grouped kernels, which Windows builds leave out
+
+    def names(self, dtype: torch.dtype) -> bool:
+        """Whether Triton has a type for this format here. Torch 2.11's Inductor assumes so."""
+        return self.sm == 0 or dtype == torch.float8_e5m2 or self.reads(dtype)
 
     def reads(self, dtype: torch.dtype) -> bool:
         """Whether Triton may decode and multiply this format with the card's instructions."""
@@ -42,7 +48,8 @@ def card_at(index: int) -> Card:
         name = properties.gcnArchName.partition(":")[0]
         return Card(name, 0, _AMD_FORMATS.get(name, ()), (0, 0), triton)
     major, minor = map(int, torch.version.cuda.split(".")[:2])
-    return nvidia(10 * properties.major + properties.minor, (major, minor), triton)
+    card = nvidia(10 * properties.major + properties.minor, (major, minor), triton)
+    return card._replace(cutlass=sys.platform != "win32")
 
 
 def card_of(x: Tensor) -> Card | None:

@@ -21,7 +21,7 @@ ROWWISE = Path("scaled_mm_rowwise", "the scales are per row or per tensor")
 RESCALED = Path(
     "scaled_mm_rescaled",
     "no scale varies along the sum, but the rowwise kernel needs rowwise scales, e4m3 on the right "
-    "and a bfloat16 result, so the scales are applied after a float8 product",
+    "and a bfloat16 result, and Windows lacks it, so the scales are applied after the product",
 )
 BLOCKWISE = Path("scaled_mm_blockwise", "cuBLAS has 1x128 and 128x128 scales on SM 9.0")
 MX = Path("scaled_mm_mx", "the card has power-of-two scales for blocks of 32")
@@ -54,7 +54,7 @@ def choose_for_any_size(
     if any(depth != WHOLE for _, depth in grids):
         return None
     rowwise = grids <= {_PER_ROW, (WHOLE, WHOLE)} and b.dtype == card.formats[0]
-    return ROWWISE if rowwise and dtype == torch.bfloat16 else RESCALED
+    return ROWWISE if rowwise and card.cutlass and dtype == torch.bfloat16 else RESCALED
 
 
 def _block_path(a: Encoding, b: Encoding, depth: int, card: Card) -> Path | None:

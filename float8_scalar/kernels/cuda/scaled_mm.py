@@ -17,9 +17,12 @@ from float8_scalar.kernels.scales import refine, spread
 def aligned(x: Tensor) -> Tensor:
     """`x` with exactly row-major strides, also where a size is 1, and on a 16-byte boundary."""
     strides = (x.shape[1], 1) if x.ndim == 2 else (1,) * x.ndim
-    if x.stride() == strides and x.storage_offset() * x.element_size() % 16 == 0:
+    if x.stride() != strides:
+        return x.clone(memory_format=torch.contiguous_format)
+    if x.storage_offset() * x.element_size() % 16 == 0:
         return x
-    return x.clone(memory_format=torch.contiguous_format)
+    # Inductor would drop a clone that changes only the address.
+    return pad(x.view(-1), (x.numel() + 1,)).narrow(0, 0, x.numel()).view(x.shape)
 
 
 def swizzled(exponents: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ def product_tiles(
     bias: tl.tensor, out: tl.tensor, m: Int, n: Int, k: Int,
     A_FORMAT: tl.constexpr, A_DEPTH: tl.constexpr, B_FORMAT: tl.constexpr, B_DEPTH: tl.constexpr,
     HAS_BIAS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """`a @ b.t() + bias`. A plain `a` has format -1. A DEPTH is the block along k, or 0 for all."""
     sweep_size = _SWEEP * tl.cdiv(n, TILE_N)
@@ -53,7 +54,7 @@ def product_tiles(
             other=0.0,
         )
         if A_FORMAT < 0:
-            part = tl.dot(left, decode(right, B_FORMAT).to(left.dtype), input_precision="tf32x3")
+            part = tl.dot(left, decode(right, B_FORMAT).to(left.dtype), input_precision=PRECISION)
         elif left.dtype == tl.uint8:  # every float8 value is exact in float16
             part = tl.dot(
                 decode(left, A_FORMAT).to(tl.float16), decode(right, B_FORMAT).to(tl.float16)
@@ -106,6 +107,7 @@ def matmul(a: Operand, b: Scaled, dtype: torch.dtype, bias: Tensor | None, card:
         TILE_M=tile_m,
         TILE_N=tile_n,
         TILE_K=math.gcd(deepest, a_depth, b_depth),
+        PRECISION="tf32x3" if card.sm else "ieee",  # Triton has tf32x3 for NVIDIA only
         num_warps=8 if tile_m == 128 else 4,
         num_stages=3,
     )

@@ -106,3 +106,14 @@ def test_weight_only_products(compiler, rows, dtype):
     weights = probes.factor((256, 512), E4M3, grid_of((1, None), 2), 0)
     kernels.matmul(torch.empty(rows, 512, dtype=dtype), weights.t(), dtype, torch.empty(256))
     assert uses(compiler.ptx[-1], "mma")
+
+
+def test_amd_cards_get_a_precision_that_their_triton_has(monkeypatch):
+    from triton.backends.amd.compiler import HIPOptions
+
+    seen = {}
+    monkeypatch.setattr(trust, "launch", lambda *arguments, **constants: seen.update(constants))
+    card = cards.Card("gfx942", 0, (), (0, 0), triton=True)
+    weights = probes.factor((32, 64), E4M3, None, 0)
+    triton_product.matmul(torch.empty(1, 64), weights, torch.float32, None, card)
+    assert seen["PRECISION"] in HIPOptions.allowed_dot_input_precisions
