@@ -1,6 +1,7 @@
 """Recognising DTensors, and agreeing on scales across their shards."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ def from_local(shard: Tensor, like: Any) -> Tensor:
 
     mesh, placements = like.device_mesh, like.placements
     return DTensor.from_local(shard, mesh, placements, shape=like.shape, stride=like.stride())
+
+
+def map_local(x: Any, function: Callable[[Any], Tensor]) -> Tensor:
+    """`function(x)` outside autograd; for a DTensor, that of its shard, sharded as `x` is."""
+    result = function(local(x).detach())
+    return from_local(result, x) if is_dtensor(x) else result
 
 
 def summed(x: Any) -> Any:

@@ -245,6 +245,11 @@ def decode(t: Float8Tensor) -> Tensor:
     return kernels.dequantize(scaled(t), t.dtype)
 
 
+def plain(x: Tensor) -> Tensor:
+    """`decode(x)`, or `x` itself if it is not float8."""
+    return decode(x) if isinstance(x, Float8Tensor) else x
+
+
 def adopt(t: Float8Tensor, other: Float8Tensor) -> None:
     """Make `t` refer to the bytes and scales of `other`."""
     for name in FIELDS:

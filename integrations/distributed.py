@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel
 from torch.nn import Module
 
-from float8_scalar.dtensors import from_local, local
+from float8_scalar.dtensors import local, map_local
 from float8_scalar.integrations.distributed_gather import Gatherer, weight_encoding
 from float8_scalar.integrations.distributed_weight import MasterWeight, unwrapped
 from float8_scalar.nn.conversion import Filter
@@ -45,7 +44,7 @@ def enable_float8_all_gather(model: Module, filter: Filter | None = None) -> Mod
         weight = layer.weight
         if not isinstance(local(weight), MasterWeight):
             # Swapping keeps the parameter's identity, and with it ties and optimizers.
-            wrapped = _on_local(weight.detach(), MasterWeight)
+            wrapped = map_local(weight, MasterWeight)
             torch.utils.swap_tensors(weight, torch.nn.Parameter(wrapped, weight.requires_grad))
     return model
 
@@ -69,14 +68,10 @@ def _without_mixed_ties(model: Module, chosen: dict[str, Any]) -> dict[str, Any]
     return {name: layer for name, layer in chosen.items() if name not in mixed}
 
 
-def _on_local(x: Any, function: Any) -> torch.Tensor:
-    return from_local(function(x.to_local()), x) if isinstance(x, DTensor) else function(x)
-
-
 def _plain_state(layer: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     weight = state[prefix + "weight"]
     if not isinstance(weight, torch.nn.Parameter):  # else keep_vars asked for the parameter
-        state[prefix + "weight"] = _on_local(weight, unwrapped)
+        state[prefix + "weight"] = map_local(weight, unwrapped)
 
 
 def _wrapped_state(
@@ -85,7 +80,7 @@ def _wrapped_state(
     """With `assign=True` the loaded tensor becomes the weight, so it needs the wrapper too."""
     key = prefix + "weight"
     if metadata.get("assign_to_params_buffers") and key in state:
-        state[key] = _on_local(state[key].detach(), lambda x: MasterWeight(unwrapped(x)))
+        state[key] = map_local(state[key], lambda x: MasterWeight(unwrapped(x)))
 
 
 class Float8ColwiseParallel(ColwiseParallel):

@@ -9,11 +9,7 @@ from float8_scalar import kernels
 from float8_scalar.compat import OpOverload
 from float8_scalar.dispatch import rule
 from float8_scalar.ops.common import aten
-from float8_scalar.tensor import Float8Tensor, decode, scaled
-
-
-def plain(x: Tensor) -> Tensor:
-    return decode(x) if isinstance(x, Float8Tensor) else x
+from float8_scalar.tensor import Float8Tensor, plain, scaled
 
 
 def _fit(a: Tensor, b: Tensor, *others: Tensor) -> bool:

@@ -14,7 +14,7 @@ from float8_scalar.ops.arithmetic import block_factor
 from float8_scalar.ops.common import aten, sibling
 from float8_scalar.ops.drafts import encode, root_data, store, store_blocks
 from float8_scalar.ops.fallback import run_decoded
-from float8_scalar.tensor import Float8Tensor, decode
+from float8_scalar.tensor import Float8Tensor, decode, plain
 
 
 def _is_whole(t: Tensor) -> bool:
@@ -39,9 +39,8 @@ def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Te
         scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
         store(t._root, data, source.qdata, scale.reshape(data.scale.shape).clone())
     elif not (t.is_meta and not source.is_meta):
-        values = decode(source) if isinstance(source, Float8Tensor) else source
         encoding = Encoding(t.qdata.dtype, t._grid, "pow2" if t._root.pow2 else "amax")
-        values = values.to(t.device, t.dtype)
+        values = plain(source).to(t.device, t.dtype)
         # DDP, for one, copies a tensor's own values back into it. That must not round them again.
         store_blocks(t._root, data, encode(values, encoding), values != decode(t))
     return t

@@ -15,7 +15,7 @@ from float8_scalar.blocks import Grid, grid_of
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Encoding, Operand, Scaled
 from float8_scalar.nn import delayed
-from float8_scalar.tensor import Float8Tensor, decode, scaled
+from float8_scalar.tensor import Float8Tensor, decode, plain, scaled
 
 Groups = tuple[str, ...]  # the names of the process groups that a dimension is sharded over
 X, WEIGHT, GRAD = range(3)
@@ -184,7 +184,7 @@ class Float8Linear(torch.autograd.Function):
             fixed[second] = fixed[first] if shared else fixed[second]
         plan, given, (m, n, k) = ctx.plan, Scales(fixed, past), ctx.sizes
         needs_x, needs_weight, needs_bias, needs_probe = ctx.needs_input_grad[:4]
-        grad = decode(grad) if isinstance(grad, Float8Tensor) else grad
+        grad = plain(grad)
         grad_x = grad_weight = grad_bias = report = w_seen = None
         with compat.no_autocast(grad.device):
             g_rows, g_columns, g_seen = _cast(plan, given, GRAD, grad, needs_x, needs_weight)

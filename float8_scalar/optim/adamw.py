@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar.dtensors import from_local, is_dtensor, local
+from float8_scalar.dtensors import local, map_local
 from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import check_high_precision, scale_dtype
 from float8_scalar.optim import moments
@@ -57,8 +57,8 @@ class AdamW(torch.optim.Optimizer):
                 _check_parameter(param)
                 self.state[param].update(
                     step=torch.zeros((), dtype=torch.int64, device=param.device),
-                    exp_avg=_on_shard(param, moments.zeros_like),
-                    exp_avg_rms=_on_shard(param, moments.zeros_like),
+                    exp_avg=map_local(param, moments.zeros_like),
+                    exp_avg_rms=map_local(param, moments.zeros_like),
                 )
             params.append(param)
             grads.append(param.grad)
@@ -136,13 +136,6 @@ def _check_parameter(param: Tensor) -> None:
         )
 
 
-def _on_shard(x: Any, function: Callable[[Any], Tensor]) -> Tensor:
-    """`function(x)`, or for a DTensor that of its shard, sharded as `x` is."""
-    if not is_dtensor(x):
-        return function(x.detach())
-    return from_local(function(local(x).detach()), x)
-
-
 def _loaded(param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
     if "exp_avg_sq" in state:
         state = state | {"exp_avg_rms": state["exp_avg_sq"].to(scale_dtype(param.dtype)).sqrt()}
@@ -155,8 +148,8 @@ def _loaded(param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
             )
     return {
         "step": torch.as_tensor(state["step"]).to(param.device, torch.int64, copy=True),
-        "exp_avg": _on_shard(state["exp_avg"], lambda x: _as_moment(x, positive=False)),
-        "exp_avg_rms": _on_shard(state["exp_avg_rms"], lambda x: _as_moment(x, positive=True)),
+        "exp_avg": map_local(state["exp_avg"], lambda x: _as_moment(x, positive=False)),
+        "exp_avg_rms": map_local(state["exp_avg_rms"], lambda x: _as_moment(x, positive=True)),
     }
 
 
