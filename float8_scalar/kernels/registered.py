@@ -40,7 +40,7 @@ def _flat(grid: Grid) -> list[int]:
     return [number for block, offset in grid or () for number in (block or 0, offset)]
 
 
-def _grid(flat: list[int]) -> Grid:
+def grid_from(flat: list[int]) -> Grid:
     return tuple((flat[i] or None, flat[i + 1]) for i in range(0, len(flat), 2)) or None
 
 
@@ -53,18 +53,18 @@ def _like(result: Tensor, x: Tensor) -> Tensor:
 
 
 def _amax_kernel(x: Tensor, grid: list[int]) -> Tensor:
-    check_grid(x, _grid(grid))
-    return (casts if x.is_cpu else reference).amax(x, _grid(grid)).contiguous()
+    check_grid(x, grid_from(grid))
+    return (casts if x.is_cpu else reference).amax(x, grid_from(grid)).contiguous()
 
 
 def _new_scale(x: Tensor, grid: list[int]) -> Tensor:
-    return x.new_empty(scale_shape(x.shape, _grid(grid)), dtype=scale_dtype(x.dtype))
+    return x.new_empty(scale_shape(x.shape, grid_from(grid)), dtype=scale_dtype(x.dtype))
 
 
 def _quantize_kernel(
     x: Tensor, dtype: torch.dtype, grid: list[int], scale: str | Tensor
 ) -> tuple[Tensor, Tensor]:
-    encoding = Encoding(dtype, _grid(grid), scale)
+    encoding = Encoding(dtype, grid_from(grid), scale)
     check_encoding(x, encoding)
     card = cards.card_of(x)
     scaled = cuda_casts.quantize(x, encoding, card) if card else None
@@ -74,20 +74,20 @@ def _quantize_kernel(
 
 
 def _dequantize_kernel(qdata: Tensor, scale: Tensor, grid: list[int], dtype: torch.dtype) -> Tensor:
-    check_scale(qdata, scale, _grid(grid))
-    scaled, card = Scaled(qdata, scale, _grid(grid)), cards.card_of(qdata)
+    check_scale(qdata, scale, grid_from(grid))
+    scaled, card = Scaled(qdata, scale, grid_from(grid)), cards.card_of(qdata)
     decoded = cuda_casts.dequantize(scaled, dtype, card) if card else None
     if decoded is None:
         decoded = (casts if qdata.is_cpu else reference).dequantize(scaled, dtype)
     return _like(decoded, qdata)
 
 
-def _operand(data: Tensor, scale: Tensor | None, grid: list[int]) -> Operand:
-    return data if scale is None else Scaled(data, scale, _grid(grid))
+def operand_from(data: Tensor, scale: Tensor | None, grid: list[int]) -> Operand:
+    return data if scale is None else Scaled(data, scale, grid_from(grid))
 
 
 def _matmul_kernel(*arguments: Any) -> Tensor:
-    a, b = _operand(*arguments[:3]), _operand(*arguments[3:6])
+    a, b = operand_from(*arguments[:3]), operand_from(*arguments[3:6])
     dtype, bias, (m, n), fast_accum = arguments[6:]
     check_product(a, b, bias, (m, n))
     if card := cards.card_of(arguments[0]):
@@ -95,10 +95,10 @@ def _matmul_kernel(*arguments: Any) -> Tensor:
     return cpu_products.matmul(*unpadded(a, b, (m, n)), dtype, bias)
 
 
-def _prepare_kernel(
+def prepare_kernel(
     x: Tensor, dtype: torch.dtype, grid: list[int], rule: str, column_major: bool
 ) -> Any:
-    encoding, card = Encoding(dtype, _grid(grid), rule), cards.card_of(x)
+    encoding, card = Encoding(dtype, grid_from(grid), rule), cards.card_of(x)
     check_encoding(x, encoding)
     assert card is not None
     qdata, scale, _ = operands.padded_casts(x, [encoding], (column_major,), card)[0]
@@ -112,13 +112,13 @@ def _prepare_fake(
     qdata = x.new_empty_strided(
         shape, (1, shape[0]) if column_major else (shape[1], 1), dtype=dtype
     )
-    return qdata, x.new_empty(scale_shape(shape, _grid(grid)), dtype=scale_dtype(x.dtype))
+    return qdata, x.new_empty(scale_shape(shape, grid_from(grid)), dtype=scale_dtype(x.dtype))
 
 
 _prepare = define(
     "prepare(Tensor x, ScalarType dtype, int[] grid, str rule, bool column_major) "
     "-> (Tensor, Tensor)",
-    _prepare_kernel,
+    prepare_kernel,
     _prepare_fake,
 )
 _amax = define("amax(Tensor x, int[] grid) -> Tensor", _amax_kernel, _new_scale)
