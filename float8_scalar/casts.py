@@ -93,7 +93,7 @@ class _Quantize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.dequantize() if isinstance(grad, Float8Tensor) else grad, None, None
+        return decoded(grad), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
@@ -151,3 +151,8 @@ torch.library.register_autograd("float8_scalar::dequantize", lambda _, grad: gra
 @rule(torch.ops.float8_scalar.dequantize.default, result="plain")
 def dequantize(op: compat.OpOverload, t: Float8Tensor) -> Tensor:
     return decode(t)
+
+
+def decoded(x: Tensor) -> Tensor:
+    """`x.dequantize()`, or `x` itself if it is not float8. Differentiable."""
+    return x.dequantize() if isinstance(x, Float8Tensor) else x
