@@ -1,4 +1,4 @@
-"""A digest of the code that compiled graphs inline, so that their caches do not outlive it."""
+"""A digest of the library's source, so that a compile cache cannot outlive the code it inlined."""
 
 import zlib
 from pathlib import Path
@@ -7,13 +7,9 @@ import float8_scalar
 
 
 def _digest() -> str:
-    package = Path(__file__).parent
-    files = [
-        path
-        for pattern in ("*.py", "kernels/**/*.py", "nn/*.py", "optim/*.py")
-        for path in package.glob(pattern)
-    ]
-    files += [path for folder in float8_scalar.__path__ for path in Path(folder).glob("ops/*.py")]
+    files = {*Path(__file__).parent.rglob("*.py")}
+    for folder in float8_scalar.__path__:  # in a checkout, these two sit beside the package
+        files.update(*(Path(folder, name).rglob("*.py") for name in ("ops", "integrations")))
     return f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(files))):08x}"
 
 

@@ -1,0 +1,6 @@
+"""The private torch names that the tensor needs. `tests/test_compat.py` has a canary for each."""
+
+from float8_scalar.compat.autograd import *  # noqa: F403
+from float8_scalar.compat.distributed import *  # noqa: F403
+from float8_scalar.compat.tensors import *  # noqa: F403
+from float8_scalar.compat.tracing import *  # noqa: F403

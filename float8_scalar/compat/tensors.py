@@ -1,0 +1,59 @@
+"""Wrapper subclasses, storage and op schemas."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload as OpOverload
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+make_wrapper: Any = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+share_storage: Any = torch._functionalize_unsafe_set
+is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def storage_id(x: Tensor) -> int:
+    return x.untyped_storage()._cdata
+
+
+def view_base(x: Tensor) -> Tensor | None:
+    return x._base
+
+
+def unsafe_view(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`view` of a temporary, which autograd need not track as a view when it is written to."""
+    return x if x.ndim == len(shape) else torch.ops.aten._unsafe_view(x, shape)
+
+
+def arguments(op: OpOverload) -> list[Any]:
+    return op._schema.arguments
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines `op` by other ops, and so it can be decomposed."""
+    return op.namespace != "prim" and op._can_decompose()
+
+
+@contextmanager
+def _metadata_only() -> Iterator[None]:
+    before = torch._C._meta_in_tls_dispatch_include()
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            yield
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(before)
+
+
+def set_geometry(wrapper: Tensor, size: Sequence[int], stride: Sequence[int], offset: Any) -> None:
+    """Change a wrapper subclass's own sizes, without dispatching to it."""
+    with _metadata_only():
+        torch.ops.aten.as_strided_.default(wrapper, size, stride, offset)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))

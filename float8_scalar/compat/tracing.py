@@ -1,0 +1,98 @@
+"""Dynamo, AOTAutograd, `make_fx`, fake tensors and symbolic sizes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._pytree import tree_map_only
+
+# Tracing wraps plain tensors in these. They are not foreign subclasses.
+TRACING_TYPES = (FakeTensor, FunctionalTensor)
+
+assume: Any = torch._check
+
+
+def is_traced(x: Tensor) -> bool:
+    return isinstance(x, TRACING_TYPES)
+
+
+def is_functional(x: Tensor) -> bool:
+    """Whether AOTAutograd is turning the writes to `x` into pure ops."""
+    return isinstance(x, FunctionalTensor)
+
+
+def functional_source(x: Tensor) -> tuple[Any, Tensor]:
+    """The running functionalisation, if it wraps `x`, and the tensor that it wraps."""
+    if not isinstance(x, FunctionalTensor):
+        return None, x
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    return mode, torch._from_functional_tensor(x.elem)
+
+
+def is_zero(size: int) -> bool:
+    """`size == 0`, taking a size that depends on data to be positive."""
+    if isinstance(size, int):
+        return size == 0
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(size == 0)
+
+
+def surely_equal(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """`first == second`, without adding a guard on symbolic sizes."""
+    if all(isinstance(size, int) for size in first + second):
+        return first == second
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    return statically_known_true(sym_eq(first, second))
+
+
+def record_call(function: Callable[..., Tensor], args: tuple[Any, ...], result: Tensor) -> None:
+    """Tell a bare `make_fx` how a subclass was made; it would bake the result in as a constant.
+
+    Nothing is recorded under AOTAutograd, which takes subclasses apart itself.
+    """
+    keys = torch._C._TorchDispatchModeKey
+    mode = torch._C._get_dispatch_mode(keys.PROXY)
+    if mode is None or torch._C._get_dispatch_mode(keys.FUNCTIONAL) is not None:
+        return
+    from torch.fx.experimental.proxy_tensor import get_proxy_slot, track_tensor_tree
+
+    tracer = mode.tracer
+    table = getattr(mode, "decomposition_table", None)
+    if table is None:  # torch 2.11 keeps it in a global
+        table = vars(torch.fx.experimental.proxy_tensor)["CURRENT_DECOMPOSITION_TABLE"]
+    if function not in table:
+        args = tree_map_only(
+            Tensor, lambda x: get_proxy_slot(x, tracer, x, lambda e: e.proxy), args
+        )
+        proxy = tracer.create_proxy("call_function", function, args, {})
+        track_tensor_tree(result, proxy, constant=None, tracer=tracer)
+
+
+def outside_fake_mode() -> AbstractContextManager[Any]:
+    """For work on real tensors that a compiler asks for while it traces."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+        return nullcontext()
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def new_fake_mode() -> Any:
+    """A mode whose tensors have no memory, and whose `item()` gives a symbol."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def not_compiled(function: Callable[..., Any]) -> Any:
+    return torch._disable_dynamo(function)
+
+
+def run_while_tracing(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
