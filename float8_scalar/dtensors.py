@@ -1,7 +1,7 @@
 """Recognising DTensors, and agreeing on scales across their shards."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -49,21 +49,36 @@ def group_names(mesh: Any) -> tuple[str, ...]:
     return tuple(mesh.get_group(dim).group_name for dim in range(mesh.ndim))
 
 
+def shard_size(size: int, ranks: int) -> int:
+    """The size of the first shard. Later ones may be smaller, or empty."""
+    return -(-size // ranks)
+
+
+def splitting_shard(size: int, cuts: Iterable[int], block: int) -> int | None:
+    """The size of a shard that ends inside a block, if cutting `size` among each number of ranks
+    in turn gives one. Every rank knows the global sizes, so every rank gets the same answer."""
+    for ranks in cuts:
+        size = shard_size(size, ranks)
+        if ranks > 1 and size % block:
+            return size
+    return None
+
+
+def cuts_of(x: Any, dim: int) -> list[int]:
+    """The mesh dimensions that shard dimension `dim` of `x`."""
+    return [i for i, placement in enumerate(x.placements) if getattr(placement, "dim", None) == dim]
+
+
 def agreed_amax(x: Any, grid: Grid) -> Tensor:
     """The largest magnitude in each of this rank's blocks, over all ranks that hold part of it."""
-    sizes, groups = list(x.shape), []
-    names = group_names(x.device_mesh)
-    for mesh_dim, placement in enumerate(x.placements):
-        dim, ranks = getattr(placement, "dim", None), x.device_mesh.size(mesh_dim)
-        if dim is None or ranks == 1:
-            continue
-        block = None if grid is None else grid[dim][0]
-        sizes[dim] = -(-sizes[dim] // ranks)
+    mesh, names, groups = x.device_mesh, group_names(x.device_mesh), []
+    for dim, size in enumerate(x.shape):
+        block, cuts = None if grid is None else grid[dim][0], cuts_of(x, dim)
         if block is None:
-            groups.append(names[mesh_dim])
-        elif sizes[dim] % block:
+            groups += [names[i] for i in cuts if mesh.size(i) > 1]
+        elif shard := splitting_shard(size, map(mesh.size, cuts), block):
             raise ValueError(
-                f"dimension {dim} is cut into shards of {sizes[dim]}, which splits blocks of "
-                f"{block}; use a block that divides the shard, or shard another dimension"
+                f"dimension {dim} is cut into shards of {shard}, which splits blocks of {block}; "
+                "use a block that divides the shard, or shard another dimension"
             )
     return compat.all_max(kernels.amax(local(x), grid), groups)

@@ -10,18 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, kernels
-from float8_scalar.blocks import grid_of
+from float8_scalar import compat
+from float8_scalar.casts import decoded
 from float8_scalar.diagnostics.report import ROLES, Report
 from float8_scalar.diagnostics.statistics import measure
 from float8_scalar.dtensors import local
-from float8_scalar.formats import scale_dtype
-from float8_scalar.nn import delayed
+from float8_scalar.nn import delayed, operands
 from float8_scalar.nn.conversion import is_conv1d, linear_layers
 from float8_scalar.nn.modules import Float8Layer
-from float8_scalar.nn.products import SLOTS
+from float8_scalar.nn.plans import GRAD, WEIGHT, X, fixed_scales, given_scales, plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe
-from float8_scalar.tensor import Float8Tensor
 
 
 @contextmanager
@@ -53,18 +51,17 @@ def _after_forward(
     recipe = layer.recipe if isinstance(layer, Float8Layer) else default
     record = partial(_record, report, name, recipe, getattr(layer, "amax_history", None))
     if compat.backward_pass_id() == -1:  # otherwise checkpointing is repeating the forward
-        record(0, _local((*args, *kwargs.values())[0]).to(output.dtype))
-        record(1, _local(layer.weight).t() if is_conv1d(layer) else layer.weight)
+        record(X, _local((*args, *kwargs.values())[0]).to(output.dtype))
+        record(WEIGHT, _local(layer.weight).t() if is_conv1d(layer) else layer.weight)
         report._note(name, "output", _local(output))
     if output.requires_grad:
         # An in-place op on a view would drop a hook on it, so hook the tensor that it views.
         base = compat.view_base(output)
-        (output if base is None else base).register_hook(partial(record, 2))
+        (output if base is None else base).register_hook(partial(record, GRAD))
 
 
 def _local(x: Any) -> Tensor:
-    x = local(x).detach()
-    return x.dequantize() if isinstance(x, Float8Tensor) else x
+    return decoded(local(x).detach())
 
 
 def _record(
@@ -75,20 +72,9 @@ def _record(
     x = _local(x)
     x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     report._note(name, ROLES[matrix], x)
-    for side, slot in enumerate(SLOTS[matrix]):
-        cast = recipe.casts[slot]
-        if cast is None:
-            continue
-        scale = cast.scale
-        if cast.scaling == "fixed":
-            scale = torch.as_tensor(scale, dtype=scale_dtype(x.dtype), device=x.device).reshape(())
-        elif cast.scaling == "delayed":
-            now = kernels.amax(x, None)
-            past = now if history is None else local(history)[matrix].amax()
-            scale = kernels.scale_from_amax(
-                delayed.expected_amax(past, now, recipe.margin), cast.dtype
-            )
-        assert isinstance(scale, (str, Tensor))
-        encoding = kernels.Encoding(cast.dtype, grid_of(cast.block, 2), scale)
-        report._add(name, ROLES[matrix], *measure(x.t() if side else x, encoding))
-        return
+    plan, given = plan_of(recipe), given_scales(fixed_scales(recipe, lambda _, s: s), history)
+    seen = delayed.observe(x) if plan.delays(matrix) else None
+    for side in (0, 1):
+        if encoding := operands.resolve(plan, given, matrix, side, x, seen):
+            report._add(name, ROLES[matrix], *measure(x, encoding))
+            return

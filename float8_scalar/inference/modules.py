@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from float8_scalar import kernels
 from float8_scalar.blocks import Block, grid_of
-from float8_scalar.casts import quantize
+from float8_scalar.casts import decoded, quantize
 from float8_scalar.dtensors import local
 from float8_scalar.formats import scale_dtype
 from float8_scalar.nn.conversion import is_conv1d, revert
@@ -32,8 +32,7 @@ class QuantizedLayer(Module):
 class QuantizedEmbedding(QuantizedLayer):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Models add to their embeddings in place, which a float8 result would round."""
-        rows = super().forward(*args, **kwargs)
-        return rows.dequantize() if isinstance(rows, Float8Tensor) else rows
+        return decoded(super().forward(*args, **kwargs))
 
 
 class QuantizedLinear(QuantizedLayer):
@@ -50,8 +49,8 @@ class QuantizedLinear(QuantizedLayer):
         data = scaled(weight).t() if self.transposed else scaled(weight)  # type: ignore[arg-type]
         if not self.activations:
             return kernels.linear(input, data, bias)
-        dtype, block, scale = self._input_cast(weight, input)
-        rows = _as_matrix(input)
+        dtype, block, scale = _input_cast(input, weight, self.input_scale, self.transposed)
+        rows = as_matrix(input)
         x = kernels.prepare(rows, kernels.Encoding(dtype, grid_of(block, 2), scale), None)[0]
         assert x is not None
         shape = (rows.shape[0], data.qdata.shape[0])
@@ -64,22 +63,8 @@ class QuantizedLinear(QuantizedLayer):
         matrix = weight.t() if self.transposed else weight
         if not self.activations:
             return torch.nn.functional.linear(x, matrix, bias)
-        if hasattr(x, "trigger_wait"):  # a pending collective, as a row-parallel layer returns
-            x = x.clone()
-        rows = quantize(_as_matrix(x), *self._input_cast(weight, x))
+        rows = quantize_input(as_matrix(x), weight, self.input_scale, self.transposed)
         return torch.nn.functional.linear(rows, matrix, bias).view(*x.shape[:-1], matrix.shape[0])
-
-    def _input_cast(self, weight: Tensor, x: Tensor) -> tuple[torch.dtype, Block, Tensor | str]:
-        """Inputs are cut along their features as the weight is, which is what GPU kernels take."""
-        dtype, block, weight = torch.float8_e4m3fn, None, local(weight)
-        if isinstance(weight, Float8Tensor):
-            dtype, block = input_format(weight.qdata.dtype), weight.block
-        if self.input_scale is not None:
-            return dtype, None, self.input_scale.to(scale_dtype(x.dtype))
-        if block is None:
-            return dtype, None, "amax"
-        width = block[0 if self.transposed else 1]
-        return dtype, (1, width), "pow2" if width == 32 else "amax"  # MX kernels take exponents
 
     def extra_repr(self) -> str:
         how = "dynamic" if self.input_scale is None else "static"
@@ -101,7 +86,28 @@ def input_format(weights: torch.dtype) -> torch.dtype:
     return torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
 
 
-def _as_matrix(x: Tensor) -> Tensor:
+def _input_cast(
+    x: Tensor, weight: Tensor, input_scale: Tensor | None, transposed: bool
+) -> tuple[torch.dtype, Block, Tensor | str]:
+    """Inputs are cut along their features as the weight is, which is what GPU kernels take."""
+    dtype, block, weight = torch.float8_e4m3fn, None, local(weight)
+    if isinstance(weight, Float8Tensor):
+        dtype, block = input_format(weight.qdata.dtype), weight.block
+    if input_scale is not None:
+        return dtype, None, input_scale.to(scale_dtype(x.dtype))
+    if block is None:
+        return dtype, None, "amax"
+    width = block[0 if transposed else 1]
+    return dtype, (1, width), "pow2" if width == 32 else "amax"  # MX kernels take exponents
+
+
+def quantize_input(
+    rows: Tensor, weight: Tensor, input_scale: Tensor | None, transposed: bool
+) -> Tensor:
+    return quantize(rows, *_input_cast(rows, weight, input_scale, transposed))
+
+
+def as_matrix(x: Tensor) -> Tensor:
     return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
 
 

@@ -120,9 +120,8 @@ def _hand_to_outer_pass(reports: dict[Any, Tensor]) -> bool:
 def _commit(batch: _Reports, groups: tuple[str, ...]) -> None:
     """A pass that overflowed anywhere is forgotten everywhere: a loss scaler discards it too."""
     seen = compat.all_max(torch.stack([seen for _, seen in batch]), groups)
-    histories = [
-        local(layer.amax_history) for layer, _ in batch
-    ]  # tensor parallelism wraps buffers
+    # Tensor parallelism wraps buffers in DTensors.
+    histories = [local(layer.amax_history) for layer, _ in batch]
     old = torch.stack(histories)
     moved = torch.cat([(seen ** (1 / POWER)).float().unsqueeze(2), old[:, :, :-1]], dim=2)
     compat.copy_each(histories, torch.where(seen.isfinite().all(), moved, old).unbind())

@@ -9,10 +9,9 @@ from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE
 from float8_scalar.casts import LIBRARY
 from float8_scalar.fingerprint import FINGERPRINT
-from float8_scalar.formats import check_high_precision
 from float8_scalar.kernels import Encoding
 from float8_scalar.kernels.grouped import grouped_matmul
-from float8_scalar.nn.products import refuse_double_backward
+from float8_scalar.nn import checks
 
 _E4M3 = torch.float8_e4m3fn
 _RUN = 16  # the CUDA kernel sums over groups of a multiple of this many tokens
@@ -31,8 +30,7 @@ def grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _check(x: Tensor, weights: Tensor, offsets: Tensor) -> None:
-    check_high_precision(x.dtype, "the dtype of the input")
-    check_high_precision(weights.dtype, "the dtype of the weights")
+    checks.refuse_transforms()
     if not isinstance(offsets, Tensor) or offsets.dtype not in (torch.int32, torch.int64):
         given = getattr(offsets, "dtype", type(offsets).__name__)
         raise TypeError(f"offsets is {given}; accepted is a tensor of torch.int32 or torch.int64")
@@ -43,22 +41,12 @@ def _check(x: Tensor, weights: Tensor, offsets: Tensor) -> None:
             f"x, weights and offsets have shapes {shapes}; accepted are (tokens, in_features), "
             "(experts, out_features, in_features) and (experts,), with at least one expert"
         )
-    if not x.device == weights.device == offsets.device:
-        devices = ", ".join(str(t.device) for t in (x, weights, offsets))
-        raise ValueError(f"x, weights and offsets are on {devices}; move them to one device")
+    checks.check_devices([x, weights, offsets], "x, weights and offsets")
 
 
 def _grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     _check(x, weights, offsets)
-    kind = x.device.type
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    if autocast and torch.float64 not in (x.dtype, weights.dtype):
-        x = x.to(torch.get_autocast_dtype(kind))
-    elif x.dtype != weights.dtype:
-        raise TypeError(
-            f"x and weights have dtypes {x.dtype} and {weights.dtype}; give them one dtype, or "
-            "run under torch.autocast"
-        )
+    x = checks.in_output_dtype([x, weights], "x and weights")
     keep_input = torch.is_grad_enabled() and weights.requires_grad
     with compat.no_autocast(x.device):
         return _Grouped.apply(x, weights, offsets, keep_input)
@@ -100,6 +88,8 @@ def _along_tokens(t: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _Grouped(torch.autograd.Function):
+    jvp = staticmethod(checks.refuse_forward_mode)
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, offsets: Tensor, keep_input: bool) -> Tensor:
         out = grouped_matmul(*_along_last(x), *_along_last(weights), offsets, x.dtype)
@@ -109,7 +99,7 @@ class _Grouped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        refuse_double_backward()
+        checks.refuse_double_backward()
         weights, offsets, *kept = ctx.saved_tensors
         grad_x = grad_weights = None
         with compat.no_autocast(grad.device):

@@ -4,17 +4,16 @@ Each rank runs the ordinary float8 product on its shards, with any scale that sp
 dimension agreed across ranks. So the casts are those of one process.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.dtensors import group_names, is_dtensor
-from float8_scalar.formats import scale_dtype
+from float8_scalar.dtensors import cuts_of, group_names, is_dtensor, splitting_shard
 from float8_scalar.kernels import Encoding, Scaled
-from float8_scalar.nn.products import GRAD, WEIGHT, Plan, X
+from float8_scalar.nn.plans import GRAD, WEIGHT, Fixed, Plan, X, stored_scale
 from float8_scalar.tensor import Float8Tensor, new
 
 M, N, K = range(3)
@@ -25,7 +24,7 @@ def linear(
     weight: Any,
     bias: Any,
     plan: Plan,
-    fixed: Sequence[Tensor | None],
+    fixed: Fixed,
     local_linear: Callable[..., Tensor],
 ) -> Tensor:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -55,7 +54,7 @@ def linear(
         tuple(g for g, s in zip(names, split, strict=True) if s == d) for d in (M, N, K)
     )
     plan = plan._replace(shards=shards)
-    _check_blocks(plan, weight.shape, [(s, mesh.size(dim)) for dim, s in enumerate(split)])
+    check_blocks(plan, weight)
 
     if split == (N,) and _can_gather_bytes(x, weight, plan):
         encoding = plan.encoding(X, 0)
@@ -87,20 +86,20 @@ def _waited(x: Tensor) -> Tensor:
     return x.wait() if hasattr(x, "wait") and not x.requires_grad else x
 
 
-def _check_blocks(plan: Plan, weight: torch.Size, splits: Sequence[tuple[Any, int]]) -> None:
-    """Every rank knows the global sizes, so every rank raises."""
-    for feature, size, name in ((N, weight[0], "output"), (K, weight[1], "input")):
-        users = [(WEIGHT, 0), (GRAD, 1)] if feature == N else [(WEIGHT, 1), (X, 1)]
-        encodings = [(plan.encoding(matrix, side), dim) for matrix, dim in users for side in (0, 1)]
-        blocks = {e.grid[dim][0] or 1 for e, dim in encodings if e is not None and e.grid}
-        shard = size
-        for ranks in (ranks for split, ranks in splits if split == feature):
-            shard = -(-shard // ranks)
-            if any(shard % block for block in blocks) and ranks > 1:
+def check_blocks(plan: Plan, weight: Any, transposed: bool = False) -> None:
+    """Raise if tensor parallelism has cut `weight` through a block of any cast."""
+    for dim, name, other in ((0, "output", GRAD), (1, "input", X)):
+        users = [(WEIGHT, dim), (other, 1)]
+        encodings = [(plan.encoding(matrix, side), d) for matrix, d in users for side in (0, 1)]
+        blocks = {e.grid[d][0] or 1 for e, d in encodings if e is not None and e.grid}
+        stored = 1 - dim if transposed else dim
+        size, cuts = weight.shape[stored], cuts_of(weight, stored)
+        for block in sorted(blocks, reverse=True):
+            if shard := splitting_shard(size, map(weight.device_mesh.size, cuts), block):
                 raise ValueError(
                     f"tensor parallelism cuts {size} {name} features into shards of {shard}, which "
-                    f"splits this recipe's blocks of {max(blocks)}; use shards that are a multiple "
-                    "of the block, or the tensorwise or rowwise recipe"
+                    f"splits this recipe's blocks of {block}; use shards that are a multiple of "
+                    "the block, or the tensorwise or rowwise recipe"
                 )
 
 
@@ -130,7 +129,7 @@ class _GatherBytes(torch.autograd.Function):
                 compat.all_max(kernels.amax(x, None), [group]), dtype, scale
             )
         else:
-            scale = scale.to(x.device, scale_dtype(x.dtype), copy=True).reshape(())
+            scale = stored_scale(scale, x)
         qdata, scale, _ = kernels.quantize(x, Encoding(dtype, grid, scale))
         qdata = compat.all_gather(qdata.view(torch.uint8), dim, group, ranks).view(dtype)
         scale = scale if grid is None else compat.all_gather(scale, dim, group, ranks)

@@ -11,11 +11,11 @@ from thunder.executors.torch_autograd import connect_to_autograd
 from torch import Tensor
 from torch.fx import GraphModule
 
+from float8_scalar.casts import decoded
 from float8_scalar.integrations.thunder import flat, reports, symbols
 from float8_scalar.integrations.thunder.claiming import make_executor
 from float8_scalar.integrations.thunder.floats import CheckUnknownFloats, unknown_floats
 from float8_scalar.integrations.thunder.graphs import GraphCache
-from float8_scalar.integrations.thunder.steps import plain
 from float8_scalar.nn.recipes import Recipe, as_recipe
 from float8_scalar.tensor import Float8Tensor
 
@@ -156,7 +156,7 @@ def _forward_of(entry: Any) -> Callable[..., Any]:
 
 def _with_plain_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
     """Autograd adds to gradients in place, which in float8 would round."""
-    return lambda saved, cotangents: tuple(map(plain, backward(saved, cotangents)))
+    return lambda saved, cotangents: tuple(map(decoded, backward(saved, cotangents)))
 
 
 class CompiledModule(torch.nn.Module):
@@ -254,7 +254,7 @@ class Graphs(Compiled):
 
         def backward(saved: Any, cotangents: list[Any]) -> Any:
             pairs = zip(cotangents, entry.backward_traces[-1].args[1], strict=True)
-            given = [None if used is None else plain(x).contiguous() for x, used in pairs]
+            given = [None if used is None else decoded(x).contiguous() for x, used in pairs]
             arguments = (tuple(saved[0]), saved[1]), given
             saved[0].clear()  # thunder checks that both lists were emptied
             cotangents.clear()

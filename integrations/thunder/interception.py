@@ -1,7 +1,6 @@
 """What thunder's interpreter does when it meets this library. Only thunder's tables change."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from thunder.core.proxies import AnyProxy, NumberProxy, TensorProxy
 from thunder.torch.langctx import register_method
 
 import float8_scalar as f8
-from float8_scalar.inference.modules import QuantizedEmbedding, QuantizedLinear
+from float8_scalar.casts import decoded
+from float8_scalar.inference.modules import quantize_input
 from float8_scalar.integrations.thunder import symbols
 from float8_scalar.integrations.thunder.floats import unknown_floats
 from float8_scalar.nn.functional import stateful_linear
@@ -24,8 +24,9 @@ def install() -> None:
     table[f8.quantize] = _lookaside(_quantize)
     table[f8.linear] = _lookaside(_linear)
     table[stateful_linear] = _lookaside(_stateful_linear)
-    table[QuantizedLinear.forward] = partial(interpreter._interpret_call, _quantized_linear)
-    table[QuantizedEmbedding.forward] = partial(interpreter._interpret_call, _quantized_embedding)
+    # These two ask what a tensor holds, which a trace can do only as it runs.
+    table[quantize_input] = interpreter.interpreter_needs_wrap(symbols.quantize_input)
+    table[decoded] = interpreter.interpreter_needs_wrap(symbols.decoded)
     table[f8.Float8Tensor] = _lookaside(_construct)
     table[isinstance] = _checked_isinstance(table[isinstance])
     table[torch.Tensor.dequantize] = interpreter.interpreter_needs_wrap(symbols.dequantize)
@@ -93,18 +94,6 @@ def _stateful_linear(x: Any, weight: Any, bias: Any, recipe: Any, history: Any, 
 
 def _scale_at(recipe: Any, index: int) -> Any:
     return (recipe.output, recipe.grad_input, recipe.grad_weight)[index // 2][index % 2].scale
-
-
-def _quantized_linear(layer: Any, input: Any) -> Any:
-    """The layers of `quantize_` ask about their weight, which a trace can do only as it runs."""
-    weight = layer.weight
-    if layer.activations:
-        input = symbols.quantize_input(input, weight, layer.input_scale, layer.transposed)
-    return torch.nn.functional.linear(input, weight.t() if layer.transposed else weight, layer.bias)
-
-
-def _quantized_embedding(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    return symbols.plain(layer.plain_class.forward(layer, *args, **kwargs))
 
 
 def _construct(*args: Any, **kwargs: Any) -> Any:

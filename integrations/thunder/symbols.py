@@ -16,11 +16,12 @@ from thunder.core.symbol import Symbol
 from thunder.core.transforms import register_grad
 from thunder.extend import OperatorExecutor
 
-import float8_scalar as f8
+from float8_scalar import casts
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
+from float8_scalar.inference import modules
 from float8_scalar.integrations.thunder import steps
-from float8_scalar.nn.functional import _FORMAT_NAMES, _parse
-from float8_scalar.nn.products import GRAD, SLOTS, WEIGHT, X
+from float8_scalar.nn.checks import shape_mismatch
+from float8_scalar.nn.plans import GRAD, WEIGHT, X, fixed_scales, parse_plan, plan_text
 from float8_scalar.nn.recipes import Recipe, name_of
 
 # A symbol that names its executor runs whether or not that executor is passed to thunder.jit.
@@ -36,8 +37,7 @@ def _like(x: Any, **changes: Any) -> Any:
 
 
 def _seen(x: Any, matrix: int, plan: str) -> Any:
-    casts = [_parse(plan).casts[slot] for slot in SLOTS[matrix]]
-    if not any(cast is not None and cast[2] == "delayed" for cast in casts):
+    if not parse_plan(plan).delays(matrix):
         return None
     return _like(x, shape=(2,), dtype=dtypes.to_dtype(scale_dtype(torch_dtype(x))))
 
@@ -61,10 +61,10 @@ _product = _operator(
     ),
 )
 _report = _operator("float8_report", steps.report, lambda probe, *seen: _like(probe))
-quantize = _operator("float8_quantize", f8.quantize, lambda x, dtype, block, scale: _like(x))
+quantize = _operator("float8_quantize", casts.quantize, lambda x, dtype, block, scale: _like(x))
 dequantize = _operator("float8_dequantize", steps.dequantize, lambda x: _like(x))
-quantize_input = _operator("float8_quantize_input", steps.quantize_input, lambda x, *_: _like(x))
-plain = _operator("float8_plain", steps.plain, lambda x: _like(x))
+quantize_input = _operator("float8_quantize_input", modules.quantize_input, lambda x, *_: _like(x))
+decoded = _operator("float8_decoded", casts.decoded, lambda x: _like(x))
 read_float = _operator("float_argument", torch.Tensor.item, lambda x: numberproxy(float, None))
 
 
@@ -77,7 +77,7 @@ def _straight_through(symbol: Any) -> Callable[..., Any]:
     return gradient
 
 
-for _symbol in (quantize, quantize_input, dequantize, plain):
+for _symbol in (quantize, quantize_input, dequantize, decoded):
     register_grad(_symbol.id, _straight_through(_symbol))
 register_grad(read_float.id, read_float)
 
@@ -91,7 +91,7 @@ def _forward(
 ) -> tuple[Any, Any, Any]:
     rows, columns, seen = _cast(x, X, keep, plan, fixed, history)
     rounded = _cast(weight, WEIGHT, False, plan, fixed, history)[0]
-    shape, fast_accum = (*x.shape[:-1], weight.shape[0]), _parse(plan).fast_accum
+    shape, fast_accum = (*x.shape[:-1], weight.shape[0]), parse_plan(plan).fast_accum
     return _product(rows, rounded, bias, "nt", shape, torch_dtype(x), fast_accum), columns, seen
 
 
@@ -138,13 +138,8 @@ def obstacle(x: Any, weight: Any, bias: Any = None) -> str | None:
         return f"its dtypes are {', '.join(map(str, kinds))}; accepted are floating-point dtypes"
     if len(set(kinds)) > 1 and _autocast_dtype(tensors) is None:
         return f"its dtypes are {', '.join(map(str, kinds))}; give them one, or use autocast"
-    if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1]:
-        return (
-            f"its input has shape {tuple(x.shape)} and its weight {tuple(weight.shape)}; accepted "
-            "are (..., in_features) and (out_features, in_features)"
-        )
-    if bias is not None and tuple(bias.shape) != (weight.shape[0],):
-        return f"its bias has shape {tuple(bias.shape)}; accepted is ({weight.shape[0]},)"
+    if mismatch := shape_mismatch(x, weight, bias):
+        return mismatch
     if any(type(t) is not TensorProxy for t in tensors):
         return "an operand is a DTensor; use f8.convert with torch.compile"
     return None
@@ -180,15 +175,11 @@ def static_arguments(
     recipe: Recipe, x: Any, scale_tensor: Callable[[int], Any] | None = None
 ) -> tuple[str, tuple[Any, ...]]:
     """The plan and the fixed scales. `scale_tensor(i)` traces the tensor in `recipe.casts[i]`."""
-    made: dict[int, Any] = {}
-    for index, cast in enumerate(recipe.casts):
-        if cast is None or isinstance(cast.scale, str) or id(cast) in made:
-            continue
-        if isinstance(cast.scale, (int, float)):
-            made[id(cast)] = ltorch.full((), cast.scale, dtype=torch.float64, device=x.device)
-        else:
-            assert scale_tensor is not None
-            made[id(cast)] = scale_tensor(index)
-    casts = tuple(c and (_FORMAT_NAMES[c.dtype], c.block, c.scaling) for c in recipe.casts)
-    plan = casts, recipe.margin, recipe.recast_weight, recipe.fast_accum
-    return f"{plan}", tuple(made.get(id(cast)) for cast in recipe.casts)
+
+    def trace(index: int, scale: Any) -> Any:
+        if isinstance(scale, (int, float)):
+            return ltorch.full((), scale, dtype=torch.float64, device=x.device)
+        assert scale_tensor is not None
+        return scale_tensor(index)
+
+    return plan_text(recipe), tuple(fixed_scales(recipe, trace))

@@ -14,7 +14,7 @@ from torchao.quantization.granularity import PerBlock
 
 import float8_scalar as f8
 from float8_scalar.integrations import torchao as ours
-from float8_scalar.integrations.distributed_weight import MasterWeight
+from float8_scalar.integrations.distributed.weight import MasterWeight
 from tests.support import E4M3, E5M2, assert_close, assert_same, relative_error, varied
 
 RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]

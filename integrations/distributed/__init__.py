@@ -11,8 +11,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel
 from torch.nn import Module
 
 from float8_scalar.dtensors import local, map_local
-from float8_scalar.integrations.distributed_gather import Gatherer, weight_encoding
-from float8_scalar.integrations.distributed_weight import MasterWeight, unwrapped
+from float8_scalar.integrations.distributed.gather import Gatherer, weight_encoding
+from float8_scalar.integrations.distributed.weight import MasterWeight, unwrapped
 from float8_scalar.nn.conversion import Filter
 from float8_scalar.nn.modules import Float8Layer
 

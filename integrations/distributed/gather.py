@@ -14,12 +14,13 @@ from torch.distributed.tensor import DTensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE, Grid, count, grid_of, scale_shape
-from float8_scalar.dtensors import group_names, local
+from float8_scalar.dtensors import group_names, local, shard_size
 from float8_scalar.formats import scale_dtype
-from float8_scalar.integrations.distributed_weight import MasterWeight
+from float8_scalar.integrations.distributed.weight import MasterWeight
 from float8_scalar.kernels import SCALE_RULES, Encoding, Scaled, reference
 from float8_scalar.kernels.scales import refine_dim
-from float8_scalar.nn.products import from_exponents, to_exponents
+from float8_scalar.nn.operands import from_exponents, to_exponents
+from float8_scalar.nn.plans import stored_scale
 from float8_scalar.tensor import new
 
 
@@ -74,7 +75,7 @@ class Gatherer:
 
         encoding = weight_encoding(layer, "a layer")
         shard = shard.reshape(len(shard), size[1]).to(dtype or shard.dtype)
-        rows = -(-size[0] // mesh.size())
+        rows = shard_size(size[0], mesh.size())
         if layer not in self.amaxes and encoding.scale in SCALE_RULES:
             qdata, scale, _ = kernels.quantize(shard.contiguous(), encoding)
             packed = encoding.scale != "amax" and scale.dtype == torch.float32
@@ -90,15 +91,11 @@ class Gatherer:
         return (raw,), partial(_receive, encoding, size, scale)
 
     def _scale(self, layer: Any, encoding: Encoding, shard: Tensor) -> Tensor:
-        wide = scale_dtype(shard.dtype)
         if encoding.scale == "fixed":
-            given = layer.recipe.casts[1].scale
-            if isinstance(given, Tensor):
-                return given.detach().to(shard.device, wide, copy=True).reshape(())
-            return shard.new_full((), given, dtype=wide)
+            return stored_scale(layer.recipe.casts[1].scale, shard)
         assert isinstance(encoding.scale, str)
         # Rounding is monotonic, so this is the amax of the weight in FSDP's param_dtype.
-        largest = self.amaxes[layer].to(shard.dtype).to(wide)
+        largest = self.amaxes[layer].to(shard.dtype).to(scale_dtype(shard.dtype))
         return kernels.scale_from_amax(largest, encoding.dtype, encoding.scale)
 
     def _agree(self) -> None:
@@ -142,7 +139,7 @@ def _contribution(name: str, weight: DTensor, grid: Grid) -> tuple[Any, list[tup
         if i > fsdp and dim is not None:  # tensor parallelism
             groups += [(i, names[i])] if axes[dim] == WHOLE else []
             if dim == 0:
-                even, step = even and height % mesh.size(i) == 0, -(-height // mesh.size(i))
+                even, step = even and height % mesh.size(i) == 0, shard_size(height, mesh.size(i))
                 height = max(min(step, height - step * mesh.get_local_rank(i)), 0)
     # FSDP takes scales beside the bytes only where no shard needs padding.
     if axes[0] == EACH and len(groups) == 1 and even and height % mesh.size(fsdp) == 0:
@@ -150,7 +147,8 @@ def _contribution(name: str, weight: DTensor, grid: Grid) -> tuple[Any, list[tup
     shard = local(weight).plain
     if grid is None or axes[0] == WHOLE:
         return kernels.amax(shard, grid).to(mesh.device_type), groups
-    block, start = axes[0][0] or 1, -(-height // mesh.size(fsdp)) * mesh.get_local_rank(fsdp)
+    block = axes[0][0] or 1
+    start = shard_size(height, mesh.size(fsdp)) * mesh.get_local_rank(fsdp)
     own = reference.amax(shard, ((block, start % block), axes[1])).to(mesh.device_type)
     whole = own.new_zeros(count(height, axes[0]), own.shape[1])
     if len(shard):
