@@ -13,6 +13,7 @@ from .boundary import Inputs, Outputs
 from .nodes import CPU, is_float_item, tensors_in, value_of
 from .rewrite import GuardedRewriter, Specialisation, fake_mode_of
 from .scalars import Scalars, home_of
+from .zeros import guard_specialised_zeros
 
 SWITCH = "FLOAT8_SCALAR_PASS"
 
@@ -70,6 +71,7 @@ class Backend(hooks.Traced):
         join_inner_tensors(module)
         nodes = [n for m in module.modules() if isinstance(m, GraphModule) for n in m.graph.nodes]
         if not any(is_float_item(n) or isinstance(value_of(n), torch.SymFloat) for n in nodes):
+            guard_specialised_zeros([])
             with compat.stock_pass_satisfied():
                 return inner(module, example_inputs)
         devices = (t.device for node in nodes for t in tensors_in(value_of(node)))
@@ -80,6 +82,7 @@ class Backend(hooks.Traced):
         inputs = Inputs(module, fake_mode)
         scalars = Scalars(fake_mode, aten=False, fetch=inputs.fetch)
         GuardedRewriter(module, scalars, device, frozen).run()
+        guard_specialised_zeros(entry.number for entry in frozen)
         # An unused CPU input turns CUDA graphs off. On the CPU, a wrapper costs more than it.
         inputs.finish(drop_unused=device != CPU)
         module.recompile()

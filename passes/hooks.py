@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 
 from . import compat
 from .symbolic import evaluate
+from .zeros import guard_sign
 
 log = logging.getLogger(__name__)
 _lock = threading.Lock()
@@ -93,7 +94,10 @@ def _install() -> None:
             compat.tracing_root_graph(self.tx.output),
             compat.patch_dynamo_config(assume_static_by_default=static, specialize_float=constant),
         ):
-            return wrap_symfloat(self, value)
+            variable = wrap_symfloat(self, value)
+        if value == 0 and variable.is_python_constant():
+            guard_sign(self.source)
+        return variable
 
     @functools.wraps(split_for_ddp)
     def split_hook(self: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:

@@ -11,6 +11,7 @@ from . import compat, rules
 from .consumers import apply_rule
 from .nodes import hint_of, is_float_item, leaves, subgraphs_of, substitute, tensors_in, value_of
 from .scalars import Scalars
+from .zeros import constant_of
 
 log = logging.getLogger(__name__)
 _IS_SUBGRAPH = "floats_cross_as_tensors"  # a key of `meta`; two calls may share one subgraph
@@ -175,13 +176,10 @@ class GuardedRewriter(Rewriter):
     def constant(self, consumer: Node, number: Node, reason: str) -> Any:
         """Return the guarded value of `number`, or the node itself if tensor data decides it."""
         value = value_of(number)
-        hint = hint_of(value)
-        if hint is None:
+        if hint_of(value) is None:
             return number
-        guarded = compat.guard_scalar(value)
         self.frozen.append(Specialisation(value, consumer, reason))
-        # sympy has no negative zero.
-        return hint if isinstance(hint, float) and hint == guarded else guarded
+        return constant_of(value)
 
     def freeze(self, consumer: Node, number: Node, reason: str) -> bool:
         constant = self.constant(consumer, number, reason)

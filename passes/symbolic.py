@@ -15,6 +15,7 @@ from torch.fx.node import map_aggregate
 from . import compat, rules
 from .arithmetic import operation_of
 from .nodes import SYMBOLIC, hint_of, leaves, name_of, tensors_in
+from .zeros import constant_of
 
 # sympy would rewrite `(s + 1e17) - 1e17` to `s`, and Dynamo then merges the two nodes. It has no
 # symbolic exp or log at all.
@@ -34,6 +35,8 @@ def evaluate(node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], Any])
         return run(args, kwargs)
     if (number := _symbolic_result(node, args)) is not None:
         return number
+    if node.target in (math.copysign, math.atan2):
+        return run(tuple(map(constant_of, args)), kwargs)
     if node.target is torch.ops.higher_order.cond:
         return run(_without_float_operands(*args), kwargs)
     # A fake tensor made from a literal knows its value. It must not learn a stand-in's, or the
