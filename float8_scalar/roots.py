@@ -17,12 +17,12 @@ from float8_scalar.kernels import Scaled
 
 
 class Root:
-    __slots__ = ("__weakref__", "data", "has_twin", "pow2", "traced_views")
+    __slots__ = ("__weakref__", "data", "pow2", "refusal", "traced_views")
 
     def __init__(self, data: Scaled | None, pow2: bool) -> None:
         self.data = data  # None where a compiled graph was handed a view without its root
         self.pow2 = pow2  # writes keep the scales powers of two
-        self.has_twin = False  # another input of the graph being traced has the same bytes
+        self.refusal: str | None = None  # why the graph being traced cannot write to it
         # Reading a traced tensor's scale must add nothing to the graph, so writes update these.
         self.traced_views: list[weakref.ref[Any]] = []
 
@@ -37,31 +37,13 @@ def reassembled_root(data: Scaled, pow2: bool, is_view: bool) -> Root:
     here, by the storage of their bytes.
     """
     if type(data.qdata) is not Tensor:
-        return _traced_root(Root(None if is_view else data, pow2), data.qdata)
+        return Root(None if is_view else data, pow2)
     key = compat.storage_id(data.qdata)
     root = _reassembled.get(key)
     if root is None or (root.data is not None and not is_view):
         root = _reassembled[key] = Root(None, pow2)
     if not is_view:
         root.data = data
-    return root
-
-
-_inputs: weakref.WeakKeyDictionary[Any, dict[int, list[Any]]] = weakref.WeakKeyDictionary()
-
-
-def _traced_root(root: Root, qdata: Tensor) -> Root:
-    """AOTAutograd traces subclass inputs as if none overlapped, so one would miss a write to
-    another. Mark those that do, and the write is refused."""
-    trace, source = compat.functional_source(qdata)
-    if trace is not None:
-        start = source.storage_offset()
-        own = compat.storage_id(qdata), start, start + geometry_of(source).reach()
-        seen = _inputs.setdefault(trace, {}).setdefault(compat.storage_id(source), [])
-        for (storage, first, last), reference in seen:
-            if storage != own[0] and first <= own[2] and own[1] <= last and (other := reference()):
-                root.has_twin = other.has_twin = True
-        seen.append((own, weakref.ref(root)))
     return root
 
 

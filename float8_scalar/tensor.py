@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, dispatch, kernels
+from float8_scalar.assignment import guard_plain_tensors
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
 from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import check_high_precision, format_of
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import reduce_blocks
+from float8_scalar.overlaps import note_input
 from float8_scalar.parts import checked_scale
 from float8_scalar.readable import Readable
 from float8_scalar.roots import Root, geometry_of, read_scale, reassembled_root
@@ -159,9 +161,11 @@ class Float8Tensor(Readable):
     def __tensor_unflatten__(
         inner: dict[str, Tensor], metadata: Metadata, outer_size: Any, outer_stride: Any
     ) -> "Float8Tensor":
+        guard_plain_tensors(Float8Tensor)
         grid, dtype, pow2, is_part = metadata
         data = Scaled(inner["qdata"], inner["scale"], grid)
         root = reassembled_root(data, pow2, is_part)
+        note_input(root, data.qdata)
         return _wrap(data, dtype, root, is_part, is_part, outer_size, outer_stride)
 
     def _is_view(self) -> bool:
@@ -217,6 +221,7 @@ def _wrap(
 
 def new(data: Scaled, dtype: torch.dtype, pow2: bool = False) -> Float8Tensor:
     """A tensor that owns `data`: dense bytes, and a scale that nothing else refers to."""
+    guard_plain_tensors(Float8Tensor)
     if data.grid == ():
         data = data._replace(grid=None)
     return _wrap(data, dtype, Root(data, pow2), False, False)

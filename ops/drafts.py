@@ -21,11 +21,8 @@ def root_data(t: Float8Tensor) -> Scaled:
             "graph without its base, whose scales the write may change. Pass or return the whole "
             "tensor and take the view where you write, or write to a clone()"
         )
-    if t._root.has_twin:
-        raise RuntimeError(
-            "cannot write to a Float8Tensor in a compiled graph that also takes an alias of it as "
-            "an input; pass the whole tensor once and take the view inside"
-        )
+    if t._root.refusal is not None:
+        raise RuntimeError(t._root.refusal)
     return t._root.data
 
 

@@ -18,7 +18,8 @@ FOLDERS = ["float8_scalar", "ops", "passes", "integrations"]
 LAYERS = [
     ["formats", "blocks", "geometry", "compat", "fingerprint"],
     ["kernels"],
-    ["dispatch", "parts", "roots", "readable", "dtensors", "tensor", "casts"],
+    ["assignment", "dispatch", "parts", "roots", "overlaps", "readable", "dtensors"],
+    ["tensor", "casts"],
     ["ops"],
     ["nn", "optim", "inference", "checkpoint", "diagnostics"],
     ["passes"],

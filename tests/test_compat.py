@@ -2,7 +2,10 @@
 
 import torch
 import torch.distributed as dist
+from torch._functorch.aot_autograd import aot_function
+from torch._functorch.compilers import nop
 from torch.distributed.fsdp import fully_shard
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import float8_scalar as f8
@@ -21,7 +24,27 @@ def test_storage_and_geometry():
     assert compat.view_base(x[1:]) is x and compat.view_base(compat.unsafe_view(x, (2, 2))) is None
 
 
+def test_a_wrapper_has_no_torch_function_and_can_share_storage():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = compat.no_torch_function
+        __torch_dispatch__ = classmethod(lambda cls, op, *_: op)
+
+    first, second = (compat.make_wrapper(Wrapper, (2, 3)) for _ in range(2))
+    assert not torch.overrides.has_torch_function((first,))
+    compat.share_storage(first, second)
+    assert compat.storage_id(first) == compat.storage_id(second)
+    assert torch.library.get_kernel(compat.MAY_SET_DATA, compat.SUBCLASS_KEY) is not None
+
+
+def test_lists_of_tensors():
+    targets = [torch.zeros(2), torch.zeros(())]
+    compat.copy_each(targets, compat.tree_map_only(torch.Tensor, lambda x: x + 1, targets))
+    assert [x.sum() for x in compat.tree_leaves({"a": targets})] == [2, 1]
+    assert compat.was_written(targets[0]) and not compat.was_written(torch.zeros(2))
+
+
 def test_schemas():
+    assert isinstance(aten.mm.default, compat.OpOverload)
     assert compat.is_composite(aten.linear.default) and not compat.is_composite(aten.mm.default)
     assert compat.arguments(aten.add_.Tensor)[0].alias_info.is_write
 
@@ -31,6 +54,52 @@ def test_fake_tensors():
         assert compat.is_traced(torch.ones(1))
         with compat.outside_fake_mode():
             assert not compat.is_traced(torch.ones(1))
+
+
+def test_sizes_that_depend_on_data():
+    with compat.new_fake_mode():
+        assert isinstance(torch.ones(1), compat.TRACING_TYPES)
+        first, second = (torch.ones(4).nonzero().shape[0] for _ in range(2))
+        assert not compat.is_zero(first) and not compat.surely_equal((first,), (second,))
+        compat.assume(first == second)
+        assert compat.surely_equal((first,), (second,))
+
+
+def test_what_aotautograd_shows_while_it_traces():
+    seen = []
+
+    def backend(module, inputs):
+        def probe(*args):
+            trace, source = compat.functional_source(args[0])
+            shapes = sorted(tuple(x.shape) for x in compat.dynamo_inputs().values())
+            facts = compat.is_functional(args[0]), compat.is_functional(source), trace is not None
+            seen.append((*facts, shapes))
+            return module(*args)
+
+        aot_function(probe, nop)(*inputs)
+        return module
+
+    torch.compile(lambda x, y, unused: x + y, backend=backend)(*map(torch.ones, (1, 2, 3)))
+    assert seen[-1] == (True, False, True, [(1,), (2,)]) and compat.dynamo_inputs() == {}
+
+
+def test_a_recorded_call_enters_a_bare_graph():
+    constant = torch.ones(2)
+
+    def function(x):
+        result = constant.new_empty(2)
+        compat.record_call(torch.neg, (x,), result)
+        return result
+
+    x = torch.arange(2.0)
+    assert torch.equal(make_fx(function)(constant * 5)(x), -x)
+
+
+def test_transforms_and_autocast():
+    inside = torch.func.vmap(lambda x: x + compat.in_func_transform())(torch.zeros(1))
+    assert inside == 1 and not compat.in_func_transform()
+    with torch.autocast("cpu", torch.bfloat16), compat.no_autocast(torch.device("cpu")):
+        assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.float32
 
 
 def test_a_nested_pass_ends_inside_the_outer_node():
@@ -77,6 +146,11 @@ def test_dynamo_runs_a_marked_function_while_tracing():
     function = torch.compile(lambda x: (marked(), x + 1), backend="eager", fullgraph=True)
     function(torch.ones(1)), function(torch.ones(1))
     assert seen == [False]
+
+
+def test_dynamo_skips_a_marked_function():
+    marked = compat.not_compiled(lambda x: x + torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: marked(x * 2), backend="eager")(torch.ones(1)) == 2
 
 
 def test_distributed_names():

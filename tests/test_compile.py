@@ -268,6 +268,36 @@ def test_an_input_and_its_parts_see_each_others_writes(function, granularity, mo
 
 
 @pytest.mark.parametrize(
+    ("function", "mode"),
+    [
+        (read_after_write, torch.enable_grad),
+        (read_after_write, torch.inference_mode),
+        (write_to_parts, torch.enable_grad),
+    ],
+)
+def test_stock_compile_refuses_a_write_that_a_part_would_miss(function, mode):
+    with mode():
+        t = quantized(varied(6, 8), "rowwise")
+        before = t.dequantize()
+        with pytest.raises(Exception, match=r"compile with f8\.compile"):
+            torch.compile(function, backend="aot_eager", fullgraph=True)(t)
+        assert_same(t, before)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_stock_compile_reads_the_parts_of_an_input_that_was_written_before_the_call(mode):
+    def function(t, other):
+        other.add_(1)
+        return t + t.scale
+
+    with mode():
+        t, other = (quantized(varied(n, 8), "rowwise") for n in (6, 4))
+        t.add_(1), t.scale.mul_(2)
+        actual = torch.compile(function, backend="aot_eager", fullgraph=True)(t, other)
+        assert_same(actual, t + t.scale)
+
+
+@pytest.mark.parametrize(
     "function",
     [
         lambda t, s: t.index_fill(0, torch.tensor([1]), s),

@@ -212,6 +212,23 @@ def test_empty_like_is_a_plain_buffer():
     assert isinstance(layer("rowwise").to_empty(device="cpu").weight, f8.Float8Tensor)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_plain_parameter_refuses_float8_data_and_keeps_its_own(mode):
+    layer = torch.nn.Linear(4, 4)
+    before = layer.weight.detach().clone()
+    with mode(), pytest.raises(TypeError, match=r"module.weight = torch.nn.Parameter"):
+        layer.weight.data = f8.quantize(before * 2)
+    assert_same(layer.weight.detach(), before)
+
+
+def test_other_subclasses_still_take_new_data():
+    f8.quantize(torch.ones(1))
+    with torch._subclasses.FakeTensorMode():
+        x = torch.ones(3)
+        x.data = torch.ones(5)
+    assert x.shape == (5,)
+
+
 def test_setting_data_replaces_the_values():
     weight, other = layer("rowwise").weight, quantized(varied(3, 5, seed=1), "ragged", E5M2)
     weight.data = other

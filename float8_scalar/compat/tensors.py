@@ -10,6 +10,10 @@ from torch._ops import OpOverload as OpOverload
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+# The op that `x.data = y` asks first, and a dispatch key that only Python subclasses reach.
+MAY_SET_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
+SUBCLASS_KEY = "PythonTLSSnapshot"
+
 make_wrapper: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage: Any = torch._functionalize_unsafe_set

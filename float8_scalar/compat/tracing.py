@@ -1,5 +1,6 @@
 """Dynamo, AOTAutograd, `make_fx`, fake tensors and symbolic sizes."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -31,6 +32,19 @@ def functional_source(x: Tensor) -> tuple[Any, Tensor]:
         return None, x
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
     return mode, torch._from_functional_tensor(x.elem)
+
+
+def dynamo_inputs() -> dict[int, Any]:
+    """The traced values, by `id`, of the inputs that the graph being compiled uses."""
+    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
+    frame = dynamo and getattr(dynamo.tls, "current_tx", None)
+    nodes = frame.output.root_tracer.graph.find_nodes(op="placeholder") if frame else []
+    values = (node.meta.get("example_value") for node in nodes if node.users)
+    return {id(value): value for value in values}
+
+
+def was_written(x: Tensor) -> bool:
+    return not x.is_inference() and x._version > 0
 
 
 def is_zero(size: int) -> bool:
