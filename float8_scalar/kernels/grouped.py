@@ -92,9 +92,7 @@ def _kernel(
     arguments, out = (a, a_scale, b, b_scale, ends), None
     if _has_kernel(a, b, ends, dtype):
         out = trust.run_if_trusted(
-            "scaled_grouped_mm",
-            b.ndim,
-            a,
+            trust.Variant(a.device, "scaled_grouped_mm", b.ndim),
             lambda: _matches_on(a.device, b.ndim == 3),
             lambda: _on_card(*arguments),
         )

@@ -36,7 +36,7 @@ def plan(
         return cpu_products.choose(rows, weight is not None, dtype)
     else:
         return Path("decode", f"there are no float8 kernels for {device.type} devices")
-    return paths.choose(x, weight, rows, round_up(depth, 16), dtype, card)
+    return next(paths.candidates(x, weight, rows, round_up(depth, 16), dtype, card))
 
 
 def worth_float8(in_features: int, out_features: int) -> bool:

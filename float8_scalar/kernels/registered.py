@@ -19,7 +19,7 @@ from float8_scalar.kernels.cuda import cards, operands
 from float8_scalar.kernels.cuda import casts as cuda_casts
 from float8_scalar.kernels.cuda import products as cuda_products
 from float8_scalar.kernels.padding import pad, unpadded
-from float8_scalar.kernels.scaled import Encoding, Operand, Scaled
+from float8_scalar.kernels.scaled import Encoding, Operand, Product, Scaled
 
 _library = torch.library.Library("float8_kernels", "FRAGMENT")
 
@@ -91,7 +91,7 @@ def _matmul_kernel(*arguments: Any) -> Tensor:
     dtype, bias, (m, n), fast_accum = arguments[6:]
     check_product(a, b, bias, (m, n))
     if card := cards.card_of(arguments[0]):
-        return cuda_products.matmul(a, b, dtype, bias, (m, n), fast_accum, card)
+        return cuda_products.matmul(Product(a, b, dtype, bias, (m, n), fast_accum), card)
     return cpu_products.matmul(*unpadded(a, b, (m, n)), dtype, bias)
 
 
@@ -184,12 +184,5 @@ def _arguments(operand: Operand) -> tuple[Tensor, Tensor | None, list[int]]:
     return operand.qdata, operand.scale, _flat(operand.grid)
 
 
-def matmul(
-    a: Operand,
-    b: Operand,
-    dtype: torch.dtype,
-    bias: Tensor | None,
-    shape: tuple[int, int],
-    fast_accum: bool,
-) -> Tensor:
-    return _matmul(*_arguments(a), *_arguments(b), dtype, bias, shape, fast_accum)
+def matmul(product: Product) -> Tensor:
+    return _matmul(*_arguments(product.a), *_arguments(product.b), *product[2:])

@@ -24,6 +24,7 @@ from float8_scalar.kernels.padding import unpadded
 from float8_scalar.kernels.scaled import (
     Encoding,
     Operand,
+    Product,
     Scaled,
     data_of,
     same_encoding,
@@ -129,16 +130,16 @@ def matmul(
     if card is None and direct and tensors[0].is_cpu:
         return cpu_products.matmul(a, b, dtype, bias)
     shape = shape or (data_of(a).shape[0], data_of(b).shape[1])
-    if card and (direct or cuda_products.is_traceable(a, b, dtype, card)):
-        return cuda_products.matmul(a, b, dtype, bias, shape, fast_accum, card)
+    product = Product(a, b, dtype, bias, shape, fast_accum)
+    if card and direct:
+        return cuda_products.matmul(product, card)
+    if card and (out := cuda_products.as_torch_ops(product, card)) is not None:
+        return out
     tuned = card is not None or (tensors[0].is_cpu and extension.native is not None)
-    if (
-        tuned
-        and (isinstance(a, Scaled) or isinstance(b, Scaled))
-        and compat.takes_custom_ops(*tensors)
-    ):
-        return registered.matmul(a, b, dtype, bias, shape, fast_accum)
-    a, b = (operands.with_float_scale(x) if isinstance(x, Scaled) else x for x in (a, b))
+    float8 = isinstance(a, Scaled) or isinstance(b, Scaled)
+    if tuned and float8 and compat.takes_custom_ops(*tensors):
+        return registered.matmul(product)
+    a, b = operands.with_float_scale(a), operands.with_float_scale(b)
     return reference.matmul(*unpadded(a, b, shape), dtype, bias)
 
 

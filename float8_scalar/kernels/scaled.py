@@ -36,6 +36,17 @@ class Encoding(NamedTuple):
 Operand = Scaled | Tensor
 
 
+class Product(NamedTuple):
+    """`a @ b + bias`, as `matmul` describes it. The operands may be padded beyond `shape`."""
+
+    a: Operand
+    b: Operand
+    dtype: torch.dtype
+    bias: Tensor | None
+    shape: tuple[int, int]
+    fast_accum: bool
+
+
 class Path(NamedTuple):
     """The kernel that a product takes, and why."""
 

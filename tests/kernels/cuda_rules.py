@@ -9,7 +9,7 @@ import math
 import torch
 
 from float8_scalar.kernels import compat
-from float8_scalar.kernels.cuda import cards
+from float8_scalar.kernels.cuda import cards, trust
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -137,8 +137,21 @@ def scaled_grouped_mm(card, calls, a, b, scale_a, scale_b, *, offs, out_dtype):
 
 
 def pretend(monkeypatch, card):
-    """Sends CPU tensors down `card`'s paths. Returns the list of the library kernels called."""
-    calls = []
+    """Sends CPU tensors down `card`'s paths, as on a first use of it.
+
+    Returns the list of the library kernels called, other than by comparisons with the reference.
+    """
+    calls, compare = [], trust.compare
+
+    def unlisted(*arguments):
+        before = len(calls)
+        try:
+            return compare(*arguments)
+        finally:
+            del calls[before:]
+
+    monkeypatch.setattr(trust, "verdicts", {})
+    monkeypatch.setattr(trust, "compare", unlisted)
     monkeypatch.setattr(cards, "card_of", lambda x: card)
     monkeypatch.setattr(compat, "scaled_mm", lambda *a, **k: scaled_mm(card, calls, *a, **k))
     monkeypatch.setattr(

@@ -1,15 +1,17 @@
 """The GPU paths' own argument preparation, on CPU data, against a checker of CUDA's rules."""
 
 import random
+import sys
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.kernels import Encoding, Scaled, compat, probes, reference
-from float8_scalar.kernels.cuda import cards, trust
+from float8_scalar.kernels.cuda import cards, scaled_mm
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import DTYPES, E4M3, E5M2, RECIPES, assert_product
 
@@ -18,7 +20,6 @@ pytestmark = pytest.mark.filterwarnings("error:float8_scalar's")
 
 @pytest.fixture
 def on_card(monkeypatch):
-    monkeypatch.setattr(trust, "verdicts", {})
     return lambda sm, **k: cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False, **k))
 
 
@@ -29,7 +30,8 @@ def test_7_tokens_and_50_features_in_all_three_products(on_card, sm, recipe, dty
     calls = on_card(sm)
     contract.check_linear(kernels, recipe, (7, 40, 50), dtype)
     if sm > 80 and recipe in ("tensorwise", "rowwise"):
-        assert calls == [recipe if dtype == torch.bfloat16 else "tensorwise"] * 3
+        fused = dtype == torch.bfloat16 and cards.nvidia(sm).cutlass
+        assert calls == [recipe if fused else "tensorwise"] * 3
     else:
         assert set(calls) == ({"1x32"} if (sm, recipe) == (100, "mxfp8") else set())
 
@@ -49,11 +51,49 @@ def test_block_scales_use_cublas_where_it_has_them(on_card, cuda, kinds):
     assert set(calls) == kinds
 
 
-@pytest.mark.parametrize("sm", [89, 120])
-def test_rowwise_scales_without_torchs_rowwise_kernel(monkeypatch, sm):
-    calls = cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False)._replace(cutlass=False))
+@pytest.mark.parametrize(
+    ("platform", "version", "sm", "cuda", "kind"),
+    [
+        ("win32", "2.13.0", 120, (13, 0), "tensorwise"),
+        ("linux", "2.11.0+cu130", 89, (13, 0), "tensorwise"),
+        ("linux", "2.13.0+cu126", 89, (12, 6), "rowwise"),
+        ("linux", "2.11.0", 90, (12, 8), "rowwise"),
+        ("linux", "2.13.0", 103, (12, 8), "tensorwise"),
+        ("linux", "2.13.0", 103, (13, 0), "rowwise"),
+        ("linux", "2.13.0", 110, (13, 0), "tensorwise"),
+        ("linux", "2.13.0", 121, (12, 9), "tensorwise"),
+        ("linux", "2.13.0", 121, (13, 0), "rowwise"),
+        ("linux", "2.13.0", 130, (13, 0), "tensorwise"),
+    ],
+    ids=str,
+)
+def test_the_rowwise_kernel_is_called_only_where_it_is_known_to_be_safe(
+    monkeypatch, platform, version, sm, cuda, kind
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        patch.setattr(torch, "__version__", TorchVersion(version))
+        card = cards.nvidia(sm, cuda, triton=False)
+    calls = cuda_rules.pretend(monkeypatch, card)
     contract.check_linear(kernels, "rowwise", (7, 40, 50), torch.bfloat16)
-    assert calls == ["tensorwise"] * 3
+    assert calls == [kind] * 3
+
+
+def test_one_block_along_the_sum_is_not_passed_off_as_rowwise(on_card):
+    calls = on_card(90)
+    a, b = (probes.factor((32, 128), E5M2 if i else E4M3, ((1, 0), (128, 0)), i) for i in (0, 1))
+    assert_product(kernels.matmul(a, b.t(), torch.float32), a, b.t(), torch.float32)
+    assert not calls
+
+
+@pytest.mark.parametrize("shape", [(128, 4), (16, 1), (272, 33)], ids=str)
+def test_mx_scales_are_ordered_as_torchao_orders_them(shape):
+    from torchao.prototype.mx_formats.utils import to_blocked
+
+    exponents = torch.randint(1, 255, shape, dtype=torch.uint8)
+    expected = to_blocked(exponents).flatten()
+    assert torch.equal(scaled_mm.swizzled(exponents).view(torch.uint8), expected)
+    assert torch.equal(cuda_rules.unswizzled(expected, *shape), 2 ** (exponents.double() - 127))
 
 
 def test_mx_kernel_is_not_given_scales_that_are_not_powers_of_two(on_card):
@@ -107,7 +147,7 @@ def test_prepared_operands_reach_the_kernel_without_a_copy(on_card, monkeypatch)
     encoding = Encoding(E4M3, None)
     g, x = (kernels.prepare(probes.normal(s), None, encoding)[1] for s in ((7, 50), (7, 40)))
     kernels.matmul(g.t(), x, torch.bfloat16, shape=(50, 40))
-    assert [t.data_ptr() for t in seen] == [g.qdata.data_ptr(), x.qdata.data_ptr()]
+    assert [t.data_ptr() for t in seen[-2:]] == [g.qdata.data_ptr(), x.qdata.data_ptr()]
 
 
 @pytest.mark.parametrize(
@@ -129,24 +169,6 @@ def test_the_checker_refuses_what_cuda_refuses(change):
     assert (cuda_rules.scaled_mm(cards.nvidia(90), [], **valid) == 32).all()
     with pytest.raises(cuda_rules.Refused):
         cuda_rules.scaled_mm(cards.nvidia(90), [], **valid | change)
-
-
-@pytest.mark.parametrize("fault", ["does not match", "failed to build or run"])
-def test_a_faulty_kernel_warns_once_and_is_replaced(on_card, monkeypatch, fault):
-    on_card(100)
-    checked = compat.scaled_mm
-
-    def faulty(a, b, scale_a, scale_b, **options):
-        if "failed" in fault:
-            raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
-        return checked(
-            a, b, scale_a, scale_b.view(torch.uint8).roll(1).view(scale_b.dtype), **options
-        )
-
-    monkeypatch.setattr(compat, "scaled_mm", faulty)
-    with pytest.warns(RuntimeWarning, match=fault):
-        contract.check_linear(kernels, "mxfp8", (7, 40, 50), torch.float32)
-    contract.check_linear(kernels, "mxfp8", (7, 40, 50), torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -191,4 +213,4 @@ def test_linear_gives_the_cpu_results_on_a_card(on_card, recipe, sm):
         linear_results(recipe, torch.bfloat16), expected, rtol=0.016, atol=0.03
     )
     if recipe in ("tensorwise", "rowwise"):
-        assert calls == [recipe] * 3
+        assert calls == [recipe if cards.nvidia(sm).cutlass else "tensorwise"] * 3

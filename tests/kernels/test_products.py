@@ -9,6 +9,7 @@ from float8_scalar.blocks import grid_of
 from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import Encoding, Scaled, probes, reference
 from float8_scalar.kernels.cpu import extension
+from float8_scalar.kernels.ids import RULE_IDS
 from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, assert_product
 
@@ -80,7 +81,7 @@ def test_self_check_passes_and_names_the_kernels():
 
 
 def test_self_check_notices_a_wrong_kernel(monkeypatch):
-    monkeypatch.setitem(extension.RULE_IDS, "mx", extension.RULE_IDS["amax"])
+    monkeypatch.setitem(RULE_IDS, "mx", RULE_IDS["amax"])
     failed = {check.name for check in kernels.self_check("cpu") if not check.ok}
     assert "mxfp8 casts" in failed and "tensorwise casts" not in failed
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from float8_scalar.blocks import Grid
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.cpu import extension
-from float8_scalar.kernels.cpu.extension import DTYPE_IDS, FORMAT_IDS, RULE_GIVEN, RULE_IDS
+from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS, RULE_GIVEN, RULE_IDS
 from float8_scalar.kernels.layout import Folded, fold
 from float8_scalar.kernels.scaled import Encoding, Scaled
 

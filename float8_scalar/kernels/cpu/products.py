@@ -9,7 +9,7 @@ from torch import Tensor
 from float8_scalar.blocks import WHOLE, Grid, scale_shape
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels.cpu import casts, extension
-from float8_scalar.kernels.cpu.extension import DTYPE_IDS, FORMAT_IDS
+from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.scaled import Operand, Path, Scaled
 
 # With more rows, decoding is a small share of the work and torch's blocked kernel is as fast.

@@ -18,7 +18,7 @@ class Card(NamedTuple):
     formats: tuple[torch.dtype, ...]  # those that its tensor cores multiply
     cuda: tuple[int, int]  # the toolkit that torch was built with
     triton: bool
-    cutlass: bool = True  # torch's rowwise and grouped kernels, which Windows builds leave out
+    cutlass: bool = True  # whether torch's rowwise and grouped kernels are safe to call
 
     def names(self, dtype: torch.dtype) -> bool:
         """Whether Triton has a type for this format here. Torch 2.11's Inductor assumes so."""
@@ -33,9 +33,20 @@ class Card(NamedTuple):
         return self.sm >= 90 and dtype in OCP_FORMATS
 
 
+def _cutlass_is_safe(sm: int, cuda: tuple[int, int]) -> bool:
+    """No probe can find these faults, as they end the CUDA context or need a race to show."""
+    if sys.platform == "win32":  # its builds leave the kernels out
+        return False
+    if sm == 89:  # older ones clear their barriers on the default stream, and so hang on any other
+        return torch.__version__ >= "2.12"
+    # Each card needs a build for exactly its architecture; the code for a relative aborts.
+    return sm in (90, 100, 120) or (sm in (103, 121) and cuda >= (13, 0))
+
+
 def nvidia(sm: int, cuda: tuple[int, int] = (13, 0), triton: bool = True) -> Card:
     formats = OCP_FORMATS if sm >= 89 else ()
-    return Card(f"SM {sm // 10}.{sm % 10}", sm, formats, cuda, triton and sm >= 80)
+    name = f"SM {sm // 10}.{sm % 10}"
+    return Card(name, sm, formats, cuda, triton and sm >= 80, _cutlass_is_safe(sm, cuda))
 
 
 @cache
@@ -48,8 +59,7 @@ def card_at(index: int) -> Card:
         name = properties.gcnArchName.partition(":")[0]
         return Card(name, 0, _AMD_FORMATS.get(name, ()), (0, 0), triton)
     major, minor = map(int, torch.version.cuda.split(".")[:2])
-    card = nvidia(10 * properties.major + properties.minor, (major, minor), triton)
-    return card._replace(cutlass=sys.platform != "win32")
+    return nvidia(10 * properties.major + properties.minor, (major, minor), triton)
 
 
 def card_of(x: Tensor) -> Card | None:

@@ -1,16 +1,17 @@
 """Eager casts on a GPU. Each returns None where Triton does not apply or is not trusted."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Axes, Grid, scale_shape
 from float8_scalar.kernels import probes, reference
-from float8_scalar.kernels.cpu.extension import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.cuda import tiles, trust
 from float8_scalar.kernels.cuda.cards import Card
 from float8_scalar.kernels.cuda.tiles import Tiling
+from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.layout import Folded, Span, fold
 from float8_scalar.kernels.padding import pad
 from float8_scalar.kernels.scaled import Encoding, Scaled, same_encoding, tensors_of
@@ -21,16 +22,30 @@ def _covers(x: Tensor, dtype: torch.dtype, scales: Sequence[Tensor], card: Card)
     return card.triton and dtype in DTYPE_IDS and float32_scales and x.numel() > 0
 
 
-def _as_matrix(x: Tensor, folded: Folded) -> tuple[Tensor, Axes]:
+class _Matrix(NamedTuple):
+    """A tensor of any rank, as the row-major matrix that the kernels see."""
+
+    data: Tensor
+    grid: Axes
+    tiling: Tiling
+    folded: Folded
+
+
+def _as_matrix(x: Tensor, layout: Tensor, grid: Grid) -> _Matrix | None:
+    x, folded = fold(x, layout, grid)
+    if folded is None or folded.batch.size > 1:
+        return None
     rows, columns = folded.rows, folded.columns
     size, block, offset, _ = columns
     joined_rows = rows.size == 1 and 1 < block < size and size % block == 0 and not offset
     if joined_rows and 256 % block:  # tiles nest with such blocks only when each is a row
         rows, columns = Span(size // block, 1, 0, block), Span(block, block, 0, 1)
-    grid = tuple((None if s.block == s.size else s.block, s.offset) for s in (rows, columns))
+    axes = tuple((None if s.block == s.size else s.block, s.offset) for s in (rows, columns))
+    shape = rows.size, columns.size
+    tiling = tiles.tiling_of(shape, (axes,), False)
     # Triton vectorises only if it sees an aligned stride, even that of a single row.
     stride = rows.stride if rows.size > 1 else columns.size
-    return x.as_strided((rows.size, columns.size), (stride, 1)), grid
+    return tiling and _Matrix(x.as_strided(shape, (stride, 1)), axes, tiling, folded)
 
 
 def _probe_shape(shape: Sequence[int], tiling: Tiling) -> tuple[int, int]:
@@ -42,8 +57,9 @@ def _probe_shape(shape: Sequence[int], tiling: Tiling) -> tuple[int, int]:
     return rows, columns
 
 
-def _variant(x: Tensor, tiling: Tiling) -> tuple[object, ...]:
-    return x.dtype, tiling, x.stride(1) == 1, x.shape[0] % 16 == 0, x.shape[1] % 16 == 0
+def _variant(kernel: str, x: Tensor, tiling: Tiling, *details: object) -> trust.Variant:
+    aligned = x.shape[0] % 16 == 0, x.shape[1] % 16 == 0
+    return trust.Variant(x.device, kernel, (x.dtype, tiling, x.stride(1) == 1, aligned, *details))
 
 
 def _laid_out_as(probe: Tensor, x: Tensor) -> Tensor:
@@ -90,21 +106,16 @@ def cast_matrix(
 
     rules = tuple((e.dtype, e.scale if isinstance(e.scale, str) else "given") for e in encodings)
     return trust.run_if_trusted(
-        *("Triton cast", (*_variant(x, tiling), rules, column_major, same), x, matches),
+        _variant("Triton cast", x, tiling, rules, column_major, same),
+        matches,
         lambda: tiles.encode(x, shape, encodings, column_major, tiling, card),
     )
 
 
 def amax(x: Tensor, grid: Grid, card: Card) -> Tensor | None:
-    if not _covers(x, x.dtype, (), card):
+    if not _covers(x, x.dtype, (), card) or not (seen := _as_matrix(x, x, grid)):
         return None
-    x, folded = fold(x, x, grid)
-    if folded is None or folded.batch.size > 1:
-        return None
-    matrix, axes = _as_matrix(x, folded)
-    tiling = tiles.tiling_of(matrix.shape, (axes,), False)
-    if tiling is None:
-        return None
+    matrix, axes, tiling, folded = seen
 
     def run(source: Tensor) -> Tensor:
         rows, columns = source.shape
@@ -115,7 +126,7 @@ def amax(x: Tensor, grid: Grid, card: Card) -> Tensor | None:
         return probes.identical(run(probe.to(x.device)), reference.amax(probe, axes))
 
     return trust.run_if_trusted(
-        "Triton amax", _variant(matrix, tiling), x, matches, lambda: folded.restored(run(matrix))
+        _variant("Triton amax", matrix, tiling), matches, lambda: folded.restored(run(matrix))
     )
 
 
@@ -124,10 +135,9 @@ def quantize(x: Tensor, encoding: Encoding, card: Card) -> Scaled | None:
     if not _covers(x, x.dtype, tensors_of(encoding), card):
         return None
     layout = torch.empty_like(x, device="meta")
-    x, folded = fold(x, layout, grid)
-    if folded is None or folded.batch.size > 1:
+    if not (seen := _as_matrix(x, layout, grid)):
         return None
-    matrix, axes = _as_matrix(x, folded)
+    matrix, axes, _, folded = seen
     if isinstance(scale, Tensor):
         scale = folded.ordered(scale).view(scale_shape(matrix.shape, axes))
     rows, columns = matrix.shape
@@ -148,13 +158,9 @@ def dequantize(scaled: Scaled, dtype: torch.dtype, card: Card) -> Tensor | None:
     if not _covers(qdata, dtype, (scale,), card) or qdata.dtype not in FORMAT_IDS:
         return None
     layout = torch.empty_like(qdata, device="meta")
-    qdata, folded = fold(qdata, layout, grid)
-    if folded is None or folded.batch.size > 1:
+    if not (seen := _as_matrix(qdata, layout, grid)):
         return None
-    matrix, axes = _as_matrix(qdata, folded)
-    tiling = tiles.tiling_of(matrix.shape, (axes,), False)
-    if tiling is None:
-        return None
+    matrix, axes, tiling, folded = seen
 
     def matches() -> bool:
         probe = probes.codes(_probe_shape(matrix.shape, tiling), qdata.dtype, axes)
@@ -167,5 +173,4 @@ def dequantize(scaled: Scaled, dtype: torch.dtype, card: Card) -> Tensor | None:
             tiles.decode(Scaled(matrix, folded.ordered(scale), axes), dtype, tiling), layout
         )
 
-    variant = (*_variant(matrix, tiling), dtype)
-    return trust.run_if_trusted("Triton decoding", variant, qdata, matches, run)
+    return trust.run_if_trusted(_variant("Triton decoding", matrix, tiling, dtype), matches, run)

@@ -1,6 +1,7 @@
 """Casting a matrix into the padded layouts that a GPU's products read."""
 
 from collections.abc import Callable
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from float8_scalar.kernels import compat
 from float8_scalar.kernels.cuda import casts, paths
 from float8_scalar.kernels.cuda.cards import Card
 from float8_scalar.kernels.padding import round_up
-from float8_scalar.kernels.scaled import Encoding, Scaled, same_encoding, tensors_of
+from float8_scalar.kernels.scaled import Encoding, Operand, Scaled, same_encoding, tensors_of
+
+T = TypeVar("T", bound=Operand)
 
 
 def with_exponent_scale(scaled: Scaled) -> Scaled:
@@ -20,10 +23,11 @@ def with_exponent_scale(scaled: Scaled) -> Scaled:
     return scaled._replace(scale=(scaled.scale.view(torch.int32) >> 23).to(torch.uint8))
 
 
-def with_float_scale(scaled: Scaled) -> Scaled:
-    if scaled.scale.dtype != torch.uint8:
-        return scaled
-    return scaled._replace(scale=(scaled.scale.to(torch.int32) << 23).view(torch.float32))
+def with_float_scale(operand: T) -> T:
+    if isinstance(operand, Scaled) and operand.scale.dtype == torch.uint8:
+        scale = (operand.scale.to(torch.int32) << 23).view(torch.float32)
+        return cast(T, operand._replace(scale=scale))
+    return operand
 
 
 def _plain_casts(
@@ -65,13 +69,13 @@ def prepare(
     along_rows: Encoding | None,
     along_columns: Encoding | None,
     card: Card,
-    cast: Callable[..., list[Scaled]],
+    make: Callable[..., list[Scaled]],
 ) -> tuple[Scaled | None, Scaled | None]:
     """Each cast is adjacent along its sum, and both sizes are multiples of 16."""
     wanted = {flag: e for flag, e in ((False, along_rows), (True, along_columns)) if e is not None}
     if not wanted:
         return None, None
-    made = cast(x, list(wanted.values()), tuple(wanted), card)
+    made = make(x, list(wanted.values()), tuple(wanted), card)
     results = dict(zip(wanted, made, strict=True))
     for flag, (dtype, grid, scale) in wanted.items():
         summed_last = Encoding(dtype, grid[::-1] if flag and grid else grid, scale)

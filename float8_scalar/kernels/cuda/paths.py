@@ -1,7 +1,9 @@
-"""Which kernel a product takes on a GPU.
+"""Which kernels a product can take on a GPU.
 
 An operand is described by its `Encoding`, with the summed dimension last, or by None if plain.
 """
+
+from collections.abc import Iterator
 
 import torch
 
@@ -20,15 +22,16 @@ TENSORWISE = Path("scaled_mm_tensorwise", "each operand has one scale")
 ROWWISE = Path("scaled_mm_rowwise", "the scales are per row or per tensor")
 RESCALED = Path(
     "scaled_mm_rescaled",
-    "no scale varies along the sum, but the rowwise kernel needs rowwise scales, e4m3 on the right "
-    "and a bfloat16 result, and Windows lacks it, so the scales are applied after the product",
+    "no scale varies along the sum, but torch's rowwise kernel needs rowwise scales, e4m3 on the "
+    "right, a bfloat16 result and a sound build for the card, so the scales follow the product",
 )
 BLOCKWISE = Path("scaled_mm_blockwise", "cuBLAS has 1x128 and 128x128 scales on SM 9.0")
 MX = Path("scaled_mm_mx", "the card has power-of-two scales for blocks of 32")
 WEIGHT_ONLY = Path("triton_weight_only", "with few rows, weights are decoded as they are read")
+IN_TORCH = (TENSORWISE, ROWWISE, RESCALED, BLOCKWISE, MX)
 
 
-def axes_of(encoding: Encoding) -> Axes:
+def _axes_of(encoding: Encoding) -> Axes:
     return encoding.grid or (WHOLE, WHOLE)
 
 
@@ -39,46 +42,45 @@ def is_mx(encoding: Encoding, card: Card) -> bool:
 
 def _multiplies(a: Encoding, b: Encoding, card: Card) -> bool:
     """The libraries refuse e5m2 by e5m2."""
-    return a.dtype in card.formats and b.dtype in card.formats and card.formats[0] in (a[0], b[0])
+    dtypes = {a.dtype, b.dtype}
+    return dtypes <= set(card.formats) and card.formats[0] in dtypes
 
 
-def choose_for_any_size(
+def for_any_size(
     a: Encoding | None, b: Encoding | None, dtype: torch.dtype, card: Card
-) -> Path | None:
+) -> tuple[Path, ...]:
     """The paths that sizes have no say in, which a compiled graph can hold as torch's own ops."""
     if a is None or b is None or dtype == torch.float64 or not _multiplies(a, b, card):
-        return None
-    grids = {axes_of(a), axes_of(b)}
+        return ()
+    grids = {_axes_of(a), _axes_of(b)}
     if grids == {(WHOLE, WHOLE)}:
-        return TENSORWISE
+        return (TENSORWISE,)
     if any(depth != WHOLE for _, depth in grids):
-        return None
+        return ()
     rowwise = grids <= {_PER_ROW, (WHOLE, WHOLE)} and b.dtype == card.formats[0]
-    return ROWWISE if rowwise and card.cutlass and dtype == torch.bfloat16 else RESCALED
+    fused = rowwise and card.cutlass and dtype == torch.bfloat16
+    return (ROWWISE, RESCALED) if fused else (RESCALED,)
 
 
-def _block_path(a: Encoding, b: Encoding, depth: int, card: Card) -> Path | None:
-    if not _multiplies(a, b, card):
-        return None
+def _for_blocks(a: Encoding, b: Encoding, depth: int, card: Card) -> tuple[Path, ...]:
     if is_mx(a, card) and is_mx(b, card):
-        return MX
-    grids = {axes_of(a), axes_of(b)}
-    if card.sm != 90 or card.cuda < (12, 9):
-        return None
+        return (MX,)
+    # Torch tells the kind of scales by their shape, and takes one block of 128 for rowwise.
+    if card.sm != 90 or card.cuda < (12, 9) or depth <= 128:
+        return ()
+    grids = {_axes_of(a), _axes_of(b)}
+    vectors = grids == {_1X128} and depth % 128 == 0
     # cuBLAS pads 128x128 scales to 4 along the sum, a layout that torch._scaled_mm cannot name.
-    if (grids == {_1X128} and depth % 128 == 0) or (
-        grids == {_1X128, _128X128} and depth % 512 == 0
-    ):
-        return BLOCKWISE
-    return None
+    tiles = grids == {_1X128, _128X128} and depth % 512 == 0
+    return (BLOCKWISE,) if vectors or tiles else ()
 
 
 def _suits_triton(encoding: Encoding) -> bool:
-    block, offset = axes_of(encoding)[1]
+    block, offset = _axes_of(encoding)[1]
     return block is None or (block % 32 == 0 and offset == 0)
 
 
-def choose_without_libraries(
+def _without_libraries(
     a: Encoding | None, b: Encoding | None, rows: int, dtype: torch.dtype, card: Card
 ) -> Path:
     if dtype == torch.float64:
@@ -96,10 +98,11 @@ def choose_without_libraries(
     return Path("triton", f"torch has no kernel for these formats, blocks and sizes on {card.name}")
 
 
-def choose(
+def candidates(
     a: Encoding | None, b: Encoding | None, rows: int, depth: int, dtype: torch.dtype, card: Card
-) -> Path:
-    path = choose_for_any_size(a, b, dtype, card)
-    if path is None and a is not None and b is not None and dtype != torch.float64:
-        path = _block_path(a, b, depth, card)
-    return path or choose_without_libraries(a, b, rows, dtype, card)
+) -> Iterator[Path]:
+    """The fastest first. Decoding can stand in for the last."""
+    yield from for_any_size(a, b, dtype, card)
+    if a is not None and b is not None and dtype != torch.float64 and _multiplies(a, b, card):
+        yield from _for_blocks(a, b, depth, card)
+    yield _without_libraries(a, b, rows, dtype, card)

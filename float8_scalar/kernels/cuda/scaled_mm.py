@@ -1,6 +1,7 @@
 """Products on `torch._scaled_mm`, with the padding and layouts that it needs.
 
-Both operands have the summed dimension last, so that one rule prepares either.
+The right operand is transposed, so that both have the summed dimension last and one rule
+prepares either.
 """
 
 import torch
@@ -10,7 +11,7 @@ from float8_scalar.blocks import EACH, WHOLE
 from float8_scalar.kernels import compat
 from float8_scalar.kernels.cuda import paths
 from float8_scalar.kernels.padding import pad, pad_scaled, round_up, trim
-from float8_scalar.kernels.scaled import Path, Scaled
+from float8_scalar.kernels.scaled import Path, Product, Scaled
 from float8_scalar.kernels.scales import refine, spread
 
 
@@ -47,16 +48,10 @@ def _scale_argument(path: Path, operand: Scaled, on_right: bool) -> Tensor:
     return scale.t() if on_right else scale
 
 
-def matmul(
-    path: Path,
-    a: Scaled,
-    b: Scaled,
-    dtype: torch.dtype,
-    bias: Tensor | None,
-    shape: tuple[int, int],
-    fast_accum: bool,
-) -> Tensor:
-    """`a @ b.t() + bias`, trimmed to `shape`."""
+def matmul(path: Path, product: Product) -> Tensor:
+    a, right, dtype, bias, shape, fast_accum = product
+    assert isinstance(a, Scaled) and isinstance(right, Scaled)
+    b = right.t()
     in_blocks = path in (paths.BLOCKWISE, paths.MX)
     depth = round_up(a.qdata.shape[1], 32 if in_blocks else 16)
     a = pad_scaled(a, (round_up(a.qdata.shape[0], 16 if in_blocks else 1), depth))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import WHOLE, Grid, scale_shape
-from float8_scalar.kernels.cpu.extension import FORMAT_IDS, RULE_GIVEN, RULE_IDS
 from float8_scalar.kernels.cuda import trust
 from float8_scalar.kernels.cuda.cards import Card
+from float8_scalar.kernels.ids import FORMAT_IDS, RULE_GIVEN, RULE_IDS
 from float8_scalar.kernels.padding import pad
 from float8_scalar.kernels.scaled import Encoding, Scaled, same_encoding
 
@@ -31,9 +31,6 @@ class Tiling(NamedTuple):
     rows: int
     columns: int
     parts: tuple[Part, ...]
-
-    def programs(self, shape: Sequence[int]) -> int:
-        return -(-shape[0] // self.rows) * -(-shape[1] // self.columns)
 
 
 def _blocks(shape: Sequence[int], grid: Grid) -> list[int]:
@@ -72,6 +69,15 @@ def tiling_of(shape: tuple[int, int], grids: tuple[Grid, ...], square: bool) -> 
     return Tiling(*tile, tuple(parts))
 
 
+def _launch(
+    kernel: Any, x: Tensor, shape: Sequence[int], tiling: Tiling, *arguments: Any, **constants: Any
+) -> None:
+    """One program for each tile of `shape`. Each kernel starts with `x`, its sizes and strides."""
+    programs = -(-shape[0] // tiling.rows) * -(-shape[1] // tiling.columns)
+    constants |= {"TILE_R": tiling.rows, "TILE_C": tiling.columns, "num_warps": _WARPS}
+    trust.launch(kernel, programs, x, *x.shape, *x.stride(), *arguments, **constants)
+
+
 def _numbered(first: dict[str, Any], last: dict[str, Any]) -> dict[str, Any]:
     return {f"{name}{i}": v for i, each in enumerate((first, last)) for name, v in each.items()}
 
@@ -84,16 +90,10 @@ def measure(
 
     maxima = [x.new_zeros(scale_shape(shape, grid), dtype=torch.int32) for grid in grids]
     parts = [{"PART_R": part.rows, "PART_C": part.columns} for part in tiling.parts]
-    trust.launch(
-        measure_tiles,
-        tiling.programs(shape),
-        x,
-        *(*x.shape, *x.stride(), *shape),
+    _launch(
+        *(measure_tiles, x, shape, tiling, *shape),
         *(maxima[0], *_blocks(shape, grids[0]), maxima[-1], *_blocks(shape, grids[-1])),
-        TILE_R=tiling.rows,
-        TILE_C=tiling.columns,
         COUNT=len(grids),
-        num_warps=_WARPS,
         **_numbered(parts[0], parts[-1]),
     )
     return maxima
@@ -153,17 +153,10 @@ def encode(
         }
         for (dtype, _, scale), part in zip(encodings, tiling.parts, strict=True)
     ]
-    trust.launch(
-        encode_tiles,
-        tiling.programs(shape),
-        x,
-        *(*x.shape, *x.stride(), *shape),
-        *(*arguments[0], *arguments[-1]),
-        TILE_R=tiling.rows,
-        TILE_C=tiling.columns,
+    _launch(
+        *(encode_tiles, x, shape, tiling, *shape, *arguments[0], *arguments[-1]),
         COUNT=len(casts),
         SAME=same,
-        num_warps=_WARPS,
         **_numbered(constants[0], constants[-1]),
     )
     return casts
@@ -175,17 +168,11 @@ def decode(scaled: Scaled, dtype: torch.dtype, tiling: Tiling) -> Tensor:
 
     qdata, scale, grid = scaled
     out = qdata.new_empty(qdata.shape, dtype=dtype)
-    trust.launch(
-        decode_tiles,
-        tiling.programs(out.shape),
-        qdata.view(torch.uint8),
-        *qdata.shape,
-        *(*qdata.stride(), out, scale.contiguous(), *_blocks(out.shape, grid)),
-        TILE_R=tiling.rows,
-        TILE_C=tiling.columns,
+    _launch(
+        *(decode_tiles, qdata.view(torch.uint8), out.shape, tiling),
+        *(out, scale.contiguous(), *_blocks(out.shape, grid)),
         FORMAT=FORMAT_IDS[qdata.dtype],
         PART_R=tiling.parts[0].rows,
         PART_C=tiling.parts[0].columns,
-        num_warps=_WARPS,
     )
     return out

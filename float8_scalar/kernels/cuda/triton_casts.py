@@ -35,6 +35,17 @@ def _places(
 
 
 @triton.jit
+def _store(
+    out: tl.tensor, tile: tl.tensor, top: Int, left: Int,
+    rows: Int, columns: Int, stride_r: Int, stride_c: Int,
+) -> None:  # fmt: skip
+    TILE_R: tl.constexpr = tile.shape[0]
+    TILE_C: tl.constexpr = tile.shape[1]
+    places, inside = _places(top, left, rows, columns, stride_r, stride_c, TILE_R, TILE_C)
+    tl.store(out + places, tile.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
 def _scale_places(
     top: Int, left: Int, rows: Int, columns: Int, block_r: Int, block_c: Int,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr, PART_R: tl.constexpr, PART_C: tl.constexpr,
@@ -128,16 +139,14 @@ def encode_tiles(
         tile, top, left, out_r, out_c, scale0, amax0, block_r0, block_c0,
         FORMAT0, NATIVE0, RULE0, LOCAL0, PART_R0, PART_C0,
     )  # fmt: skip
-    places, inside = _places(top, left, out_r, out_c, q_stride_r0, q_stride_c0, TILE_R, TILE_C)
-    tl.store(q0 + places, codes, inside)
+    _store(q0, codes, top, left, out_r, out_c, q_stride_r0, q_stride_c0)
     if COUNT == 2:
         if not SAME:
             codes = _encode_tile(
                 tile, top, left, out_r, out_c, scale1, amax1, block_r1, block_c1,
                 FORMAT1, NATIVE1, RULE1, LOCAL1, PART_R1, PART_C1,
             )  # fmt: skip
-        places, inside = _places(top, left, out_r, out_c, q_stride_r1, q_stride_c1, TILE_R, TILE_C)
-        tl.store(q1 + places, codes, inside)
+        _store(q1, codes, top, left, out_r, out_c, q_stride_r1, q_stride_c1)
 
 
 @triton.jit
@@ -154,5 +163,4 @@ def decode_tiles(
         top, left, rows, columns, block_r, block_c, TILE_R, TILE_C, PART_R, PART_C
     )
     scales = _spread(tl.load(scale + index, has_scale), PART_R, PART_C)
-    places, inside = _places(top, left, rows, columns, columns, 1, TILE_R, TILE_C)
-    tl.store(out + places, (values * scales).to(out.dtype.element_ty), inside)
+    _store(out, values * scales, top, left, rows, columns, columns, 1)

@@ -1,4 +1,4 @@
-"""Float8 arithmetic inside Triton kernels. FORMAT and RULE are the numbers of `cpu.extension`."""
+"""Float8 arithmetic inside Triton kernels. FORMAT and RULE are the numbers of `kernels.ids`."""
 
 from typing import TypeAlias
 

@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from float8_scalar.blocks import WHOLE
-from float8_scalar.kernels.cpu.extension import FORMAT_IDS
 from float8_scalar.kernels.cuda import trust
 from float8_scalar.kernels.cuda.cards import Card
 from float8_scalar.kernels.cuda.triton_formats import Int, decode
+from float8_scalar.kernels.ids import FORMAT_IDS
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 
 # Programs sweep this many row tiles at a time, so that they share their operands in L2.
