@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from float8_scalar.checkpoint.source import previous_of
+from float8_scalar.checkpoint.files import OWN_STEM, USUAL_STEM, previous_of
 
 _STAGING = ".float8-partial-"
 # The files that the new checkpoint supersedes. Any other file in the folder is the user's.
-_WEIGHTS = re.compile(r"(model|float8)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(rf"({USUAL_STEM}|{OWN_STEM})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def is_weights(name: str) -> bool:
+def _is_weights(name: str) -> bool:
     return _WEIGHTS.fullmatch(name) is not None
 
 
@@ -52,14 +52,14 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     path = path.resolve()
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path}: it is a file; to write one file, name it *.safetensors")
-    occupied = path.is_dir() and any(is_weights(p.name) for p in path.iterdir())
+    occupied = path.is_dir() and any(_is_weights(p.name) for p in path.iterdir())
     if occupied and os.path.ismount(path):
         raise OSError(f"{path}: a mount point cannot be replaced safely; save to a folder in it")
     in_place = path.is_dir() and not occupied
     with _staging(path if in_place else path.parent) as staging:
         yield staging
         # The file that readers start from comes last, after the config and the shards.
-        files = sorted(staging.iterdir(), key=lambda p: (is_weights(p.name), "-of-" not in p.name))
+        files = sorted(staging.iterdir(), key=lambda p: (_is_weights(p.name), "-of-" not in p.name))
         for file in files:
             _sync(file)
         if in_place:
@@ -79,7 +79,7 @@ def _carry_over(old: Path, new: Path) -> None:
     def superseded(folder: str, names: list[str]) -> list[str]:
         if Path(folder) != old:
             return []
-        return [n for n in names if is_weights(n) or n.startswith(_STAGING) or (new / n).exists()]
+        return [n for n in names if _is_weights(n) or n.startswith(_STAGING) or (new / n).exists()]
 
     shutil.copytree(old, new, True, superseded, _link_or_copy, dirs_exist_ok=True)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from float8_scalar.blocks import Block
 from float8_scalar.checkpoint.wrappers import named_layers
+from float8_scalar.formats import HIGH_PRECISION
 from float8_scalar.nn.conversion import is_conv1d
 
 Role = Literal["linear", "conv1d", "embedding", "other"]
@@ -32,6 +33,11 @@ class Entry(NamedTuple):
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def load_as(self, device: torch.device | str | None, dtype: torch.dtype | None) -> Tensor:
+        """`dtype` applies to floating-point values only."""
+        t = self.load()
+        return t.to(device=device, dtype=dtype if t.dtype in HIGH_PRECISION else None)
 
 
 Entries = dict[str, Entry]

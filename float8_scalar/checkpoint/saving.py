@@ -22,8 +22,8 @@ from float8_scalar.checkpoint.entries import (
     roles_in,
     sibling,
 )
+from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
 from float8_scalar.checkpoint.layouts import Layout, writable
-from float8_scalar.checkpoint.source import CONFIG, SUFFIX
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
 from float8_scalar.inference.modules import QuantizedLinear
 from float8_scalar.inference.ties import identity
@@ -64,7 +64,7 @@ def write(
 ) -> None:
     """`configs` are JSON files by name, and `copies` other files, for a folder."""
     assert layout.write is not None
-    if path.suffix == SUFFIX and layout.needs_config:
+    if path.suffix == SUFFIX and not layout.standalone:
         raise ValueError(f"{path}: {layout.name} needs a {CONFIG}, so name a folder, not a file")
     if CONFIG not in configs and (path / CONFIG).is_file():
         configs = {CONFIG: read_json(path / CONFIG), **configs}
@@ -77,7 +77,8 @@ def write(
                 file.with_name("whole" + SUFFIX).rename(file)
             return
         with atomic.replacing_folder(path) as folder:
-            sink = shards.Shards(folder, layout.stem, shard_bytes or shards.SHARD_BYTES)
+            stem = OWN_STEM if layout.standalone else USUAL_STEM
+            sink = shards.Shards(folder, stem, shard_bytes or shards.SHARD_BYTES)
             quantization = layout.write(entries, sink)
             sink.close()
             for original in copies:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from float8_scalar.checkpoint.configs import write_json
 from float8_scalar.checkpoint.entries import dtype_name
-from float8_scalar.checkpoint.source import INDEX_SUFFIX, SUFFIX
+from float8_scalar.checkpoint.files import INDEX_SUFFIX, SUFFIX
 
 SHARD_BYTES = 2**30
 

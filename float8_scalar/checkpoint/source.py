@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from functools import cached_property, partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +11,17 @@ from torch import Tensor
 
 from float8_scalar.checkpoint.configs import read_json
 from float8_scalar.checkpoint.entries import Entry, dtype_name
+from float8_scalar.checkpoint.files import (
+    CONFIG,
+    INDEX_SUFFIX,
+    NO_PICKLES,
+    shards_of,
+    starting_file,
+    why_absent,
+)
 from float8_scalar.formats import HIGH_PRECISION
 
-SUFFIX, INDEX_SUFFIX, CONFIG = ".safetensors", ".safetensors.index.json", "config.json"
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_NO_PICKLES = "pickles can run code and are never loaded; convert it to safetensors"
-
+EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
@@ -43,12 +48,12 @@ class Source:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         if not self.path.exists():
-            raise FileNotFoundError(_absent(self.path))
+            raise FileNotFoundError(why_absent(self.path))
         self.folder = self.path if self.path.is_dir() else self.path.parent
         self.tensors: dict[str, Stored] = {}
         self.metadata: dict[Path, dict[str, str]] = {}
         self._handles: dict[Path, Any] = {}
-        start = _starting_file(self.path) if self.path.is_dir() else self.path
+        start = starting_file(self.path) if self.path.is_dir() else self.path
         promised = shards_of(start) if start.name.endswith(INDEX_SUFFIX) else {}
         self.files = sorted(set(promised.values())) or [start]
         for file in self.files:
@@ -84,6 +89,21 @@ class Source:
                 return self._handles[self.tensors[key].file].get_tensor(key)
         except SafetensorError as error:
             raise self.fault(key, f"{key!r} cannot be read ({error})") from None
+
+    def read_scale(self, key: str) -> Tensor:
+        """A stored exponent byte `b` stands for 2 ** (b - 127)."""
+        scale = self.read(key)
+        if scale.dtype in EXPONENTS:
+            scale = scale.view(torch.float8_e8m0fnu).float()
+        if not scale.isfinite().all():
+            raise self.fault(key, f"the scale {key!r} holds inf or NaN; the checkpoint is damaged")
+        return scale
+
+    def required(self, key: str) -> str:
+        """`key`, which a header has promised."""
+        if key not in self.tensors:
+            raise self.fault(None, f"{key!r} is missing; a sharded checkpoint loads by its folder")
+        return key
 
     def plain(self, key: str) -> Entry:
         stored = self.tensors[key]
@@ -137,64 +157,13 @@ class Source:
         return next(named, sizes.most_common(1)[0][0])
 
 
-def shards_of(index: Path) -> dict[str, Path]:
-    """The file of each tensor. Links are followed, as the Hugging Face cache consists of them."""
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not names:
-        raise ValueError(f"{index}: it has no weight_map, so it is not an index of shards")
-    shards = {}
-    for name in set(map(str, names.values())):
-        path = PureWindowsPath(name)  # which takes both kinds of separator
-        if path.anchor or ".." in path.parts or not path.parts:
-            raise ValueError(f"{index}: the shard {name!r} is outside the folder, and is refused")
-        shards[name] = index.parent.joinpath(*path.parts)
-    return {key: shards[str(name)] for key, name in names.items()}
-
-
-def starting_files(folder: Path) -> list[Path]:
-    """Indices, and the safetensors files that are not shards. Hidden ones are macOS's litter."""
-    found = sorted(p for p in folder.iterdir() if not p.name.startswith("."))
-    whole = [p for p in found if p.suffix == SUFFIX and "-of-0" not in p.name]
-    return [p for p in found if p.name.endswith(INDEX_SUFFIX)] + whole
-
-
-def _starting_file(folder: Path) -> Path:
-    found = starting_files(folder)
-    # One file goes before an index, as in transformers.
-    for name in (stem + end for stem in ("model", "float8") for end in (SUFFIX, INDEX_SUFFIX)):
-        if folder / name in found:
-            return folder / name
-    found = [p for p in found if p.name.endswith(INDEX_SUFFIX)] or found
-    if len(found) == 1:
-        return found[0]
-    if found:
-        names = ", ".join(p.name for p in found[:4])
-        raise ValueError(f"{folder}: it holds several checkpoints ({names}); name one of the files")
-    if any(folder.glob(f"[!.]*{SUFFIX}")):
-        raise FileNotFoundError(f"{folder}: it holds shards, but their *{INDEX_SUFFIX} is missing")
-    if pickle := next((p for p in folder.iterdir() if p.suffix in _PICKLES), None):
-        raise ValueError(f"{pickle}: {_NO_PICKLES}")
-    raise FileNotFoundError(f"{folder}: it holds no *{SUFFIX} file")
-
-
-def previous_of(folder: Path) -> Path:
-    """Where a folder waits to be replaced, on file systems that cannot exchange two names."""
-    return folder.with_name(folder.name + ".previous-checkpoint")
-
-
-def _absent(path: Path) -> str:
-    if previous_of(path).is_dir():
-        return f"{path}: a save was interrupted; the checkpoint is whole in {previous_of(path)}"
-    return f"{path}: there is no such file or folder"
-
-
 def _diagnosis(file: Path, error: Exception) -> str:
     with file.open("rb") as stream:
         start = stream.read(64)
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; run `git lfs pull`"
     if start[8:9] != b"{" and start.startswith((b"PK\x03\x04", b"\x80")):
-        return _NO_PICKLES
+        return NO_PICKLES
     return (
         f"it is truncated or damaged, or not a safetensors file: its {file.stat().st_size} bytes "
         f"do not match what it declares ({error}); copy or download it again"

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from float8_scalar.checkpoint.entries import Entries, guess_role, roles_in
-from float8_scalar.checkpoint.source import INDEX_SUFFIX, SUFFIX, Source, shards_of
+from float8_scalar.checkpoint.files import INDEX_SUFFIX, SUFFIX, shards_of
+from float8_scalar.checkpoint.source import Source
 from float8_scalar.inference.ties import identity
 
 # Tokenizers, templates, licences and a model's own code. No weights in another format.

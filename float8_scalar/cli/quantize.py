@@ -14,8 +14,9 @@ from torch import Tensor
 from float8_scalar import kernels
 from float8_scalar.checkpoint import layouts
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
+from float8_scalar.checkpoint.files import CONFIG
 from float8_scalar.checkpoint.saving import write
-from float8_scalar.checkpoint.source import CONFIG, Source
+from float8_scalar.checkpoint.source import Source
 from float8_scalar.cli import models
 from float8_scalar.cli.text import block_name, parse_block, parse_size, size_name
 from float8_scalar.diagnostics.table import printable, table

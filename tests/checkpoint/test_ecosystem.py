@@ -83,7 +83,7 @@ def test_a_state_dict_updates_the_config_that_is_there(tmp_path):
         from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
+@pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8"])
 def test_load_reads_what_compressed_tensors_writes(tmp_path, scheme):
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
@@ -103,7 +103,7 @@ def test_load_reads_what_compressed_tensors_writes(tmp_path, scheme):
     assert sum(isinstance(t, f8.Float8Tensor) for t in state.values()) == 7
     assert state.keys() == llama().state_dict().keys()
     for name, t in state.items():
-        assert_same(t, expected[name])
+        assert_same(t, expected[name].float())  # it decodes MXFP8 to bfloat16, which is exact
 
 
 def test_load_reads_what_transformers_quantises(tmp_path):
@@ -135,6 +135,21 @@ def test_load_reads_what_torchao_writes(tmp_path, granularity):
     assert len(float8_names(other)) == 8
     assert_same(other.lm_head.weight, model.lm_head.weight.dequantize())
     assert_close(logits(other), logits(model))
+
+
+def test_torchao_shards_that_each_list_their_own_tensors(tmp_path):
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+    from torchao.quantization import Float8Tensor
+
+    state, files = {f"{i}.weight": Float8Tensor.from_hp(varied(4, 8, seed=i)) for i in (0, 1)}, {}
+    for name, t in state.items():
+        tensors, metadata = flatten_tensor_state_dict({name: t})
+        save_file(tensors, tmp_path / f"{name}.safetensors", metadata)
+        files |= dict.fromkeys(tensors, f"{name}.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    loaded = f8.load(tmp_path)
+    for name, t in state.items():
+        assert_same(loaded[name], t.dequantize())
 
 
 def test_a_plain_folder_saved_without_the_body_prefix(tmp_path):

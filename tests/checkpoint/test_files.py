@@ -31,10 +31,6 @@ def compressed(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
 
-def comfy(**layer):
-    return torch.tensor(list(json.dumps(layer).encode()), dtype=torch.uint8)
-
-
 @pytest.mark.parametrize(
     ("scales", "quantization", "factor"),
     [
@@ -53,7 +49,7 @@ def comfy(**layer):
         ),
         ({"a.weight_scale": ROWS.flatten()}, compressed(strategy="channel"), ROWS),
         ({"a.scale_weight": ONE, "net.scaled_fp8": torch.zeros(0, dtype=E4M3)}, None, ONE),
-        ({"a.weight_scale": ONE, "a.comfy_quant": comfy(format="float8_e4m3fn")}, None, ONE),
+        ({"a.weight_scale": ONE}, None, ONE),
     ],
 )
 def test_layouts_decode_as_bytes_times_scale(tmp_path, scales, quantization, factor):
@@ -119,7 +115,6 @@ def test_configs_as_people_save_them(tmp_path, raw):
         ({"a.weight_scale": ROWS}, compressed(symmetric=False), "'symmetric': False"),
         ({"a.weight_scale": ONE}, compressed() | {"transform_config": {"a": 1}}, "rotated"),
         ({"a.weight_scale": ONE}, compressed() | {"config_groups": 3}, "malformed"),
-        ({"a.weight_scale": ONE, "a.comfy_quant": comfy(format="nvfp4")}, None, "nvfp4"),
     ],
 )
 def test_faults_name_the_file_and_the_cause(tmp_path, scales, quantization, cause):

@@ -192,3 +192,30 @@ def test_what_cannot_be_saved(tmp_path, state, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         f8.save(state, tmp_path / "a")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("key", ["0.weight:scale", "0.weight:input_scale"])
+def test_a_scale_that_became_non_finite_in_the_file_is_refused(tmp_path, key, bad):
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(8, 6))
+
+    file = tmp_path / "a.safetensors"
+    f8.save(f8.quantize_(build(), activations="static", calibrate=lambda m: m(varied(2, 8))), file)
+    with safe_open(file, "pt") as stored:
+        metadata = stored.metadata()
+    tensors = {name: t.clone() for name, t in load_file(file).items()}
+    tensors[key].view(-1)[-1] = bad
+    save_file(tensors, file, metadata)
+    with pytest.raises(ValueError, match=f"a.safetensors: the scale '{key}' holds inf or NaN"):
+        f8.load(file, into=build())
+
+
+@pytest.mark.parametrize("factor", [torch.nan, torch.inf])
+def test_a_scale_that_was_non_finite_when_saved_returns(tmp_path, factor):
+    t = quantized(varied(6, 8), "rowwise") * factor
+    f8.save({"part": t[1:], "a.weight": t}, tmp_path / "native")
+    assert_identical(f8.load(tmp_path / "native")["a.weight"], t)
+    with pytest.raises(ValueError, match=r"'a\.weight' holds inf or NaN"):
+        f8.save({"a.weight": t}, tmp_path / "other", "compressed-tensors")
+    assert not (tmp_path / "other").exists()

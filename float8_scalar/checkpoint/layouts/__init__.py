@@ -22,15 +22,15 @@ class Layout(NamedTuple):
     read: Callable[[Source], Entries]
     # Stores the entries, and returns the `quantization_config` if the layout has one.
     write: Callable[[Entries, Shards], dict[str, Any] | None] | None = None
-    needs_config: bool = True
-    stem: str = "model"  # of its files in a folder
+    standalone: bool = False  # whether it needs no config.json, and transformers cannot read it
     block: Block = (1, None)  # the command line's default
 
 
 @cache
 def layouts() -> list[Layout]:
     names = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
-    return sorted((importlib.import_module(n).LAYOUT for n in names), key=lambda each: each[1::-1])
+    found = (importlib.import_module(name).LAYOUT for name in names)
+    return sorted(found, key=lambda layout: (layout.evidence, layout.name))
 
 
 def writable() -> dict[str, Layout]:

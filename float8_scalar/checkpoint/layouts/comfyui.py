@@ -3,48 +3,95 @@
 import json
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
 from float8_scalar.checkpoint.layouts import BY_NAMES, Layout
 from float8_scalar.checkpoint.pairs import pair, read_pairs
 from float8_scalar.checkpoint.source import Source
+from float8_scalar.formats import FORMATS
+from float8_scalar.tensor import Float8Tensor
 
 _HEADER, _MARKERS = "_quantization_metadata", ("scaled_fp8", "comfy_quant")
 _FORMATS = ("float8_e4m3fn", "float8_e5m2")
 
 
+def _named(source: Source, *attributes: str) -> list[str]:
+    return [key for key in source.tensors if key.rpartition(".")[2] in attributes]
+
+
 def matches(source: Source) -> bool:
-    names = (*_MARKERS, "scale_weight", "weight_scale")
-    named = any(key.rpartition(".")[2] in names for key in source.tensors)
-    return source.method is None and (named or source.header(_HEADER) is not None)
+    named = _named(source, *_MARKERS, "scale_weight", "weight_scale")
+    return source.method is None and bool(named or source.header(_HEADER) is not None)
 
 
 def _layers(source: Source) -> dict[str, Any]:
+    """The settings of each layer that the file declares to be quantised."""
     try:
-        layers = json.loads(source.header(_HEADER) or "{}").get("layers", {})
-        for key in source.tensors:
-            if key == sibling(key, "comfy_quant"):
-                layers[layer_of(key)] = json.loads(source.read(key).numpy().tobytes())
+        keys = _named(source, "comfy_quant")
+        layers = {layer_of(key): json.loads(source.read(key).numpy().tobytes()) for key in keys}
+        layers |= json.loads(source.header(_HEADER) or "{}").get("layers", {})
     except ValueError as error:
         raise source.fault(None, f"its ComfyUI metadata is not JSON ({error})") from None
     for name, layer in layers.items():
         if layer.get("format") not in _FORMATS or layer.get("convrot"):
             raise source.fault(None, f"{name!r} is stored as {layer}; accepted are {_FORMATS}")
+    for key in _named(source, "pre_quant_scale"):
+        raise source.fault(key, f"{key!r} rescales a layer's input, which is not supported")
     return layers
 
 
+def _scale_keys(key: str) -> list[str]:
+    return [key + "_scale", sibling(key, "scale_" + key.rpartition(".")[2])]
+
+
+def _is_calibrated(source: Source, key: str) -> bool:
+    # ComfyUI gives an e5m2 layer e5m2 inputs, whose scale would saturate the e4m3 ones here.
+    if source.tensors[key].dtype != torch.float8_e4m3fn:
+        return False
+    if (old := sibling(key, "scale_input")) in source.tensors:
+        return bool((source.read(old) != 1).any())  # 1 is a placeholder
+    return sibling(key, "input_scale") in source.tensors
+
+
+def _merely_cast(source: Source, key: str) -> Entry:
+    stored = source.tensors[key]
+
+    def load() -> Tensor:
+        data = source.read(key)
+        return Float8Tensor(data, 1.0, source.dtype) if data.ndim > 1 else data.to(source.dtype)
+
+    encoding = stored.dtype if len(stored.shape) > 1 else None
+    return Entry(stored.shape, source.dtype, load, stored.nbytes, encoding)
+
+
+def _unscaled(source: Source, layers: dict[str, Any], markers: list[str]) -> Entries:
+    """A file that marks its scaled layers may hold other tensors that were merely cast."""
+    if not markers and not layers:
+        return {}
+    taken = {*markers, *(f"{name}.weight" for name in layers)}
+    return {
+        key: _merely_cast(source, key)
+        for key, stored in source.tensors.items()
+        if stored.dtype in FORMATS
+        and key not in taken
+        and not any(scale_key in source.tensors for scale_key in _scale_keys(key))
+    }
+
+
 def read(source: Source) -> Entries:
-    layers = _layers(source)
+    layers, markers = _layers(source), _named(source, *_MARKERS)
+    # An old marker of two elements asks for full-precision products in all layers beneath it.
+    old = _named(source, "scaled_fp8")
+    exempt = tuple(sibling(key, "") for key in old if source.tensors[key].shape == (2,))
 
     def make(key: str, scale_key: str) -> Entry:
-        calibrated = any(sibling(key, a) in source.tensors for a in ("input_scale", "scale_input"))
-        exempt = layers.get(layer_of(key), {}).get("full_precision_matrix_mult")
-        return pair(source, key, scale_key, activations=calibrated and not exempt)
+        settings = layers.get(layer_of(key), {})
+        full = key.startswith(exempt) or settings.get("full_precision_matrix_mult")
+        return pair(source, key, scale_key, activations=not full and _is_calibrated(source, key))
 
-    def scale_keys(key: str) -> list[str]:
-        return [key + "_scale", sibling(key, "scale_" + key.rpartition(".")[2])]
-
-    markers = [key for key in source.tensors if key.rpartition(".")[2] in _MARKERS]
-    return read_pairs(source, scale_keys, make, markers)
+    return read_pairs(source, _scale_keys, make, markers, _unscaled(source, layers, markers))
 
 
 LAYOUT = Layout("comfyui", BY_NAMES, matches, read)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from float8_scalar.blocks import Block
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
+from float8_scalar.checkpoint.exporting import exported, write_pairs
 from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
-from float8_scalar.checkpoint.pairs import block_size, exported, pair, read_pairs, write_pairs
+from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs
 from float8_scalar.checkpoint.shards import Shards
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.tensor import Float8Tensor

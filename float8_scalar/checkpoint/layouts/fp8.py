@@ -8,8 +8,9 @@ from torch import Tensor
 
 from float8_scalar.blocks import Block
 from float8_scalar.checkpoint.entries import Entries, Entry, sibling
+from float8_scalar.checkpoint.exporting import exported, write_pairs
 from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
-from float8_scalar.checkpoint.pairs import block_size, exported, pair, read_pairs, write_pairs
+from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs
 from float8_scalar.checkpoint.shards import Shards
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.kernels.scales import refine
@@ -40,10 +41,16 @@ def read(source: Source) -> Entries:
     activations = bool(config) and not config.get(_WEIGHT_ONLY)
 
     def make(key: str, scale_key: str) -> Entry:
-        is_scalar = source.tensors[scale_key].shape in ((), (1,))
-        return pair(source, key, scale_key, [None] if is_scalar else blocks, activations)
+        shape, scales, own = source.tensors[key].shape, source.tensors[scale_key].shape, blocks
+        if scales in ((), (1,)):
+            own = [None]
+        elif not blocks and len(shape) == 3 and scales[1:] == (2, 1) and shape[1] % 2 == 0:
+            own = [(shape[1] // 2 or 1, None)]  # stacked experts: a gate's scale, then an up's
+        return pair(source, key, scale_key, own, activations)
 
-    return read_pairs(source, _scale_keys, make)
+    # Stacked experts are no layers, so their inputs stay in high precision here.
+    per_expert = [key for key in source.tensors if key.endswith("_proj_activation_scale")]
+    return read_pairs(source, _scale_keys, make, per_expert)
 
 
 def _even(extent: int, sizes: list[int]) -> int:

@@ -60,6 +60,8 @@ def _flatten(name: str, t: Float8Tensor, roots: Any) -> tuple[Record, dict[str, 
     if t._root not in roots:
         steps = base.qdata.stride()
         roots[t._root] = {"root": name, "stride": steps, "grid": base.grid, "pow2": t._root.pow2}
+        if not base.scale.isfinite().all():  # as after `t * inf`; unmarked, it is taken for damage
+            roots[t._root]["finite"] = False
         tensors = {name + ":qdata": base.qdata, name + ":scale": base.scale}
     record = {**roots[t._root], "dtype": dtype_name(t.dtype)}
     if t._is_part:
@@ -81,10 +83,10 @@ def read(source: Source) -> Entries:
         elif "root" in record:
             entry = _float8_entry(source, name, record, roots)
         else:
-            entry = source.plain(_present(source, name))
+            entry = source.plain(source.required(name))
         input_scale = None
         if record.get("activations") == "static":
-            input_scale = partial(source.read, _present(source, name + ":input_scale"))
+            input_scale = partial(source.read_scale, source.required(name + ":input_scale"))
         entries[name] = entry._replace(activations="activations" in record, input_scale=input_scale)
     for key in source.tensors:
         if key not in entries and key.rpartition(":")[0] not in entries:
@@ -107,12 +109,6 @@ def _records(source: Source) -> dict[str, Record]:
             )
         records.update(header["tensors"])
     return records
-
-
-def _present(source: Source, key: str) -> str:
-    if key not in source.tensors:
-        raise source.fault(None, f"{key!r} is missing; a sharded checkpoint loads by its folder")
-    return key
 
 
 def _naturals(*values: Any) -> tuple[int, ...]:
@@ -138,7 +134,7 @@ def _geometry(size: Any, stride: Any, offset: Any) -> Geometry:
 
 
 def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entry:
-    keys = [_present(source, f"{record['root']}:{part}") for part in ("qdata", "scale")]
+    keys = [source.required(f"{record['root']}:{part}") for part in ("qdata", "scale")]
     data, scale = (source.tensors[key] for key in keys)
     dtype, count = _DTYPES[record["dtype"]], math.prod(data.shape)
     layout, grid = (
@@ -168,7 +164,8 @@ def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entr
             qdata = source.read(keys[0])
             if qdata.stride() != layout.stride:
                 qdata = qdata.new_empty_strided(layout.size, layout.stride).copy_(qdata)
-            root = Root(Scaled(qdata, source.read(keys[1]), grid), pow2)
+            read = source.read_scale if record.get("finite", True) else source.read
+            root = Root(Scaled(qdata, read(keys[1]), grid), pow2)
             roots[keys[0], dtype] = root
         t = new(root.data, dtype, root.pow2)
         t._root = root
@@ -185,5 +182,4 @@ def matches(source: Source) -> bool:
     return source.header(HEADER) is not None
 
 
-# Under the usual file name, transformers would accept the folder and leave the weights random.
-LAYOUT = Layout("native", BY_HEADER, matches, read, write, needs_config=False, stem="float8")
+LAYOUT = Layout("native", BY_HEADER, matches, read, write, standalone=True)

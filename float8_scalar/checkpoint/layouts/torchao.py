@@ -14,28 +14,22 @@ def matches(source: Source) -> bool:
     return source.header("tensor_names") is not None
 
 
-def _described(source: Source, key: str) -> Any:
+def _parsed(source: Source, key: str, text: str | None) -> Any:
     try:
-        return json.loads(source.header(key) or "")
+        return json.loads(text or "")
     except ValueError:
         raise source.fault(None, f"the header's description of {key!r} is not JSON") from None
 
 
-def _present(source: Source, key: str) -> str:
-    if key not in source.tensors:
-        raise source.fault(None, f"{key!r} is missing, though the header lists it")
-    return key
-
-
 def _entry(source: Source, name: str) -> Entry:
-    described = _described(source, name)
+    described = _parsed(source, name, source.header(name))
     kind, fields = described["_type"], described.get("_data")
     if kind == "Tensor":
-        return source.plain(_present(source, name))
+        return source.plain(source.required(name))
     if kind != "Float8Tensor":
         raise source.fault(None, f"{name!r} is a torchao {kind}; accepted is its Float8Tensor")
     prefix = sibling(name, f"_{name.rpartition('.')[2]}_")
-    key, scale_key = _present(source, prefix + "qdata"), _present(source, prefix + "scale")
+    key, scale_key = source.required(prefix + "qdata"), source.required(prefix + "scale")
     stored, extents = source.tensors[key], fields.get("block_size")
     if stored.dtype not in FORMATS:
         raise source.fault(key, f"{key!r} is {stored.dtype}, not float8")
@@ -51,7 +45,10 @@ def _entry(source: Source, name: str) -> Entry:
 
 
 def read(source: Source) -> Entries:
-    return {name: _entry(source, name) for name in _described(source, "tensor_names")}
+    """Each shard may list its own tensors, or all of them."""
+    lists = (metadata.get("tensor_names", "[]") for metadata in source.metadata.values())
+    names = dict.fromkeys(name for text in lists for name in _parsed(source, "tensor_names", text))
+    return {name: _entry(source, name) for name in names}
 
 
 LAYOUT = Layout("torchao", BY_HEADER, matches, read)
