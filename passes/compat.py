@@ -1,64 +1,18 @@
-"""Every private torch name that the pass uses.
+"""The pass's only door to torch's private names, which `required` lists.
 
-Names are looked up on use, so this module imports on any torch. `usable` checks them all
-before the pass touches a graph.
+Names are looked up on use, so this module imports on any torch.
 """
 
 import contextlib
 import functools
-import inspect
 import pkgutil
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-NAMES = {
-    "InductorWrapper": "torch:_TorchCompileInductorWrapper",
-    "BackendWrapper": "torch:_TorchCompileWrapper",
-    "OpOverload": "torch._ops:OpOverload",
-    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
-    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
-    "fake_mode_of": "torch._subclasses.fake_tensor:maybe_get_fake_mode",
-    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
-    "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
-    "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
-    "without_functions": "torch._C:DisableTorchFunction",
-    "tracing_context": "torch._guards:TracingContext.try_get",
-    "SymNode": "torch.fx.experimental.sym_node:SymNode",
-    "guard_scalar": "torch.fx.experimental.symbolic_shapes:guard_scalar",
-    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
-    "dynamo_config": "torch._dynamo:config",
-    "patch_dynamo_config": "torch._dynamo:config.patch",
-    "reset_code": "torch._dynamo:reset_code",
-    "dynamo_utils": "torch._dynamo:utils",
-    "AttrSource": "torch._dynamo.source:AttrSource",
-    "CallSource": "torch._dynamo.source:CallFunctionNoArgsSource",
-    "is_constant_source": "torch._dynamo.source:is_constant_source",
-    "install_guard": "torch._dynamo.guards:install_guard",
-    "match_constant": "torch._dynamo.guards:GuardBuilder.CONSTANT_MATCH",
-    "run_node": "torch._dynamo.utils:run_node",
-    "VariableBuilder": "torch._dynamo.variables.builder:VariableBuilder",
-    "wrap_symfloat": "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat",
-    "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
-    "trace": "torch._dynamo.symbolic_convert:InstructionTranslator.run",
-    "clear_speculation_log": "torch._dynamo.symbolic_convert:SpeculationLog.clear",
-    "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
-    "SkipFrame": "torch._dynamo.exc:SkipFrame",
-    "DDPOptimizer": "torch._dynamo.backends.distributed:DDPOptimizer",
-    "split_for_ddp": "torch._dynamo.backends.distributed:DDPOptimizer.compile_fn",
-    "current_tx": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
-    "settled_floats": "torch._dynamo.symbolic_convert:TensorifyState.force_specializations",
-}
-
-# Parameters of the Dynamo functions that `hooks` wraps.
-SIGNATURES = {
-    "run_node": ("tracer", "node", "args", "kwargs", "nnmodule"),
-    "trace": ("self",),
-    "wrap_symfloat": ("self", "value"),
-}
+from .required import NAMES, usable
 
 
 def __getattr__(name: str) -> Any:
@@ -70,37 +24,6 @@ def __getattr__(name: str) -> Any:
 @functools.cache
 def _get(name: str) -> Any:
     return pkgutil.resolve_name(NAMES[name])
-
-
-def missing() -> list[str]:
-    """Return the private names that this torch lacks, or defines differently."""
-    gone = []
-    for name, path in NAMES.items():
-        try:
-            found = pkgutil.resolve_name(path)
-        except (ImportError, AttributeError):
-            gone.append(path)
-            continue
-        if name in SIGNATURES and tuple(inspect.signature(found).parameters) != SIGNATURES[name]:
-            gone.append(path)
-    if not hasattr(torch.fx.experimental.symbolic_shapes.ShapeEnv(), "backed_var_to_val"):
-        gone.append("ShapeEnv.backed_var_to_val")
-    return gone
-
-
-@functools.cache
-def usable() -> bool:
-    """Whether the pass can run on this torch. Warns, once, if it cannot."""
-    gone = missing()
-    if gone:
-        warnings.warn(
-            f"float8_scalar: torch {torch.__version__} has moved {', '.join(gone)}. The scalar "
-            "pass is off and stock torch.compile takes over, so a changing float may recompile. "
-            "Upgrade float8-scalar, or use torch 2.11 to 2.14.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return not gone
 
 
 def inner_backend(backend: Any, mode: str | None, options: dict[str, Any] | None) -> Any:

@@ -88,7 +88,10 @@ def _install() -> None:
         static = settings.assume_static_by_default and not (
             at_once and settings.automatic_dynamic_shapes
         )
-        constant = settings.specialize_float or "constants" in _attempts(frame)
+        # A symbol would lose the sign of -0.0 wherever Dynamo itself asks for its value.
+        constant = (
+            settings.specialize_float or "constants" in _attempts(frame) or repr(value) == "-0.0"
+        )
         # A float first read inside a subgraph would be out of reach for the rest of the program.
         with (
             compat.tracing_root_graph(self.tx.output),

@@ -4,25 +4,27 @@ import pytest
 import torch
 
 from float8_scalar import passes
-from float8_scalar.passes import compat
+from float8_scalar.passes import required
 from float8_scalar.passes.backend import backend
 from tests.passes.programs import CASES, make_input
 from tests.passes.support import Graphs
 
 
 def test_this_torch_has_every_private_name():
-    assert compat.missing() == []
+    assert required.missing() == []
 
 
-@pytest.fixture(params=["name", "signature"])
+@pytest.fixture(params=["name", "signature", "attribute"])
 def moved(request, monkeypatch):
     if request.param == "name":
-        monkeypatch.setitem(compat.NAMES, "settled_floats", "torch._dynamo.gone:Gone")
+        monkeypatch.setitem(required.NAMES, "settled_floats", "torch._dynamo.gone:Gone")
+    elif request.param == "attribute":
+        monkeypatch.setitem(required.ATTRIBUTES, "torch._dynamo.output_graph:OutputGraph", "gone")
     else:
-        monkeypatch.setitem(compat.SIGNATURES, "run_node", ("other",))
-    compat.usable.cache_clear()
+        monkeypatch.setitem(required.SIGNATURES, "run_node", ("other",))
+    required.usable.cache_clear()
     yield
-    compat.usable.cache_clear()
+    required.usable.cache_clear()
 
 
 def test_a_moved_name_warns_once_and_hands_over_to_stock(moved):
