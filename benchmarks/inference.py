@@ -25,10 +25,10 @@ def in_blocks(module: torch.nn.Module, name: str) -> bool:
     return isinstance(module, torch.nn.Linear) and name != "lm_head"
 
 
-def with_torchao(model: torch.nn.Module) -> None:
+def with_torchao(model: torch.nn.Module, **options) -> None:
     from torchao.quantization import Float8WeightOnlyConfig, quantize_
 
-    quantize_(model, Float8WeightOnlyConfig(), in_blocks)
+    quantize_(model, Float8WeightOnlyConfig(), **options)
 
 
 def variants(tokens: torch.Tensor) -> dict:
@@ -39,10 +39,11 @@ def variants(tokens: torch.Tensor) -> dict:
     searched = partial(f8.quantize_, scale="mse")
     return {
         "float32": lambda model: None,
-        "torchao": with_torchao,
+        "torchao": partial(with_torchao, filter_fn=in_blocks),
         "amax": partial(f8.quantize_, filter=in_blocks),
         "mse": partial(searched, filter=in_blocks),
         "calibrated": partial(searched, filter=in_blocks, calibrate=calibrate),
+        "all-torchao": with_torchao,
         "all-amax": f8.quantize_,
         "all-calibrated": partial(searched, calibrate=calibrate),
         "activations": partial(f8.quantize_, filter=in_blocks, activations=True),
