@@ -45,6 +45,15 @@ def summed(x: Any) -> Any:
     return x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
 
 
+def refuse_scatter() -> None:
+    """Called on every rank when a buffer is made like a `Float8Tensor`."""
+    if compat.in_dtensor_scatter():
+        raise ValueError(
+            "torch cannot scatter a Float8Tensor from one rank; give every rank the same weights, "
+            "and pass src_data_rank=None to parallelize_module or distribute_tensor"
+        )
+
+
 def group_names(mesh: Any) -> tuple[str, ...]:
     return tuple(mesh.get_group(dim).group_name for dim in range(mesh.ndim))
 

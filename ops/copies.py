@@ -8,6 +8,7 @@ from torch import Tensor
 from float8_scalar.blocks import grid_of, scale_shape
 from float8_scalar.compat import OpOverload, tree_map_only
 from float8_scalar.dispatch import rule
+from float8_scalar.dtensors import refuse_scatter
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
 from float8_scalar.kernels import Scaled
 from float8_scalar.ops.common import aten, like
@@ -73,6 +74,8 @@ def factory(op: OpOverload, t: Float8Tensor, *args: Any, dtype: Any = None, **kw
 def empty_like(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
     """Float8 only where `Module.to_empty` leaves the meta device. Any other caller wants a buffer
     for results, which must not be rounded."""
+    if not t.is_meta:
+        refuse_scatter()
     if not t.is_meta or kwargs.get("device") is None or kwargs.get("dtype") is not None:
         return factory(op, t, **kwargs)
     qdata, grid = op(t.qdata, **kwargs), grid_of(t.block, t.ndim)

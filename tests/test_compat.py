@@ -1,10 +1,12 @@
 """Canaries: each private torch name still does what the tensor relies on."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.compilers import nop
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -169,6 +171,10 @@ def test_distributed_names():
         ddp(x), layer(x)
         assert seen == [ddp, None]
         mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
-        assert not compat.reshards_to_a_subgroup(fully_shard(torch.nn.Linear(3, 3), mesh=mesh))
+        assert compat.FSDP_MARK in vars(fully_shard(torch.nn.Linear(3, 3), mesh=mesh))
+        assert not compat.reshards_to_a_subgroup()
+        assert compat.PARALLEL_MARK in vars(distribute_module(torch.nn.Linear(3, 3), mesh))
+        with pytest.raises(ValueError, match="cannot scatter"):  # asks `in_dtensor_scatter`
+            distribute_tensor(f8.quantize(x), mesh, [Shard(0)])
     finally:
         dist.destroy_process_group()

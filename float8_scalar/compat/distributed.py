@@ -1,11 +1,19 @@
 """Collectives, DDP and FSDP."""
 
+import inspect
+import itertools
+import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+
+# `fully_shard` and `parallelize_module` end by setting these attributes on the modules they shard.
+FSDP_MARK = "_is_fsdp_managed_module"
+PARALLEL_MARK = "_distribute_module_applied"
 
 
 def wait_for_collective(result: Any) -> None:
@@ -44,12 +52,21 @@ def active_ddp() -> Any:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
 
-def reshards_to_a_subgroup(model: torch.nn.Module) -> bool:
-    """Whether any FSDP module in `model` has an integer `reshard_after_forward`."""
-    for module in model.modules():
-        if hasattr(module, "_get_fsdp_state"):
-            state = module._get_fsdp_state()  # type: ignore[operator]
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            if any(group is not None and group._use_post_forward_mesh for group in groups):
-                return True
-    return False
+def reshards_to_a_subgroup() -> bool:
+    """Whether the latest call of `fully_shard` had an integer `reshard_after_forward`."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    state: Any = [*_module_state_mapping.values()][-1]()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return any(group is not None and group._use_post_forward_mesh for group in groups)
+
+
+def in_dtensor_scatter() -> bool:
+    """Whether `distribute_tensor` is preparing a scatter. The dispatcher overlooks that op's nested
+    list of inputs, so the Python stack is the one sign of it."""
+    placements = sys.modules.get("torch.distributed.tensor.placement_types")
+    frames = itertools.islice(traceback.walk_stack(inspect.currentframe()), 12)
+    return placements is not None and any(
+        frame.f_globals is vars(placements) and frame.f_code.co_name == "_shard_tensor"
+        for frame, _ in frames
+    )

@@ -1,6 +1,7 @@
 """What `watch` gathered: as plain data, a table or a plot."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ _NEVER = 2**62
 class Report:
     """Gathers on the device. Only reading it waits for the GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: Iterable[str]) -> None:
+        self._layers = list(layers)
         self._totals: dict[tuple[str, str], tuple[Tensor, Tensor]] = {}
         self._first_bad: dict[tuple[str, str], Tensor] = {}
         self._events = 0
@@ -73,12 +75,24 @@ class Report:
             for row in self.rows()
         ]
         if not rows:
-            return "No linear layer has run inside watch()."
+            return "\n".join(["No linear layer was measured.", *self._unseen()])
         header = "layer", "tensor", "amax", "underflow", "saturated", "non-finite", "SNR dB"
         text = table(header, rows, numbers_from=2)
         if (first := self.first_non_finite) is not None:
             text = f"First non-finite value: the {first[1]} of {printable(first[0])}\n{text}"
-        return text
+        return "\n".join([text, *self._unseen()])
+
+    def _unseen(self) -> list[str]:
+        seen = {layer for layer, _ in self._first_bad}
+        names = [printable(name) for name in self._layers if name not in seen]
+        if not names:
+            return []
+        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+        return [
+            f"Not seen: {', '.join(names[:4])}{more}. They did not run inside watch(), or ran in a "
+            "thunder trace, which calls no hooks.",
+            "Under thunder, call f8.convert, and this library's thunder.jit with no recipe.",
+        ]
 
     __repr__ = __str__
 

@@ -21,6 +21,12 @@ from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.plans import GRAD, WEIGHT, X, fixed_scales, given_scales, plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe
 
+_open: list[Report] = []
+
+
+def is_watching() -> bool:
+    return bool(_open)
+
 
 @contextmanager
 def watch(model: torch.nn.Module, recipe: Recipe | str = "tensorwise") -> Iterator[Report]:
@@ -29,21 +35,26 @@ def watch(model: torch.nn.Module, recipe: Recipe | str = "tensorwise") -> Iterat
     A layer that is not converted is measured as `recipe` would cast it. Compiled code runs
     eagerly meanwhile, since its graphs do not call new hooks.
     """
-    report, default = Report(), as_recipe(recipe)
+    default = as_recipe(recipe)
+    layers = {
+        name or type(layer).__name__: layer
+        for name, layer, _ in linear_layers(model)
+        if not isinstance(layer, torch.nn.MultiheadAttention)
+    }
+    report = Report(layers)
     with ExitStack() as stack:
-        for name, layer, _ in linear_layers(model):
-            if not isinstance(layer, torch.nn.MultiheadAttention):
-                hook = partial(_after_forward, report, name or type(layer).__name__, default)
-                # First in line: FSDP's hook frees the weight.
-                stack.enter_context(
-                    layer.register_forward_hook(hook, with_kwargs=True, prepend=True)
-                )
+        for name, layer in layers.items():
+            hook = partial(after_forward, report, name, default)
+            # First in line: FSDP's hook frees the weight.
+            stack.enter_context(layer.register_forward_hook(hook, with_kwargs=True, prepend=True))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        _open.append(report)
+        stack.callback(_open.remove, report)
         yield report
 
 
-def _after_forward(
+def after_forward(
     report: Report, name: str, default: Recipe, layer: Any, args: Any, kwargs: Any, output: Any
 ) -> None:
     if not isinstance(output, Tensor):

@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from float8_scalar import kernels
-from float8_scalar.nn.modules import Float8Layer, float8_class
+from float8_scalar.nn.modules import Float8Layer, check_shards, float8_class
 from float8_scalar.nn.recipes import Recipe, as_recipe
 from float8_scalar.tensor import Float8Tensor
 
@@ -25,19 +25,25 @@ def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None
     """
     recipe = as_recipe(recipe)
     chosen = _chosen(model, filter)
-    for _, layer, obstacle in chosen:
-        if obstacle is None:
-            if not isinstance(layer, Float8Layer):
-                layer.__class__ = float8_class(layer.__class__)
-            layer.recipe = recipe
+    layers = [layer for _, layer, obstacle in chosen if obstacle is None]
+    for layer in layers:
+        check_shards(layer, recipe, is_conv1d(layer))
+    for layer in layers:
+        if not isinstance(layer, Float8Layer):
+            layer.__class__ = float8_class(layer.__class__)
+        layer.recipe = recipe
+    _warn_of_obstacles(chosen)
+    return model
+
+
+def _warn_of_obstacles(chosen: list[tuple[str, Any, str | None]]) -> None:
     left: dict[str, list[str]] = {}
     for name, _, obstacle in chosen:
         if obstacle is not None:
             left.setdefault(obstacle, []).append(name or "the model")
     for obstacle, names in left.items():
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        warnings.warn(f"left in high precision: {listed} ({obstacle})", stacklevel=2)
-    return model
+        warnings.warn(f"left in high precision: {listed} ({obstacle})", stacklevel=3)
 
 
 def revert(model: M, filter: Filter | None = None) -> M:

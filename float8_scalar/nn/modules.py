@@ -11,8 +11,9 @@ from torch import Tensor
 
 from float8_scalar import compat
 from float8_scalar.dtensors import from_local, group_names, is_dtensor, local
-from float8_scalar.nn import delayed
+from float8_scalar.nn import delayed, sharded
 from float8_scalar.nn.functional import stateful_linear
+from float8_scalar.nn.plans import plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
 
 _created = itertools.count()
@@ -31,6 +32,7 @@ class Float8Layer(torch.nn.Module):
 
     _probe: Tensor | None = None
     _amax_groups: tuple[str, ...] = ()  # the process groups that share one history
+    _gatherer: Any = None  # set by `enable_float8_all_gather`
     _rank_order: int  # gives the layers the same order on every rank
 
     @property
@@ -39,6 +41,7 @@ class Float8Layer(torch.nn.Module):
 
     @recipe.setter
     def recipe(self, recipe: Recipe | str) -> None:
+        check_shards(self, as_recipe(recipe), self.transposed)
         self._recipe = as_recipe(recipe)
         history = self._buffers.get("amax_history")
         if not self._recipe.is_delayed:
@@ -47,9 +50,14 @@ class Float8Layer(torch.nn.Module):
             self._set_history(delayed.new_history(self._recipe.history, self.weight.device))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """FSDP assigns the sharded weight, and so tells which ranks share the history."""
+        """Sharding shows in what torch assigns. That tells which ranks share the history, and lets
+        a set-up that cannot work fail in the call that makes it."""
         super().__setattr__(name, value)
-        if name in ("weight", "recipe") and is_dtensor(self.weight):
+        if name == compat.PARALLEL_MARK:
+            check_shards(self, self._recipe, self.transposed)
+        elif name == compat.FSDP_MARK and self._gatherer is not None:
+            self._gatherer.check(self)
+        elif name in ("weight", "recipe") and is_dtensor(self.weight):
             groups = group_names(self.weight.device_mesh)  # type: ignore[attr-defined]
             self._amax_groups = tuple(dict.fromkeys(self._amax_groups + groups))
 
@@ -63,7 +71,7 @@ class Float8Layer(torch.nn.Module):
         weight = self.weight.t() if self.transposed else self.weight
         probe = self._probe if self.training else None
         if probe is not None:
-            _join_ddp()
+            join_ddp()
         return stateful_linear(input, weight, self.bias, self._recipe, self.amax_history, probe)
 
     def extra_repr(self) -> str:
@@ -103,8 +111,15 @@ class Float8Layer(torch.nn.Module):
         self._set_history(self.amax_history)
 
 
+def check_shards(layer: Any, recipe: Recipe, transposed: bool) -> None:
+    """Raise if the layer's tensor parallelism rules out `recipe`. FSDP's shards rule out none."""
+    parallel = compat.PARALLEL_MARK in vars(layer) and compat.FSDP_MARK not in vars(layer)
+    if parallel and is_dtensor(layer.weight):
+        sharded.check_blocks(plan_of(recipe), layer.weight, transposed)
+
+
 @compat.run_while_tracing
-def _join_ddp() -> None:
+def join_ddp() -> None:
     """Make the layers of the running DDP model share their histories. Where ranks may use
     different layers, DDP's broadcast of buffers keeps them alike instead."""
     ddp = compat.active_ddp()

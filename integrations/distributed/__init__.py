@@ -34,10 +34,10 @@ def enable_float8_all_gather(model: Module, filter: Filter | None = None) -> Mod
         weight_encoding(layer, name)
     chosen = _without_mixed_ties(model, chosen)
 
-    gatherer = Gatherer(model, chosen)
+    gatherer = Gatherer(chosen)
     model.register_forward_hook(gatherer.end_pass, always_call=True)
     for layer in chosen.values():
-        if getattr(layer, "_gatherer", None) is None:
+        if layer._gatherer is None:
             layer.register_state_dict_post_hook(_plain_state)
             layer.register_load_state_dict_pre_hook(_wrapped_state)
         layer._gatherer = gatherer

@@ -52,11 +52,29 @@ def _rounds_alike(forward: Any, backward: Any) -> bool:
 class Gatherer:
     """Shared by the float8 layers of one model."""
 
-    def __init__(self, model: torch.nn.Module, layers: dict[str, Any]) -> None:
-        self.model, self.layers = model, layers
+    def __init__(self, layers: dict[str, Any]) -> None:
+        self.names = {layer: name for name, layer in layers.items()}
         self.shards: dict[Any, DTensor] = {}
         self.amaxes: dict[Any, Tensor] = {}
         self.sent: set[Any] | None = None  # the layers of this forward pass; None between passes
+
+    def check(self, layer: Any) -> None:
+        """Called by `fully_shard`, once it has sharded the layer."""
+        name, weight = self.names[layer], layer.weight
+        if not isinstance(weight, DTensor):  # FSDP was told to ignore it
+            return
+        dim = next((p.dim for p in weight.placements if hasattr(p, "dim")), 0)
+        if dim != 0:
+            raise ValueError(
+                f"{name or 'the model'} is sharded along dimension {dim}, and the float8 "
+                "all-gather needs dimension 0; change shard_placement_fn, or leave the layer out "
+                "with filter"
+            )
+        if compat.reshards_to_a_subgroup():
+            raise ValueError(
+                "FSDP cannot use a float8 all-gather with an integer reshard_after_forward; pass "
+                "True or False"
+            )
 
     @compat.not_compiled
     def end_pass(self, *_: Any) -> None:
@@ -99,19 +117,14 @@ class Gatherer:
         return kernels.scale_from_amax(largest, encoding.dtype, encoding.scale)
 
     def _agree(self) -> None:
-        if not self.shards and compat.reshards_to_a_subgroup(self.model):
-            raise ValueError(
-                "FSDP cannot use a float8 all-gather with an integer reshard_after_forward; pass "
-                "True or False"
-            )
         self.amaxes, users = {}, defaultdict(list)
-        for name, layer in self.layers.items():
+        for layer, name in self.names.items():
             weight = layer.weight  # FSDP swaps it for the gathered one while the layer is in use
             if isinstance(weight, DTensor) and isinstance(local(weight), MasterWeight):
                 self.shards[layer] = weight
             encoding = weight_encoding(layer, name)
             if layer in self.shards and encoding.scale in SCALE_RULES:
-                amax, groups = _contribution(name, self.shards[layer], encoding.grid)
+                amax, groups = _contribution(self.shards[layer], encoding.grid)
                 for group in groups:
                     self.amaxes[layer] = amax
                     users[group].append(layer)
@@ -123,17 +136,12 @@ class Gatherer:
                 self.amaxes[layer] = piece.view(part.shape)
 
 
-def _contribution(name: str, weight: DTensor, grid: Grid) -> tuple[Any, list[tuple[int, str]]]:
+def _contribution(weight: DTensor, grid: Grid) -> tuple[Any, list[tuple[int, str]]]:
     """This rank's amaxes in the scale of the gathered weight, and the groups to reduce them over.
     There are none if each rank can work out its own scales."""
     mesh, names = weight.device_mesh, group_names(weight.device_mesh)
     dims = [getattr(placement, "dim", None) for placement in weight.placements]
     fsdp = next(i for i, dim in enumerate(dims) if dim is not None)
-    if dims[fsdp] != 0:
-        raise ValueError(
-            f"{name} is sharded along dimension {dims[fsdp]}, and the float8 all-gather needs "
-            "dimension 0; change shard_placement_fn, or leave the layer out with filter"
-        )
     axes, groups, height, even = grid or (WHOLE, WHOLE), [(0, names[fsdp])], weight.shape[0], True
     for i, dim in enumerate(dims):
         if i > fsdp and dim is not None:  # tensor parallelism

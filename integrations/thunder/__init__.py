@@ -26,7 +26,7 @@ def import_thunder() -> ModuleType:
 
     floats.install()
     interception.install()
-    claiming.keep_linears_in_thunderfx()
+    claiming.install()
     return thunder
 
 
@@ -47,7 +47,8 @@ def jit(
     says which linears run in float8.
     """
     import_thunder()
-    from .compiled import Compiled, CompiledModule
+    from .compiled import Compiled
+    from .module import CompiledModule
 
     compiled = Compiled(fn_or_module, recipe, options)
     return CompiledModule(compiled) if isinstance(fn_or_module, torch.nn.Module) else compiled
@@ -61,7 +62,7 @@ def to_fx(
     The result has the `GraphModule`s `forward` and `backward`. Calling it runs them, with autograd.
     """
     import_thunder()
-    from .compiled import Graphs
+    from .exported import Graphs
 
     graphs = Graphs(fn_or_module, recipe, {})
     graphs.prepare(args, kwargs)

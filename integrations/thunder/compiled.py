@@ -1,21 +1,22 @@
-"""What `jit` and `to_fx` return."""
+"""What `jit` returns for a function."""
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import thunder
 import torch
 from thunder.executors.torch_autograd import connect_to_autograd
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 
 from float8_scalar.casts import decoded
+from float8_scalar.diagnostics.watching import is_watching
 from float8_scalar.integrations.thunder import flat, reports, symbols
 from float8_scalar.integrations.thunder.claiming import make_executor
 from float8_scalar.integrations.thunder.floats import CheckUnknownFloats, unknown_floats
-from float8_scalar.integrations.thunder.graphs import GraphCache
 from float8_scalar.nn.recipes import Recipe, as_recipe
 from float8_scalar.tensor import Float8Tensor
 
@@ -49,12 +50,23 @@ def _outline(value: Any) -> Any:
     return f"{value}" if isinstance(value, torch.dtype) else type(value).__name__
 
 
+def _refuse_collectives(fn: Any) -> None:
+    for module in fn.modules() if isinstance(fn, torch.nn.Module) else ():
+        if isinstance(module, (FSDPModule, DistributedDataParallel)):
+            raise ValueError(
+                f"thunder cannot trace the collectives of a {type(module).__name__}; compile "
+                "first and wrap the result: fully_shard(thunder.jit(block)) for each block, or "
+                "DistributedDataParallel(thunder.jit(model))"
+            )
+
+
 class Compiled:
     """A function under `thunder.jit`. `thunder.last_traces` and its kin accept it."""
 
     def __init__(self, fn: Any, recipe: Recipe | str | None, options: dict[str, Any]) -> None:
         if not callable(fn):
             raise TypeError(f"got a {type(fn).__name__}; accepted are a function and a module")
+        _refuse_collectives(fn)
         self.fn, self._recipe = fn, None if recipe is None else as_recipe(recipe)
         self._options = dict(options)
         executors = self._executors(options.pop("executors", None))
@@ -64,6 +76,7 @@ class Compiled:
         self._jitted = thunder.jit(_entry_point(fn), executors=executors, **options)
         self._lc_cd, self._lc_cs = self._jitted._lc_cd, self._jitted._lc_cs
         self._constants: dict[Place, str] = {}
+        self._owners: dict[int, list[str | None]] = {}  # per trace
         self._inputs: list[reports.Input] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
@@ -74,11 +87,13 @@ class Compiled:
         return thunder.extend.resolve_executors(given)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._recipe is None and is_watching():  # a trace calls no hooks
+            return self.fn(*args, **kwargs)
         entry, inputs, for_epilogue = self.prepare(args, kwargs)
         outputs, saved, backward = self._run(entry, inputs)
         if backward is not None:
             connect_to_autograd(
-                backward_fn=_with_plain_gradients(backward),
+                backward_fn=with_plain_gradients(backward),
                 flat_args=inputs,
                 flat_output=outputs,
                 saved_tensors=saved[0],
@@ -90,11 +105,13 @@ class Compiled:
         return entry.epilogue_fn(*for_epilogue, *outputs)
 
     def _run(self, entry: Any, inputs: Any) -> tuple[Any, Any, Any]:
-        outputs, saved = _forward_of(entry)(*inputs)
+        outputs, saved = forward_of(entry)(*inputs)
         return outputs, saved, entry.backward_fn
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Find or make the traces for a call. A float that will not trace becomes a constant."""
+        if self._inputs is None:
+            _refuse_collectives(self.fn)  # its parts may have been sharded since
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         floats = [p for p, x in given.items() if type(x) is float and p not in self._constants]
         try:
@@ -129,8 +146,16 @@ class Compiled:
             found = self._lc_cd.get_computation_and_inputs(args, kwargs, floats, outline)
         finally:
             unknown_floats.reset(token)
-        self._inputs = [reports.Input(id(x), isinstance(x, Float8Tensor)) for x in found[1]]
+        self._note_inputs(found[0], found[1])
         return found
+
+    def _note_inputs(self, entry: Any, inputs: Any) -> None:
+        """Weights are named now, since FSDP swaps them for shards after the call."""
+        key = id(entry.computation_traces)
+        if key not in self._owners:
+            self._owners[key] = reports.owners_of(inputs, self.fn)
+        pairs = zip(self._owners[key], inputs, strict=True)
+        self._inputs = [reports.Input(owner, isinstance(x, Float8Tensor)) for owner, x in pairs]
 
     def report(self) -> reports.Report:
         """Which linears of the latest call ran in float8, and why the others did not."""
@@ -142,7 +167,7 @@ class Compiled:
         return report
 
 
-def _forward_of(entry: Any) -> Callable[..., Any]:
+def forward_of(entry: Any) -> Callable[..., Any]:
     """The computation, returning its outputs and what it saves, with or without a backward."""
 
     def forward(*inputs: Any) -> tuple[Any, Any]:
@@ -154,119 +179,6 @@ def _forward_of(entry: Any) -> Callable[..., Any]:
     return forward
 
 
-def _with_plain_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
+def with_plain_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
     """Autograd adds to gradients in place, which in float8 would round."""
     return lambda saved, cotangents: tuple(map(decoded, backward(saved, cotangents)))
-
-
-class CompiledModule(torch.nn.Module):
-    """A compiled model, whose parameters and state have the names that they had."""
-
-    _wraps = "_model"  # f8.save and f8.load look through to it
-
-    def __init__(self, compiled: Compiled) -> None:
-        super().__init__()
-        self._model, self._compiled = compiled.fn, compiled
-        self._lc_cd, self._lc_cs = compiled._lc_cd, compiled._lc_cs
-        del self.training  # read from the model
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled(*args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
-        return CompiledModule(copy.deepcopy(self._compiled, memo))
-
-    def report(self) -> reports.Report:
-        return self._compiled.report()
-
-    def train(self, mode: bool = True) -> "CompiledModule":
-        self._model.train(mode)
-        return self
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        return self._model.named_parameters(*args, **kwargs)
-
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        return self._model.named_buffers(*args, **kwargs)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        if "destination" in kwargs:  # a parent asks, and will load by the names of its children
-            return super().state_dict(*args, **kwargs)
-        return self._model.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.load_state_dict(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        model = super().__getattr__("_model")
-        return model if name == "_model" else getattr(model, name)
-
-
-class Graphs(Compiled):
-    """`forward` and `backward` are the graphs of the latest call; `backward` may be None.
-
-    `forward` takes `inputs(...)`, and returns `output_count` outputs and then what it saves.
-    `backward` takes what was saved and then the outputs' gradients, and returns the gradients of
-    the inputs that need one.
-    """
-
-    forward: GraphModule
-    backward: GraphModule | None
-    output_count: int
-
-    def __init__(self, fn: Any, recipe: Recipe | str | None, options: dict[str, Any]) -> None:
-        super().__init__(fn, recipe, options)
-        self._caches: dict[int, tuple[GraphCache, GraphCache]] = {}
-
-    def _executors(self, given: Any) -> tuple[Any, ...]:
-        return ()  # torch.fx cannot see into fused kernels
-
-    def inputs(self, *args: Any, **kwargs: Any) -> list[Tensor]:
-        """The arguments of `forward` for a call, with parameters and buffers. This may retrace."""
-        return [x.detach() for x in flat.flatten(self.prepare(args, kwargs)[1])]
-
-    def _lookup(self, args: Any, kwargs: Any, places: list[Place]) -> Any:
-        entry, inputs, _ = found = super()._lookup(args, kwargs, places)
-        forward, backward = self._caches_of(entry)
-        tensors: list[Tensor] = []
-        traced = forward.graph_for(flat.take_apart(tuple(inputs), tensors), tensors)
-        outputs, saved = traced.result.detail
-        self.forward, self.backward, self.output_count = traced.module, None, flat.count(outputs)
-        if entry.backward_fn is not None:
-            tensors = traced.outputs()[self.output_count :]
-            cotangents = flat.take_apart(_cotangent_examples(entry), tensors)
-            self.backward = backward.graph_for(
-                flat.Slot(tuple, (saved, cotangents)), tensors
-            ).module
-        return found
-
-    def _caches_of(self, entry: Any) -> tuple[GraphCache, GraphCache]:
-        def backward(saved: Any, cotangents: Any) -> Any:
-            return _with_plain_gradients(entry.backward_fn)([list(saved[0]), saved[1]], cotangents)
-
-        key = id(entry.computation_traces)
-        if key not in self._caches:
-            self._caches[key] = GraphCache(_forward_of(entry)), GraphCache(backward)
-        return self._caches[key]
-
-    def _run(self, entry: Any, inputs: Any) -> tuple[Any, Any, Any]:
-        forward, graph = self._caches_of(entry)
-
-        def backward(saved: Any, cotangents: list[Any]) -> Any:
-            pairs = zip(cotangents, entry.backward_traces[-1].args[1], strict=True)
-            given = [None if used is None else decoded(x).contiguous() for x, used in pairs]
-            arguments = (tuple(saved[0]), saved[1]), given
-            saved[0].clear()  # thunder checks that both lists were emptied
-            cotangents.clear()
-            return graph(*arguments)
-
-        outputs, saved = forward(*inputs)
-        return outputs, saved, entry.backward_fn and backward
-
-
-def _cotangent_examples(entry: Any) -> list[Tensor | None]:
-    def example(proxy: Any) -> Tensor:
-        device = thunder.core.devices.to_torch_device(proxy.device)
-        return torch.empty(proxy.shape, dtype=symbols.torch_dtype(proxy), device=device)
-
-    return [None if p is None else example(p) for p in entry.backward_traces[-1].args[1]]

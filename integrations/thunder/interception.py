@@ -12,10 +12,12 @@ from thunder.torch.langctx import register_method
 
 import float8_scalar as f8
 from float8_scalar.casts import decoded
+from float8_scalar.diagnostics.watching import after_forward
 from float8_scalar.inference.modules import quantize_input
 from float8_scalar.integrations.thunder import symbols
 from float8_scalar.integrations.thunder.floats import unknown_floats
 from float8_scalar.nn.functional import stateful_linear
+from float8_scalar.nn.modules import join_ddp
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
 
 
@@ -27,6 +29,8 @@ def install() -> None:
     # These two ask what a tensor holds, which a trace can do only as it runs.
     table[quantize_input] = interpreter.interpreter_needs_wrap(symbols.quantize_input)
     table[decoded] = interpreter.interpreter_needs_wrap(symbols.decoded)
+    table[join_ddp] = _lookaside(join_ddp)
+    table[after_forward] = _lookaside(lambda *_: None)  # the report lists the layer as unseen
     table[f8.Float8Tensor] = _lookaside(_construct)
     table[isinstance] = _checked_isinstance(table[isinstance])
     table[torch.Tensor.dequantize] = interpreter.interpreter_needs_wrap(symbols.dequantize)

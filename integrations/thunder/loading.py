@@ -31,6 +31,7 @@ def load() -> ModuleType:
     if apply_is_builtin:
         _recognise_builtin_apply()
     _finish_lazy_graphs()
+    _save_nothing_while_compiling()
     return thunder
 
 
@@ -87,3 +88,11 @@ def _finish_lazy_graphs() -> None:
         return split(graph, finish_and_jit, *args, **kwargs)
 
     compiler._splitter = split_and_finish
+
+
+def _save_nothing_while_compiling() -> None:
+    """thunderfx takes the range of its inputs with autograd on. Inside `checkpoint`, what that
+    saves would be missed when the forward is repeated."""
+    from thunder.dynamo import utils
+
+    utils._get_min_and_val = torch.no_grad()(utils._get_min_and_val)

@@ -39,17 +39,27 @@ class Report:
 class Input(NamedTuple):
     """An argument of a trace, which this does not keep alive."""
 
-    identity: int
+    owner: str | None  # the layer whose weight it is
     is_float8: bool
+
+
+def owners_of(inputs: Iterable[Any], model: Any) -> list[str | None]:
+    owners = _layers(model)[1]
+    return [owners.get(id(x)) for x in inputs]
+
+
+def _layers(model: Any) -> tuple[list[tuple[Any, str | None]], dict[int, str]]:
+    """The linear layers with their obstacles, and one name for each weight."""
+    found = list(linear_layers(model)) if isinstance(model, torch.nn.Module) else []
+    owners = {id(_weight(layer)): name or "the model" for name, layer, _ in found}
+    return [(layer, obstacle) for _, layer, obstacle in found], owners
 
 
 def linears_of(jitted: Any, inputs: list[Input], model: Any, recipe: Recipe | None) -> Report:
     """Read the first trace of the latest call."""
     trace, report = jitted._lc_cs.last_traces[0], Report()
-    layers = list(linear_layers(model)) if isinstance(model, torch.nn.Module) else []
-    owners = {id(_weight(layer)): name or "the model" for name, layer, _ in layers}
     known = {
-        proxy.name: (owners.get(given.identity, proxy.name), given.is_float8)
+        proxy.name: (given.owner or proxy.name, given.is_float8)
         for proxy, given in zip(trace.args, inputs, strict=True)
     }
     for call in _calls(trace.bound_symbols):
@@ -69,7 +79,8 @@ def linears_of(jitted: Any, inputs: list[Input], model: Any, recipe: Recipe | No
         else:
             report.claimed[name] = "float8 weight" if recipe is None else name_of(recipe)
     seen = {*report.claimed, *report.unclaimed}
-    for _, layer, obstacle in layers:
+    layers, owners = _layers(model)
+    for layer, obstacle in layers:
         if (name := owners[id(_weight(layer))]) not in seen:
             report.unclaimed[name] = obstacle or _NOT_CALLED
     return report

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import kernels
+from float8_scalar import compat, kernels
 from float8_scalar.casts import decoded
 from float8_scalar.inference.modules import as_matrix
 from float8_scalar.kernels import Operand, Scaled
@@ -51,7 +51,8 @@ def product(
     left, right = (_operand(x, letter) for x, letter in zip((a, b), layout, strict=True))
     size = torch.Size(shape[:-1]).numel(), shape[-1]
     bias = None if bias is None else decoded(bias).to(dtype)
-    return kernels.matmul(left, right, dtype, bias, size, fast_accum).view(shape)
+    # A write to a view would drop the hook that FSDP puts on it.
+    return compat.unsafe_view(kernels.matmul(left, right, dtype, bias, size, fast_accum), shape)
 
 
 def report(probe: Tensor, *seen: Tensor | None) -> Tensor:

@@ -20,9 +20,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import float8_scalar as f8
+from float8_scalar.integrations import thunder
 from float8_scalar.integrations.distributed import Float8ColwiseParallel, enable_float8_all_gather
 from float8_scalar.nn.recipes import NAMED
 from tests.support import assert_close, assert_same, relative_error, varied
+from tests.together import FACTORS, check_combination, pairwise, whole
 
 RECIPES = NAMED | {"fixed": f8.Recipe.fixed(input=0.1, weight=0.001, grad=0.01)}
 
@@ -41,10 +43,6 @@ def shard(model, float8=True, **options):
     for module in (*model[:-1], model):
         fully_shard(module, **options)
     return model
-
-
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
 
 
 def batch(step, rank, width=48, tokens=5):
@@ -255,15 +253,24 @@ def refusals(rank, ranks, folder):
         enable_float8_all_gather(nn.Linear(4, 4))
     with pytest.raises(ValueError, match="unrounded weight in backward"):
         enable_float8_all_gather(f8.convert(nn.Linear(4, 4), f8.Recipe(grad_input=None)))
-    with pytest.raises(ValueError, match="splits this recipe's blocks of 128"):
-        parallelize(make("blockwise", (48, 48 * ranks, 4)), mesh, False)(x)
+    cut, sizes = "splits this recipe's blocks of 128", (48, 48 * ranks, 4)
+    with pytest.raises(ValueError, match=cut):
+        parallelize(make("blockwise", sizes), mesh, False)
+    model = parallelize(make("rowwise", sizes), mesh, False)
+    with pytest.raises(ValueError, match=cut):
+        model[1].recipe = "blockwise"
+    with pytest.raises(ValueError, match=cut):
+        f8.convert(model, "blockwise")
+    check(model(x), make("rowwise", sizes)(x))
+    with pytest.raises(ValueError, match="src_data_rank=None"):
+        parallelize(f8.quantize_(make("rowwise", sizes)), mesh, False)
     with pytest.raises(ValueError, match="needs dimension 0"):
-        shard(make("rowwise", (48, 48, 4)), shard_placement_fn=lambda p: Shard(p.ndim - 1))(x)
+        shard(make("rowwise", (48, 48, 4)), shard_placement_fn=lambda p: Shard(p.ndim - 1))
     with pytest.raises(ValueError, match="splits blocks of 5"):
         f8.quantize(distribute_tensor(x, mesh, [Shard(1)]), block=(1, 5))
     if ranks == 4:
         with pytest.raises(ValueError, match="integer reshard_after_forward"):
-            shard(make("rowwise"), reshard_after_forward=2)(x)
+            shard(make("rowwise"), reshard_after_forward=2)
 
 
 def train(model, optimizer, steps, function=None, update=None):
@@ -355,3 +362,34 @@ def compiled(rank, ranks, folder):
     tensor_parallel(
         rank, ranks, folder, lambda m: compile(m, "aot_eager"), ["tensorwise", "rowwise"]
     )
+
+
+def fsdp_with_each_feature(rank, ranks, folder):
+    cases = pairwise(FACTORS | {"sharding": ["plain", "float8"]}, involving="sharding")
+    for index, case in enumerate(cases):
+        check_combination(case | {"blocks": 2}, folder / f"case-{index}")
+
+
+def thunder_inside_wrappers(rank, ranks, folder):
+    """Each rank has its own batch here, so histories and gradients must be merged."""
+    jitted = thunder.jit(make("delayed"))
+    data_parallel(nn.parallel.DistributedDataParallel(jitted), make("delayed"), rank, ranks)
+    jitted = fully_shard(thunder.jit(enable_float8_all_gather(make("delayed"))))
+    data_parallel(jitted, make("delayed"), rank, ranks)
+    assert jitted.report().claimed == dict.fromkeys("012", "delayed")
+
+    jitted = fully_shard(thunder.jit(make("rowwise", (48, 8))), reshard_after_forward=True)
+    twin = make("rowwise", (48, 8))
+    for model in (jitted, twin):  # a write to a view would drop the gather before backward
+        model(batch(0, 0)[None].requires_grad_()).add_(1).square().sum().backward()
+    check(next(jitted.parameters()).grad, twin[0].weight.grad)
+
+    model = make("rowwise")
+    early = thunder.jit(model)
+    for refused in (
+        lambda: thunder.jit(nn.parallel.DistributedDataParallel(make("rowwise"))),
+        lambda: thunder.jit(shard(model)),
+        lambda: early(batch(0, 0)),
+    ):
+        with pytest.raises(ValueError, match="compile first and wrap the result"):
+            refused()

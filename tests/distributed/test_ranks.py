@@ -44,7 +44,12 @@ def test_two_ranks_and_their_checkpoint_on_one_and_three(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "names"), [(4, [*EVERYWHERE, "fsdp_with_tensor_parallel"]), (2, ["compiled"])]
+    ("ranks", "names"),
+    [
+        (4, [*EVERYWHERE, "fsdp_with_tensor_parallel"]),
+        (2, ["compiled"]),
+        (2, ["fsdp_with_each_feature", "thunder_inside_wrappers"]),
+    ],
 )
 def test_scenarios(ranks, names, tmp_path):
     launch(ranks, names, tmp_path)

@@ -303,3 +303,27 @@ def test_save_and_load_look_through_the_wrapper(tmp_path):
     f8.load(tmp_path, into=f8_thunder.jit(other))
     x = torch.randn(4, 16)
     assert_same(other(x), model(x))
+
+
+def test_watch_sees_a_converted_model():
+    model, eager = twins(f8.convert(mlp(), "rowwise"))
+    jitted, x = f8_thunder.jit(model), varied(6, 16)
+    before = results(jitted, model, x)
+    with f8.watch(model) as report, f8.watch(eager) as expected:
+        assert_all_close(results(jitted, model, x), before)
+        results(eager, eager, x)
+    assert len(report.rows()) == 6 and report.rows() == expected.rows()
+    assert "Not seen" not in str(report)
+
+
+@pytest.mark.parametrize("traced_before", [False, True])
+def test_watch_says_what_a_trace_hid(traced_before):
+    model, eager = twins(mlp())
+    jitted, x = f8_thunder.jit(model, "rowwise"), varied(6, 16)
+    expected = f8.convert(eager, "rowwise")(x)
+    if traced_before:
+        jitted(x)
+    with f8.watch(model) as report:
+        assert_same(jitted(x), expected)
+    assert "Not seen: 0, 2." in str(report) and "thunder.jit with no recipe" in str(report)
+    assert_same(jitted(x), expected)

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 import float8_scalar as f8
 from float8_scalar import kernels
@@ -224,3 +225,19 @@ X, W = torch.ones(2, 4), torch.ones(3, 4)
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("product", ["linear", "grouped_mm"])
+def test_other_kinds_of_derivative_are_refused_with_a_remedy(product):
+    weight, x = varied(1, 8, 16), varied(4, 16)
+
+    def function(x):
+        if product == "linear":
+            return f8.linear(x, weight[0]).sum()
+        return f8.nn.grouped_mm(x, weight, torch.tensor([4])).sum()
+
+    for transformed in (torch.func.grad(function), lambda x: torch.func.vmap(function)(x[None])):
+        with pytest.raises(RuntimeError, match=r"torch\.func.*f8\.revert"):
+            transformed(x)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match=r"forward-mode.*f8\.revert"):
+        function(forward_ad.make_dual(x, x))
