@@ -50,10 +50,12 @@ def quantize(
             scale if isinstance(scale, str) else "amax",
             FINGERPRINT,
         )
-    return _quantize(x, dtype, block, "amax" if scale is None else scale)
+    return quantize_checked(x, dtype, block, "amax" if scale is None else scale)
 
 
-def _quantize(x: Tensor, dtype: torch.dtype, block: Block, scale: Tensor | float | str) -> Any:
+def quantize_checked(
+    x: Tensor, dtype: torch.dtype, block: Block, scale: Tensor | float | str
+) -> Any:
     if compat.in_func_transform():
         return _QuantizeInTransform.apply(x, dtype, block, scale)
     if dtensors.is_dtensor(x):
@@ -74,7 +76,7 @@ def _quantize(x: Tensor, dtype: torch.dtype, block: Block, scale: Tensor | float
         encoding = Encoding(dtype, grid, stored.detach())
         pow2 = getattr(scale, "dtype", None) == torch.float8_e8m0fnu
     t = _Quantize.apply(x, encoding, pow2)
-    compat.record_call(_quantize, (x, dtype, block, scale), t)
+    compat.record_call(quantize_checked, (x, dtype, block, scale), t)
     return t
 
 
@@ -83,7 +85,7 @@ def _quantize_shards(x: Any, dtype: torch.dtype, block: Block, scale: Any) -> Te
     if isinstance(scale, str):
         largest = dtensors.agreed_amax(x, grid_of(block, x.ndim))
         scale = kernels.scale_from_amax(largest, dtype, scale)
-    return dtensors.from_local(_quantize(x.to_local(), dtype, block, scale), x)
+    return dtensors.from_local(quantize_checked(x.to_local(), dtype, block, scale), x)
 
 
 class _Quantize(torch.autograd.Function):
@@ -105,7 +107,7 @@ class _QuantizeInTransform(_Quantize):
 
     @staticmethod
     def forward(x: Tensor, dtype: torch.dtype, block: Block, scale: Any) -> Tensor:  # type: ignore[override]
-        return _quantize(x, dtype, block, scale)
+        return quantize_checked(x, dtype, block, scale)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -122,17 +124,17 @@ class _QuantizeInTransform(_Quantize):
         x = x.expand(size, *x.shape) if dims[0] is None else x.movedim(dims[0], 0)
         if isinstance(scale, Tensor):
             scales = [scale] * size if scale_dim is None else scale.unbind(scale_dim)
-            samples = [_quantize(x[i], dtype, block, scales[i]) for i in range(size)]
+            samples = [quantize_checked(x[i], dtype, block, scales[i]) for i in range(size)]
             return torch.stack(samples), 0
         extents = block_of(grid_of(block, x.ndim - 1)) or (None,) * (x.ndim - 1)
-        return _quantize(x, dtype, (1, *extents), scale), 0
+        return quantize_checked(x, dtype, (1, *extents), scale), 0
 
 
 def _quantize_op(
     x: Tensor, dtype: torch.dtype, block: list[int] | None, scale: Tensor | None, how: str, _: str
 ) -> Tensor:
     extents = None if block is None else tuple(extent or None for extent in block)
-    return _quantize(x, dtype, extents, how if scale is None else scale)
+    return quantize_checked(x, dtype, extents, how if scale is None else scale)
 
 
 # Dynamo records this op and does not look inside; AOTAutograd then traces through it. The last

@@ -40,3 +40,9 @@ def test_two_threads():
         together = list(pool.map(work, recipes))
     for pair in zip(together, map(work, recipes), strict=True):
         assert_same(*pair)
+
+
+@pytest.mark.parametrize("recompute", ["inside", "around"])
+def test_thunderfx_with_checkpointing_and_autocast(recompute, tmp_path):
+    case = {"recipe": "mxfp8", "backend": "thunderfx", "autocast": True, "recompute": recompute}
+    check_combination(case, tmp_path)

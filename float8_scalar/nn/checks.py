@@ -1,7 +1,7 @@
 """What `linear` and `grouped_mm` ask of their arguments and of autograd."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ def refuse_transforms() -> None:
         )
 
 
-def refuse_forward_mode(*_: Any) -> NoReturn:
+def refuse_forward_mode(ctx: Any, *grad_inputs: Any) -> Any:
     raise RuntimeError(f"a float8 product has no forward-mode derivative; {_HIGH_PRECISION}")
 
 

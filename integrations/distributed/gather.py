@@ -21,7 +21,7 @@ from float8_scalar.kernels import SCALE_RULES, Encoding, Scaled, reference
 from float8_scalar.kernels.scales import refine_dim
 from float8_scalar.nn.operands import from_exponents, to_exponents
 from float8_scalar.nn.plans import stored_scale
-from float8_scalar.tensor import new
+from float8_scalar.tensor import new, scaled
 
 
 def weight_encoding(layer: Any, name: str) -> Encoding:
@@ -186,7 +186,7 @@ def _receive(
         scale = from_exponents(parts[1]) if parts[1].dtype == torch.uint8 else parts[1]
     if out is not None:
         t = local(out)
-        if (t.qdata.dtype, t._grid) != (encoding.dtype, encoding.grid):
+        if (t.qdata.dtype, scaled(t).grid) != (encoding.dtype, encoding.grid):
             raise ValueError(
                 "a layer's recipe changed its weight's format or block after the first float8 "
                 "all-gather; set the recipe before the first forward pass"

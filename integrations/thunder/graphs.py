@@ -40,7 +40,7 @@ _TO_ATEN: dict[Any, Any] = {
     _kernels.matmul.default: _matmul,
     _kernels.prepare.default: prepare_kernel,  # plain ops, when it is traced
     # These two keys stop `compat.record_call` from hiding the ops behind a Python call.
-    casts._quantize: None,
+    casts.quantize_checked: None,
     tensor.assemble: None,
 }
 

@@ -14,6 +14,7 @@ import float8_scalar as f8
 from float8_scalar.casts import decoded
 from float8_scalar.diagnostics.watching import after_forward
 from float8_scalar.inference.modules import quantize_input
+from float8_scalar.integrations.distributed.gather import Gatherer
 from float8_scalar.integrations.thunder import symbols
 from float8_scalar.integrations.thunder.floats import unknown_floats
 from float8_scalar.nn.functional import stateful_linear
@@ -30,6 +31,8 @@ def install() -> None:
     table[quantize_input] = interpreter.interpreter_needs_wrap(symbols.quantize_input)
     table[decoded] = interpreter.interpreter_needs_wrap(symbols.decoded)
     table[join_ddp] = _lookaside(join_ddp)
+    # FSDP gathers all weights of a traced model at once, so the next gather starts a new pass.
+    table[Gatherer.end_pass] = _lookaside(lambda *_: None)
     table[after_forward] = _lookaside(lambda *_: None)  # the report lists the layer as unseen
     table[f8.Float8Tensor] = _lookaside(_construct)
     table[isinstance] = _checked_isinstance(table[isinstance])

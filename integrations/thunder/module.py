@@ -34,11 +34,16 @@ class CompiledModule(torch.nn.Module):
         self._model.train(mode)
         return self
 
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        return self._model.named_parameters(*args, **kwargs)
+    # With recurse=False the wrapper owns nothing. FSDP would assign shards to it otherwise.
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[Any]:
+        return self._model.named_parameters(prefix, True, remove_duplicate) if recurse else iter(())
 
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        return self._model.named_buffers(*args, **kwargs)
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[Any]:
+        return self._model.named_buffers(prefix, True, remove_duplicate) if recurse else iter(())
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if "destination" in kwargs:  # a parent asks, and will load by the names of its children

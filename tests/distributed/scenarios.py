@@ -378,6 +378,11 @@ def thunder_inside_wrappers(rank, ranks, folder):
     data_parallel(jitted, make("delayed"), rank, ranks)
     assert jitted.report().claimed == dict.fromkeys("012", "delayed")
 
+    model = enable_float8_all_gather(make("blockwise"))
+    model[1], model[2].forward = thunder.jit(model[1]), thunder.jit(model[2].forward)
+    fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    data_parallel(model, make("blockwise").bfloat16(), rank, ranks)
+
     jitted = fully_shard(thunder.jit(make("rowwise", (48, 8))), reshard_after_forward=True)
     twin = make("rowwise", (48, 8))
     for model in (jitted, twin):  # a write to a view would drop the gather before backward

@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 import float8_scalar as f8
+from float8_scalar.nn.recipes import NAMED
 from tests.support import assert_same, relative_error, varied
 
 
@@ -134,3 +135,13 @@ def test_hugging_face_models(config, layers, tmp_path):
 def test_a_quantized_layer_is_reported_as_such():
     with pytest.warns(UserWarning, match="float8 already"):
         f8.convert(f8.quantize_(nn.Linear(4, 4)))
+
+
+def test_a_new_recipe_is_one_entry_in_the_table(monkeypatch):
+    strip = f8.Cast(block=(1, 8))
+    recipe = f8.Recipe((strip, strip), (strip, strip), (strip, strip))
+    monkeypatch.setitem(NAMED, "strips", recipe)
+    layer, x = f8.convert(nn.Linear(16, 4, bias=False), "strips"), torch.randn(3, 16)
+    rounded = (f8.quantize(t, block=(1, 8)).dequantize() for t in (x, layer.weight))
+    torch.testing.assert_close(layer(x), nn.functional.linear(*rounded))
+    assert "recipe=strips" in repr(layer) and "strips" in f8.describe(layer)
