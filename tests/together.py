@@ -60,11 +60,11 @@ class Block(nn.Module):
         return y.float().tanh() * gain
 
 
-class Model(nn.ModuleDict):
+class Model(nn.Sequential):
     around = False
 
     def forward(self, x, gain):
-        for block in self.values():
+        for block in self:
             x = checkpoint(block, x, gain, use_reentrant=False) if self.around else block(x, gain)
         return x
 
@@ -85,7 +85,7 @@ class Trainer:
         blocks=1,
     ):
         self.autocast, self.dynamic, self.sharding = autocast, dynamic, sharding
-        model = Model({f"b{i}": Block(seed + i, recompute == "inside") for i in range(blocks)})
+        model = Model(*(Block(seed + i, recompute == "inside") for i in range(blocks)))
         self.model, self.backend, model.around = model, backend, recompute == "around"
         # Thunder's executor takes plain layers, where they need no state of their own.
         if backend not in ("thunder", "thunderfx") or recipe == "delayed" or sharding == "float8":
@@ -94,10 +94,10 @@ class Trainer:
         if sharding == "float8":
             enable_float8_all_gather(model)
         self.counter = CompileCounterWithBackend(backend or "eager")
-        for name, block in model.items():
-            model[name] = self.compiled(block, backend, recipe)
+        for index, block in enumerate(list(model)):
+            model[index] = self.compiled(block, backend, recipe)
         if sharding:
-            for module in (*model.values(), model):
+            for module in (*model, model):
                 fully_shard(module)
         kind = f8.optim.AdamW if optimizer == "float8" else torch.optim.AdamW
         self.optimizer = kind(model.parameters())
