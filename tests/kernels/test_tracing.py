@@ -6,7 +6,7 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.kernels import Encoding, compat, probes, reference
-from float8_scalar.kernels.cuda import cards
+from float8_scalar.kernels.cuda import cards, trust
 from float8_scalar.kernels.cuda.scaled_mm import aligned
 from float8_scalar.nn.grouped import grouped_mm
 from tests.kernels import cuda_rules
@@ -56,8 +56,10 @@ def test_a_cpu_trace_holds_the_custom_ops_and_replays(recipe, mode):
 def test_a_symbolic_gpu_trace_replays_at_other_sizes(recipe, monkeypatch):
     card, products = cards.nvidia(100, triton=False), products_of(recipe)
     expected = products(*inputs(133))
-    monkeypatch.setattr(cards, "card_of", lambda x: card)
-    graph = make_fx(products, tracing_mode="symbolic")(*inputs(200, "cpu"))
+    with monkeypatch.context() as patch:
+        patch.setattr(cards, "card_of", lambda x: card)
+        patch.setattr(trust, "is_trusted", lambda variant, matches: True)
+        graph = make_fx(products, tracing_mode="symbolic")(*inputs(200, "cpu"))
     calls = cuda_rules.pretend(monkeypatch, card)
     for node in graph.graph.find_nodes(
         op="call_function", target=torch.ops.aten._scaled_mm.default

@@ -154,7 +154,8 @@ def encode(
         for (dtype, _, scale), part in zip(encodings, tiling.parts, strict=True)
     ]
     _launch(
-        *(encode_tiles, x, shape, tiling, *shape, *arguments[0], *arguments[-1]),
+        *(encode_tiles, x, shape, tiling),
+        *(*shape, *arguments[0], *arguments[-1]),
         COUNT=len(casts),
         SAME=same,
         **_numbered(constants[0], constants[-1]),

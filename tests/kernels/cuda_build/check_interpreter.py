@@ -8,6 +8,7 @@ import os
 
 import pytest
 import torch
+from triton.runtime import interpreter
 
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
@@ -19,6 +20,18 @@ from tests.kernels.contract import BLOCKS, E4M3, E5M2, RECIPES, assert_identical
 
 pytestmark = pytest.mark.filterwarnings("error:float8_scalar's", "ignore::RuntimeWarning:triton")
 EXACT = (torch.float32, torch.float16)
+
+
+@pytest.fixture(autouse=True)
+def loop_bounds(monkeypatch):
+    """Triton 3.6's interpreter takes `int` of a 1-D array for them, which NumPy 2.4 refuses."""
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
 
 
 @pytest.fixture(autouse=True)
