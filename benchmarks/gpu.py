@@ -6,7 +6,10 @@ Run: python benchmarks/gpu.py
 import argparse
 import copy
 import importlib.util
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -17,12 +20,24 @@ from torch import Tensor, nn
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
+from float8_scalar.kernels.cuda import trust
 
 ON_GPU = torch.cuda.is_available()
 SHRINK = 1 if ON_GPU else 128
 LIKE = {"device": "cuda" if ON_GPU else "cpu", "dtype": torch.bfloat16}
 E4M3 = torch.float8_e4m3fn
 timed = partial(race, rounds=5 if ON_GPU else 1, on_gpu=ON_GPU)
+failures: list[str] = []
+
+
+@contextmanager
+def surviving(what: str) -> Iterator[None]:
+    """Time on a card is scarce, so one failure must not cost the other figures."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+        failures.append(what)
 
 
 class LlamaBlock(nn.Module):
@@ -80,11 +95,12 @@ def variants(model: nn.Module, recipes: tuple[str, ...]) -> dict[str, nn.Module]
     models = {"bfloat16": model.to(**LIKE)}
     models |= {recipe: f8.convert(copy.deepcopy(model), recipe) for recipe in recipes}
     if importlib.util.find_spec("torchao") is not None:
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+        with surviving("torchao"):
+            from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-        emulate = not ON_GPU or torch.cuda.get_device_capability() < (8, 9)
-        config = Float8LinearConfig(emulate=emulate)
-        models["torchao"] = convert_to_float8_training(copy.deepcopy(model), config=config)
+            emulate = not ON_GPU or torch.cuda.get_device_capability() < (8, 9)
+            config = Float8LinearConfig(emulate=emulate)
+            models["torchao"] = convert_to_float8_training(copy.deepcopy(model), config=config)
     return models
 
 
@@ -94,7 +110,12 @@ def training_step(model: nn.Module, x: Tensor) -> Work:
 
 
 def report(title: str, works: dict[str, Work]) -> None:
-    times = timed(works)
+    sound = {}
+    for name, work in works.items():
+        with surviving(f"{name} in: {title}"):
+            work()
+            sound[name] = work
+    times = timed(sound)
     table(title, "model", "ms", "speed-up over bfloat16", "over torchao's tensorwise")
     for name, took in times.items():
         row(name, took, ratio(times, "bfloat16", name), ratio(times, "torchao", name))
@@ -127,11 +148,16 @@ def llama(compiler: Callable[..., nn.Module]) -> None:
 def weight_only(compiler: Callable[..., nn.Module]) -> None:
     weight = torch.randn(28672 // SHRINK, 8192 // SHRINK, **LIKE)
     quantized = f8.quantize(weight, E4M3, (1, None))
-    table(f"Float8 weights of {tuple(weight.shape)}", "batch", "ms", "speed-up over bfloat16")
+    scaled = kernels.Scaled(quantized.qdata, quantized.scale, grid_of((1, None), 2))
+    # For few tokens the subclass's dispatch can take the host longer than the card's work.
+    calls = ("the kernel, as layers from quantize_ call it", "F.linear on a Float8Tensor")
+    table(f"Float8 weights of {tuple(weight.shape)}: speed-up over bfloat16", "batch", *calls)
     for batch in (1, 16, 64, 1024):
-        product = partial(F.linear, torch.randn(batch, weight.shape[1], **LIKE))
-        times = timed({"bfloat16": partial(product, weight), "float8": partial(product, quantized)})
-        row(batch, times["float8"], ratio(times, "bfloat16", "float8"))
+        x = torch.randn(batch, weight.shape[1], **LIKE)
+        ours = partial(kernels.linear, x, scaled), partial(F.linear, x, quantized)
+        works = {"bfloat16": partial(F.linear, x, weight), **dict(zip(calls, ours, strict=True))}
+        times = timed(works)
+        row(batch, *(ratio(times, "bfloat16", call) for call in calls))
 
 
 PARTS = {part.__name__: part for part in (casts, linear, llama, weight_only)}
@@ -144,9 +170,15 @@ def main() -> None:
     arguments = parser.parse_args()
     name = torch.cuda.get_device_name() if ON_GPU else "no GPU: these figures mean nothing"
     print(f"torch {torch.__version__}, {name}")
+    # Without `fullgraph`, a graph break or too many recompiles would time eager code unnoticed.
+    compiler = partial(torch.compile, backend=arguments.backend, dynamic=False, fullgraph=True)
     for part in arguments.only:
         torch.compiler.reset()
-        PARTS[part](partial(torch.compile, backend=arguments.backend, dynamic=False))
+        with surviving(part):
+            PARTS[part](compiler)
+    failures.extend(f"{v.kernel} {why}" for v, why in trust.verdicts.items() if why is not None)
+    if failures:
+        sys.exit("Missing above, or timed with a slower stand-in:\n" + "\n".join(failures))
 
 
 if __name__ == "__main__":

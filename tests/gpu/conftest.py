@@ -1,14 +1,27 @@
 import pytest
 import torch
 
+from float8_scalar.kernels.cuda import trust
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default=None, help="rehearse the GPU tests on this device")
 
 
+def pytest_report_header():
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no card"
+    return f"torch {torch.__version__}, {card}"
+
+
 @pytest.fixture
 def device(request):
+    """A fall-back fails the test after it has run, so that one run shows each fault and whether
+    the stand-in was right."""
     chosen = request.config.getoption("--device", None)
     if chosen is None and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
-    return torch.device(chosen or "cuda")
+    yield torch.device(chosen or "cuda")
+    refused = {variant: why for variant, why in trust.verdicts.items() if why is not None}
+    for variant in refused:
+        del trust.verdicts[variant]
+    assert not refused

@@ -7,6 +7,8 @@ from torch import nn
 import float8_scalar as f8
 from tests.support import assert_close, assert_same, quantized, relative_error, varied
 
+pytestmark = pytest.mark.gpu
+
 
 def trainer(device, recipe, lr):
     torch.manual_seed(0)

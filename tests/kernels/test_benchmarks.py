@@ -21,3 +21,14 @@ def test_prints_its_tables(script, arguments, tables, monkeypatch, capsys):
     monkeypatch.setattr("timing.SPAN", 1e-9)
     runpy.run_path(str(BENCHMARKS / script), run_name="__main__")
     assert capsys.readouterr().out.count("\n| ---") == tables
+
+
+def test_a_failure_costs_the_gpu_benchmark_only_its_own_rows(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--only", "casts", "weight_only"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("timing.SPAN", 1e-9)
+    monkeypatch.setattr("float8_scalar.kernels.prepare", None)
+    with pytest.raises(SystemExit, match="casts"):
+        runpy.run_path(str(BENCHMARKS / "gpu.py"), run_name="__main__")
+    assert "\n| 1024 |" in capsys.readouterr().out
