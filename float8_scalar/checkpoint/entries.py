@@ -10,7 +10,7 @@ from torch import Tensor
 from float8_scalar.blocks import Block
 from float8_scalar.checkpoint.wrappers import named_layers
 from float8_scalar.formats import HIGH_PRECISION
-from float8_scalar.nn.conversion import is_conv1d
+from float8_scalar.nn.layers import is_conv1d
 
 Role = Literal["linear", "conv1d", "embedding", "other"]
 

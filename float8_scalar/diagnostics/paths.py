@@ -8,7 +8,7 @@ import torch
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.diagnostics.table import table
-from float8_scalar.nn.conversion import linear_layers
+from float8_scalar.nn.layers import linear_layers
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.recipes import Cast, name_of
 

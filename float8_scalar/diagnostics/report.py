@@ -9,6 +9,7 @@ from torch import Tensor
 
 from float8_scalar.diagnostics.statistics import summarise
 from float8_scalar.diagnostics.table import printable, table
+from float8_scalar.nn.layers import listed
 
 ROLES = ("input", "weight", "gradient")
 _NEVER = 2**62
@@ -87,9 +88,8 @@ class Report:
         names = [printable(name) for name in self._layers if name not in seen]
         if not names:
             return []
-        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         return [
-            f"Not seen: {', '.join(names[:4])}{more}. They did not run inside watch(), or ran in a "
+            f"Not seen: {listed(names)}. They did not run inside watch(), or ran in a "
             "thunder trace, which calls no hooks.",
             "Under thunder, call f8.convert, and this library's thunder.jit with no recipe.",
         ]

@@ -16,7 +16,7 @@ from float8_scalar.diagnostics.report import ROLES, Report
 from float8_scalar.diagnostics.statistics import measure
 from float8_scalar.dtensors import local
 from float8_scalar.nn import delayed, operands
-from float8_scalar.nn.conversion import is_conv1d, linear_layers
+from float8_scalar.nn.layers import is_conv1d, linear_layers
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.plans import GRAD, WEIGHT, X, fixed_scales, given_scales, plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe

@@ -14,8 +14,10 @@ from float8_scalar.blocks import Block, grid_of
 from float8_scalar.casts import decoded, quantize
 from float8_scalar.dtensors import local
 from float8_scalar.formats import scale_dtype
-from float8_scalar.nn.conversion import is_conv1d, revert
+from float8_scalar.nn.conversion import revert
+from float8_scalar.nn.layers import is_conv1d
 from float8_scalar.nn.modules import Float8Layer
+from float8_scalar.nn.pickling import reduced
 from float8_scalar.tensor import Float8Tensor, scaled
 
 
@@ -23,10 +25,7 @@ class QuantizedLayer(Module):
     plain_class: type  # what the layer was
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Classes made by `quantized_class` have no name to be found by."""
-        if type(self) is not quantized_class(self.plain_class):
-            return object.__new__, (type(self),), self.__getstate__()
-        return _blank_layer, (self.plain_class,), self.__getstate__()
+        return reduced(self, quantized_class, self.__getstate__())
 
 
 class QuantizedEmbedding(QuantizedLayer):
@@ -135,11 +134,6 @@ def quantized_class(plain: type) -> type[QuantizedLayer]:
     if not issubclass(plain, (torch.nn.Linear, torch.nn.Embedding)):
         attributes |= {"transposed": True, "__repr__": Module.__repr__}
     return type(f"Quantized{plain.__name__}", (base, plain), attributes)
-
-
-def _blank_layer(plain: type) -> QuantizedLayer:
-    """Pickled models refer to this function by name."""
-    return object.__new__(quantized_class(plain))
 
 
 def has_stock_forward(layer: Module) -> bool:

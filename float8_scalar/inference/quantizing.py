@@ -17,7 +17,8 @@ from float8_scalar.inference.modules import has_stock_forward, input_format, ser
 from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import Place, tied_places
 from float8_scalar.inference.weights import check_options, quantize_weight, stored_block
-from float8_scalar.nn.conversion import Filter, is_conv1d, linear_layers, revert
+from float8_scalar.nn.conversion import revert
+from float8_scalar.nn.layers import Filter, filtered, is_conv1d, linear_layers, listed
 from float8_scalar.tensor import Float8Tensor
 
 M = TypeVar("M", bound=Module)
@@ -62,9 +63,7 @@ def quantize_(
                 serve(layer, bool(activations), _input_scale(name, layer, activations, seen, notes))
     support_save_pretrained(model)
     for note, names in notes.items():
-        listed = ", ".join(name or "the model" for name in names[:4])
-        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-        warnings.warn(f"{listed}{more}: {note}", stacklevel=2)
+        warnings.warn(f"{listed(names)}: {note}", stacklevel=2)
     if not groups and not notes:
         warnings.warn(
             "nothing was quantised: no linear layer or embedding was chosen", stacklevel=2
@@ -86,16 +85,10 @@ def _check_activations(activations: object, scale: str, calibrate: object) -> No
 
 def _chosen(model: Module, filter: Filter | None, notes: Notes) -> list[list[Place]]:
     """The places of each weight to quantise. Nothing changes until all are known."""
-    if filter is not None and not callable(filter):
-        raise TypeError(f"filter is {filter!r}; accepted is a function (module, name) -> bool")
-    candidates = [(name, layer) for name, layer, _ in linear_layers(model)]
-    candidates += [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding)]
+    layers = list(linear_layers(model))
+    tables = [(n, m, None) for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding)]
     chosen = set()
-    for name, layer in candidates:
-        attention = isinstance(layer, torch.nn.MultiheadAttention)
-        asked = (layer.out_proj, f"{name}.out_proj".lstrip(".")) if attention else (layer, name)
-        if filter is not None and not filter(*asked):
-            continue
+    for name, layer, _ in filtered([*layers, *tables], filter):
         if (obstacle := _obstacle(layer)) is None:
             chosen.add(layer)
         else:

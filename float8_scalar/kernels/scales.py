@@ -63,3 +63,12 @@ def reduce_blocks(
     if any(amount != 0 for amount in padding):
         values = torch.nn.functional.pad(values, padding)
     return reduce(values.reshape(tiles), list(range(1, len(tiles), 2)))
+
+
+def to_exponents(scale: Tensor) -> Tensor:
+    """A float32 power of two as one byte."""
+    return (scale.view(torch.int32) >> 23).to(torch.uint8)
+
+
+def from_exponents(exponents: Tensor) -> Tensor:
+    return (exponents.int() << 23).view(torch.float32)

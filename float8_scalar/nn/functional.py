@@ -32,13 +32,17 @@ def linear(
 
     An operand that is a `Float8Tensor` already enters the forward product as it is.
     """
+    return stateful_linear(x, weight, bias, stateless(recipe), None, None)
+
+
+def stateless(recipe: Recipe | str) -> Recipe:
     recipe = as_recipe(recipe)
     if recipe.is_delayed:
         raise ValueError(
             "delayed scaling keeps a history, which f8.linear has nowhere to store; use "
             "f8.nn.Linear or f8.convert"
         )
-    return stateful_linear(x, weight, bias, recipe, None, None)
+    return recipe
 
 
 def stateful_linear(

@@ -13,6 +13,7 @@ from float8_scalar import compat
 from float8_scalar.dtensors import from_local, group_names, is_dtensor, local
 from float8_scalar.nn import delayed, sharded
 from float8_scalar.nn.functional import stateful_linear
+from float8_scalar.nn.pickling import reduced
 from float8_scalar.nn.plans import plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
 
@@ -100,11 +101,8 @@ class Float8Layer(torch.nn.Module):
         self._set_history(self.amax_history)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Classes made by `float8_class` have no name to be found by, and hooks do not pickle."""
         state = {name: value for name, value in self.__getstate__().items() if name not in _LOCAL}
-        if type(self) is not float8_class(self.plain_class):
-            return object.__new__, (type(self),), state
-        return _blank_layer, (self.plain_class,), state
+        return reduced(self, float8_class, state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -158,7 +156,3 @@ def float8_class(plain: type) -> type[Float8Layer]:
     if not issubclass(plain, torch.nn.Linear):
         attributes |= {"transposed": True, "__repr__": torch.nn.Module.__repr__}
     return type(f"Float8{plain.__name__}", (Float8Layer, plain), attributes)
-
-
-def _blank_layer(plain: type) -> Float8Layer:
-    return object.__new__(float8_class(plain))

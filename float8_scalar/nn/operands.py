@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
@@ -76,12 +75,3 @@ def weight_for_backward(plan: Plan, given: Scales, weight: Tensor) -> tuple[Oper
             rounded = kernels.dequantize(used, weight.dtype)[: weight.shape[0], : weight.shape[1]]
             return cast(plan, given, WEIGHT, rounded, False, True)[1], seen
     return cast(plan, given, WEIGHT, weight, False, True)[1:]
-
-
-def to_exponents(scale: Tensor) -> Tensor:
-    """A float32 power of two as one byte."""
-    return (scale.view(torch.int32) >> 23).to(torch.uint8)
-
-
-def from_exponents(exponents: Tensor) -> Tensor:
-    return (exponents.int() << 23).view(torch.float32)

@@ -8,9 +8,10 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Operand, Scaled
+from float8_scalar.kernels.scales import from_exponents, to_exponents
 from float8_scalar.nn import delayed
 from float8_scalar.nn.checks import refuse_double_backward, refuse_forward_mode
-from float8_scalar.nn.operands import cast, from_exponents, to_exponents, weight_for_backward
+from float8_scalar.nn.operands import cast, weight_for_backward
 from float8_scalar.nn.plans import GRAD, SLOTS, WEIGHT, Plan, Scales, X
 from float8_scalar.tensor import Float8Tensor, plain
 

@@ -18,8 +18,7 @@ from float8_scalar.dtensors import group_names, local, shard_size
 from float8_scalar.formats import scale_dtype
 from float8_scalar.integrations.distributed.weight import MasterWeight
 from float8_scalar.kernels import SCALE_RULES, Encoding, Scaled, reference
-from float8_scalar.kernels.scales import refine_dim
-from float8_scalar.nn.operands import from_exponents, to_exponents
+from float8_scalar.kernels.scales import from_exponents, refine_dim, to_exponents
 from float8_scalar.nn.plans import stored_scale
 from float8_scalar.tensor import new, scaled
 

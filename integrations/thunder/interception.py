@@ -17,7 +17,7 @@ from float8_scalar.inference.modules import quantize_input
 from float8_scalar.integrations.distributed.gather import Gatherer
 from float8_scalar.integrations.thunder import symbols
 from float8_scalar.integrations.thunder.floats import unknown_floats
-from float8_scalar.nn.functional import stateful_linear
+from float8_scalar.nn.functional import stateful_linear, stateless
 from float8_scalar.nn.modules import join_ddp
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
 
@@ -85,8 +85,7 @@ def _quantize(
 
 
 def _linear(x: Any, weight: Any, bias: Any = None, recipe: Any = "tensorwise") -> Any:
-    if as_recipe(unwrap(recipe)).is_delayed:
-        raise ValueError("delayed scaling keeps a history; use f8.nn.Linear or f8.convert")
+    stateless(unwrap(recipe))
     return _stateful_linear(x, weight, bias, recipe, None, None)
 
 

@@ -10,7 +10,7 @@ from thunder.core import prims
 from thunder.core.compile_data import compile_data_and_stats
 
 from float8_scalar.integrations.thunder import symbols
-from float8_scalar.nn.conversion import linear_layers
+from float8_scalar.nn.layers import linear_layers
 from float8_scalar.nn.recipes import Recipe, name_of
 
 _KEEP_IDENTITY = (prims.transpose.id, prims.convert_element_type.id, prims.shallow_copy.id)

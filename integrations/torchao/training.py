@@ -12,7 +12,8 @@ from float8_scalar.integrations.torchao.config import (
     choice,
     recipe_of,
 )
-from float8_scalar.nn.conversion import Filter, convert, large_enough
+from float8_scalar.nn.conversion import convert, large_enough
+from float8_scalar.nn.layers import Filter
 from float8_scalar.nn.modules import Float8Layer
 
 

@@ -11,6 +11,7 @@ from float8_scalar.kernels.cuda import casts, paths
 from float8_scalar.kernels.cuda.cards import Card
 from float8_scalar.kernels.padding import round_up
 from float8_scalar.kernels.scaled import Encoding, Operand, Scaled, same_encoding, tensors_of
+from float8_scalar.kernels.scales import from_exponents, to_exponents
 
 T = TypeVar("T", bound=Operand)
 
@@ -20,13 +21,12 @@ def with_exponent_scale(scaled: Scaled) -> Scaled:
 
     The MX kernel can take no other scale, and the dtype shows that these qualify without a sync.
     """
-    return scaled._replace(scale=(scaled.scale.view(torch.int32) >> 23).to(torch.uint8))
+    return scaled._replace(scale=to_exponents(scaled.scale))
 
 
 def with_float_scale(operand: T) -> T:
     if isinstance(operand, Scaled) and operand.scale.dtype == torch.uint8:
-        scale = (operand.scale.to(torch.int32) << 23).view(torch.float32)
-        return cast(T, operand._replace(scale=scale))
+        return cast(T, operand._replace(scale=from_exponents(operand.scale)))
     return operand
 
 
