@@ -1,5 +1,6 @@
 """A scaled float8 tensor, and a compiler pass that keeps Python floats as tensors."""
 
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,8 @@ from float8_scalar.casts import quantize
 from float8_scalar.checkpoint import load, save
 from float8_scalar.diagnostics import describe, watch
 from float8_scalar.dispatch import strict
-from float8_scalar.inference import quantize_
-from float8_scalar.nn.conversion import convert, large_enough, revert
+from float8_scalar.inference import quantize_, revert
+from float8_scalar.nn.conversion import convert, large_enough
 from float8_scalar.nn.functional import linear
 from float8_scalar.nn.recipes import Cast, Recipe
 from float8_scalar.tensor import Float8Tensor
@@ -46,4 +47,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "compile":  # loads Dynamo, which takes seconds
         return passes.compile
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("float8-scalar")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

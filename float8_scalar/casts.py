@@ -31,7 +31,8 @@ def quantize(
     range saturate. The gradient passes through to `x` unchanged.
     """
     if not isinstance(x, Tensor):
-        raise TypeError(f"x is a {type(x).__name__}; accepted is a torch.Tensor")
+        hint = "; for a model, call f8.quantize_" if isinstance(x, torch.nn.Module) else ""
+        raise TypeError(f"x is a {type(x).__name__}; accepted is a torch.Tensor{hint}")
     format_of(dtype)
     check_high_precision(x.dtype, "the dtype of x")
     block = check_block(block)

@@ -17,11 +17,12 @@ from float8_scalar.kernels import Scaled
 
 
 class Root:
-    __slots__ = ("__weakref__", "data", "pow2", "refusal", "traced_views")
+    __slots__ = ("__weakref__", "data", "is_parameter", "pow2", "refusal", "traced_views")
 
     def __init__(self, data: Scaled | None, pow2: bool) -> None:
         self.data = data  # None where a compiled graph was handed a view without its root
         self.pow2 = pow2  # writes keep the scales powers of two
+        self.is_parameter = False  # known once it is reached through `.data`
         self.refusal: str | None = None  # why the graph being traced cannot write to it
         # Reading a traced tensor's scale must add nothing to the graph, so writes update these.
         self.traced_views: list[weakref.ref[Any]] = []

@@ -93,6 +93,7 @@ class Float8Tensor(Readable):
 
     @property
     def data(self) -> Tensor:
+        self._root.is_parameter |= isinstance(self, torch.nn.Parameter)
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter

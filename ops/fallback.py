@@ -1,5 +1,7 @@
 """Ops without a rule: decode, run the op, and write back whatever its schema says it changes."""
 
+import warnings
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -14,6 +16,7 @@ from float8_scalar.tensor import Float8Tensor, decode
 
 # The batch norm ops change these without their schemas saying so. So do all of c10d's collectives.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
+_UPDATES = ("add_", "sub_", "addmm_", "addcmul_", "addcdiv_", "lerp_")
 
 
 @rule(None, result="plain")
@@ -49,6 +52,8 @@ def _written(op: OpOverload) -> list[tuple[int, str]]:
 def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(op)]
     targets = {id(t): t for t in tree_leaves(written) if isinstance(t, Float8Tensor)}
+    if targets and op.overloadpacket.__name__.removeprefix("_foreach_") in _UPDATES:
+        _warn_of_lost_updates(targets.values())
     by_storage: dict[int, list[Float8Tensor]] = {}
     for t in targets.values():
         by_storage.setdefault(compat.storage_id(t.qdata), []).append(t)
@@ -73,6 +78,16 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         become(t, t.view(views[key].shape))  # type: ignore[arg-type]
     originals = {id(views[key]): t for key, t in targets.items()}
     return tree_map_only(torch.Tensor, lambda x: originals.get(id(x), x), result)
+
+
+def _warn_of_lost_updates(targets: Iterable[Float8Tensor]) -> None:
+    if any(t._root.is_parameter or isinstance(t, torch.nn.Parameter) for t in targets):
+        warnings.warn(
+            "an update to a float8 parameter is rounded, so a change of under about 3% of a value "
+            "is lost, as most of an optimizer step or of a merged adapter is. Keep adapters "
+            "unmerged, or call f8.revert(model) first to get high-precision weights",
+            stacklevel=1,
+        )
 
 
 def _check_resize(op: OpOverload, t: Float8Tensor, shape: torch.Size) -> None:

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .backend import compile
+    from .backend import compile as compile  # public as `float8_scalar.compile`
     from .fx_pass import tensorify_python_scalars
     from .report import explain
 
-__all__ = ["compile", "explain", "tensorify_python_scalars"]
+__all__ = ["explain", "tensorify_python_scalars"]
 
 _HOMES = {"compile": "backend", "explain": "report", "tensorify_python_scalars": "fx_pass"}
 

@@ -114,15 +114,16 @@ def __getattr__(name: str) -> Backend:
 
 
 def compile(
-    model: Any = None, backend: str | Callable[..., Any] = "inductor", **kwargs: Any
+    fn_or_module: Any = None, backend: str | Callable[..., Any] = "inductor", **kwargs: Any
 ) -> Any:
     """`torch.compile`, with no recompile when a Python float changes.
 
     Args:
-        model: A function or module. Leave it out to get a decorator.
+        fn_or_module: What to compile. Leave it out to get a decorator.
         backend: The back end that compiles the rewritten graph: a name or a callable.
         kwargs: Any keyword of `torch.compile`.
     """
+    model = kwargs.pop("model", fn_or_module)  # torch.compile's name for it
     if isinstance(backend, str) and backend == Backend.__name__:
         backend = "inductor"
     ours = Backend(backend)

@@ -70,6 +70,13 @@ def is_float_symbol(symbol: Any) -> bool:
     return symbol.name.startswith(("zf", "zuf"))
 
 
+def is_counter(symbol: Any, env: Any) -> bool:
+    """Whether `symbol` is an integer that the program was given, and not the size of a tensor."""
+    sources = env.var_to_sources.get(symbol)
+    is_size = not sources or any(isinstance(each, _get("SizeSource")) for each in sources)
+    return not is_size and not is_float_symbol(symbol)
+
+
 @contextlib.contextmanager
 def stock_pass_satisfied() -> Iterator[None]:
     """Stop torch's own pass from specialising floats that are already tensors.
@@ -170,6 +177,7 @@ def sympy_function(name: str, function: Callable[..., float], template: str) -> 
     members = {
         "eval": classmethod(evaluate),
         "is_real": True,
+        "is_exact_float": True,
         "_torch_handler_name": name,
         _get("PythonPrinter").printmethod: to_python,
     }
@@ -179,6 +187,13 @@ def sympy_function(name: str, function: Callable[..., float], template: str) -> 
 def symbols_of(number: Any) -> set[Any]:
     """Return the symbols of a symbolic number, also those that a guard has since fixed."""
     return number.node._expr.free_symbols
+
+
+def has_exact_function(number: Any) -> bool:
+    """Whether a `sympy_function` is part of a symbolic number. No inner back end can run one."""
+    import sympy
+
+    return any(hasattr(f, "is_exact_float") for f in number.node._expr.atoms(sympy.Function))
 
 
 def inner_tensors(subclass: Any) -> dict[str, torch.Tensor]:

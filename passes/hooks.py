@@ -82,7 +82,8 @@ def _install() -> None:
         if backend is None:
             return wrap_symfloat(self, value)
         frame = self.tx.output.root_tx
-        at_once = backend.every_float_changes or _is_argument(self.name, frame)
+        is_default = "defaults__" in self.name  # of a function's parameter, so it never changes
+        at_once = _is_argument(self.name, frame) or (backend.every_float_changes and not is_default)
         settings = compat.dynamo_config
         # `dynamic=False` turns automatic_dynamic_shapes off, and asks for constants.
         static = settings.assume_static_by_default and not (

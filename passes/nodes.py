@@ -40,6 +40,16 @@ def hint_of(number: Any) -> Any:
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
+def counts(number: Any) -> bool:
+    """Whether a number follows from an integer argument, such as a step, and from no float."""
+    if not isinstance(number, torch.SymFloat | torch.SymInt):
+        return False
+    symbols, env = compat.symbols_of(number), number.node.shape_env
+    return not any(map(compat.is_float_symbol, symbols)) and any(
+        compat.is_counter(symbol, env) for symbol in symbols
+    )
+
+
 def name_of(node: Node) -> tuple[str, str]:
     """Return the namespace and name of what a node calls. The namespace is "" if foreign."""
     target = node.target

@@ -30,6 +30,8 @@ _BRANCH = (
     "For a branch, compute both sides and select with torch.where(torch.tensor(value) > limit, a, "
     "b). For a Python function, call torch's on torch.tensor(value, dtype=torch.float64)."
 )
+_UNTRACED = "Dynamo made no graph of this call, so no float was examined."
+_OTHER_CAUSES = "For integers, shapes and other causes, run with TORCH_LOGS=recompiles."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,19 +54,21 @@ class Explanation:
 
     findings: tuple[Finding, ...]
     dynamic: tuple[str, ...]
+    graphs: int  # how many were examined
 
     def __str__(self) -> str:
-        lines = [str(finding) for finding in self.findings] or ["No float causes a recompile."]
+        clear = "No float causes a recompile." if self.graphs else _UNTRACED
+        lines = [str(finding) for finding in self.findings] or [clear]
         if self.dynamic:
             lines.append(f"Free to change: {', '.join(self.dynamic)}")
-        return "\n".join(lines)
+        return "\n".join([*lines, _OTHER_CAUSES])
 
 
 class _Inspector(Backend):
     every_float_changes = True
 
     def __init__(self) -> None:
-        super().__init__(lambda module, inputs: module.forward)
+        super().__init__("aot_eager")
         self.findings: list[Finding] = []
         self.names: list[str] = []
         self.codes: list[Any] = []
@@ -98,7 +102,7 @@ class _Inspector(Backend):
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Call `fn` once, and report each float that would cause a recompile if it changed.
 
-    The call is real, so its side effects happen. Graphs compiled earlier for `fn` are dropped.
+    The call is real, so its side effects happen. All graphs compiled earlier are dropped.
     """
     inspector = _Inspector()
     if not inspector.enabled():
@@ -106,6 +110,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
             f"the scalar pass is off, so there is nothing to explain. Unset {SWITCH}, or use a "
             "torch version that the pass supports."
         )
+    # Dynamo no longer looks at a frame that has reached its recompile limit.
+    torch.compiler.reset()
     limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
     try:
         with compat.patch_dynamo_config(**limits):
@@ -116,7 +122,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
             compat.reset_code(code)
     findings = tuple(dict.fromkeys(inspector.findings))
     fixed = {finding.name for finding in findings}
-    return Explanation(findings, tuple(n for n in dict.fromkeys(inspector.names) if n not in fixed))
+    dynamic = tuple(name for name in dict.fromkeys(inspector.names) if name not in fixed)
+    return Explanation(findings, dynamic, len(inspector.codes))
 
 
 def _merged(calls: Iterator[Finding], guards: Iterator[Finding]) -> Iterator[Finding]:

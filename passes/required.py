@@ -29,6 +29,7 @@ NAMES = {
     "dynamo_utils": "torch._dynamo:utils",
     "AttrSource": "torch._dynamo.source:AttrSource",
     "CallSource": "torch._dynamo.source:CallFunctionNoArgsSource",
+    "SizeSource": "torch._dynamo.source:TensorPropertySource",
     "is_constant_source": "torch._dynamo.source:is_constant_source",
     "install_guard": "torch._dynamo.guards:install_guard",
     "match_constant": "torch._dynamo.guards:GuardBuilder.CONSTANT_MATCH",

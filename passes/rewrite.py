@@ -9,7 +9,17 @@ from torch.fx import GraphModule, Node, map_arg
 
 from . import compat, rules
 from .consumers import apply_rule
-from .nodes import hint_of, is_float_item, leaves, subgraphs_of, substitute, tensors_in, value_of
+from .nodes import (
+    SYMBOLIC,
+    counts,
+    hint_of,
+    is_float_item,
+    leaves,
+    subgraphs_of,
+    substitute,
+    tensors_in,
+    value_of,
+)
 from .scalars import Scalars
 from .zeros import constant_of
 
@@ -117,7 +127,24 @@ class GuardedRewriter(Rewriter):
         elif node.op == "output" and _IS_SUBGRAPH in self.module.meta:
             self.pass_as_tensors(node)
         else:
+            # A float made from an integer argument is a tensor for a call with a rule. For any
+            # other it stays symbolic, and torch guards on it only if it must.
+            counted = self.counted_floats(node)
+            self.scalars.changing |= counted
             super().visit(node)
+            self.scalars.changing -= counted
+
+    def counted_floats(self, node: Node) -> set[Node]:
+        floats = {
+            arg
+            for arg in node.all_input_nodes
+            if isinstance(value_of(arg), torch.SymFloat) and counts(value_of(arg))
+        } - self.scalars.changing
+        if not floats or isinstance(value_of(node), SYMBOLIC):
+            return set()
+        if (match := rules.match(node, node.args, node.kwargs)) is None:
+            return set()
+        return floats.difference(arg for arg in leaves(match.fixed) if isinstance(arg, Node))
 
     def call_subgraphs(self, node: Node, subgraphs: list[GraphModule]) -> None:
         for subgraph in subgraphs:

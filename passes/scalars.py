@@ -47,6 +47,7 @@ class Scalars:
             is_float_item(node)
             or (node.op == "placeholder" and isinstance(value, torch.SymFloat))
             or any(arg in self.changing for arg in node.all_input_nodes)
+            or compat.has_exact_function(value)
         ):
             self.changing.add(node)
         return node in self.changing

@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 
 from . import compat, rules
 from .arithmetic import operation_of
-from .nodes import SYMBOLIC, hint_of, leaves, name_of, tensors_in
+from .nodes import SYMBOLIC, counts, hint_of, leaves, name_of, tensors_in
 from .zeros import constant_of
 
 # sympy would rewrite `(s + 1e17) - 1e17` to `s`, and Dynamo then merges the two nodes. It has no
@@ -31,7 +31,7 @@ _LARGEST_EXACT = 64
 
 def evaluate(node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], Any]) -> Any:
     """Return the traced value of `node`. `run(args, kwargs)` is Dynamo's way to get it."""
-    if not any(map(_depends_on_float, leaves((args, kwargs)))):
+    if not any(map(_depends_on_float, leaves((args, kwargs)))) and not _counts(node, args, kwargs):
         return run(args, kwargs)
     if (number := _symbolic_result(node, args)) is not None:
         return number
@@ -50,9 +50,20 @@ def evaluate(node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], Any])
 
 
 def _depends_on_float(value: Any) -> bool:
-    return isinstance(value, SYMBOLIC) and any(
-        map(compat.is_float_symbol, compat.symbols_of(value))
+    return isinstance(value, SYMBOLIC) and (
+        any(map(compat.is_float_symbol, compat.symbols_of(value)))
+        or compat.has_exact_function(value)
     )
+
+
+def _counts(node: Node, args: Any, kwargs: Any) -> bool:
+    """Whether torch might specialise an integer argument here, and the pass need not. Its other
+    arithmetic stays torch's, which can reason about the sizes that come of it."""
+    numbers = list(filter(counts, leaves((args, kwargs))))
+    if node.target in (math.exp, math.log):
+        return bool(numbers)
+    floats = any(isinstance(number, torch.SymFloat) for number in numbers)
+    return floats and _arithmetic(node, args) is None and bool(rules.match(node, args, kwargs))
 
 
 @functools.cache
@@ -60,12 +71,15 @@ def _sympy_function(name: str) -> Any:
     return compat.sympy_function(name, *_EXACT[name])
 
 
+def _arithmetic(node: Node, args: Any) -> str | None:
+    numbers = all(type(arg) in (int, float, torch.SymInt, torch.SymFloat) for arg in args)
+    return operation_of(node) if numbers else None
+
+
 def _symbolic_result(node: Node, args: Any) -> torch.SymFloat | None:
     """Return the result of float arithmetic that torch would simplify, guard on or refuse."""
-    name = operation_of(node)
-    if name is None or not all(
-        type(arg) in (int, float, torch.SymInt, torch.SymFloat) for arg in args
-    ):
+    name = _arithmetic(node, args)
+    if name is None:
         return None
     if name == "pow":
         return _power(*args)

@@ -37,7 +37,7 @@ PUBLIC = {
     "convert_to_float8_training precompute_float8_dynamic_scale_for_fsdp to_torchao",
     "float8_scalar.nn": "Linear grouped_mm",
     "float8_scalar.optim": "AdamW",
-    "float8_scalar.passes": "compile explain tensorify_python_scalars",
+    "float8_scalar.passes": "explain tensorify_python_scalars",
     "float8_scalar.integrations.distributed": "Float8ColwiseParallel enable_float8_all_gather",
 }
 

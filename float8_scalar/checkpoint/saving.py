@@ -23,11 +23,14 @@ from float8_scalar.checkpoint.entries import (
     sibling,
 )
 from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
-from float8_scalar.checkpoint.layouts import Layout, writable
+from float8_scalar.checkpoint.layouts import Layout, read, writable
+from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
 from float8_scalar.inference.modules import QuantizedLinear
 from float8_scalar.inference.ties import identity
 from float8_scalar.tensor import Float8Tensor
+
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
 def save(
@@ -50,8 +53,32 @@ def save(
         )
     model = unwrapped(model) if isinstance(model, Module) else model
     entries = _model_entries(model) if isinstance(model, Module) else _entries(model)
+    path = Path(path).expanduser()
+    _check_destination(path)
     with torch.no_grad():
-        write(writable()[format], entries, Path(path).expanduser(), _configs(model))
+        write(writable()[format], entries, path, _configs(model))
+
+
+def _check_destination(path: Path) -> None:
+    if path.suffix in _PICKLES and not path.is_dir():
+        raise ValueError(
+            f"{path}: that name suggests a file of torch.save; name a *{SUFFIX} file, or a folder"
+        )
+    if path.is_dir() and _holds_high_precision(path):
+        raise FileExistsError(
+            f"{path}: it holds a high-precision checkpoint, which would be lost; save to another "
+            "folder, or delete its weights first"
+        )
+
+
+def _holds_high_precision(folder: Path) -> bool:
+    """Whether the weights that a save would supersede are another tool's, and not float8."""
+    if not any(folder.glob(f"{USUAL_STEM}*{SUFFIX}")):
+        return False
+    try:
+        return read(Source(folder))[0].name == "plain"
+    except (OSError, ValueError):
+        return False  # a damaged checkpoint may be replaced
 
 
 def write(

@@ -26,6 +26,9 @@ def _tell(kind: str, message: object) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog=PROGRAM, description="Convert and examine float8 checkpoints.")
+    parser.add_argument(
+        "--version", action="version", version=doctor.version_of(PROGRAM) or "not installed"
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

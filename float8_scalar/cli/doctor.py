@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="check only this one, such as cpu or cuda:1")
 
 
-def _version(package: str) -> str | None:
+def version_of(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     devices = [_examine(device) for device in ([asked] if asked else present)]
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
     return {
-        "versions": versions | {package: _version(package) for package in _PACKAGES},
+        "versions": versions | {package: version_of(package) for package in _PACKAGES},
         "devices": devices,
         "ok": all(check["ok"] for device in devices for check in device["checks"]),
     }

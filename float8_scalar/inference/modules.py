@@ -14,7 +14,7 @@ from float8_scalar.blocks import Block, grid_of
 from float8_scalar.casts import decoded, quantize
 from float8_scalar.dtensors import local
 from float8_scalar.formats import scale_dtype
-from float8_scalar.nn.conversion import revert
+from float8_scalar.nn.conversion import unconvert
 from float8_scalar.nn.layers import is_conv1d
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.pickling import reduced
@@ -148,7 +148,7 @@ def has_stock_forward(layer: Module) -> bool:
 def serve(layer: Any, activations: bool = False, input_scale: Tensor | None = None) -> None:
     """Give a layer with a float8 weight its quantised class. Other modules stay as they are."""
     if isinstance(layer, Float8Layer):
-        revert(layer, lambda module, _: module is layer)
+        unconvert(layer, lambda module, _: module is layer)
     is_linear = has_stock_forward(layer)
     if (is_linear or isinstance(layer, torch.nn.Embedding)) and not isinstance(
         layer, QuantizedLayer

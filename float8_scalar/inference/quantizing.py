@@ -17,8 +17,8 @@ from float8_scalar.inference.modules import has_stock_forward, input_format, ser
 from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import Place, tied_places
 from float8_scalar.inference.weights import check_options, quantize_weight, stored_block
-from float8_scalar.nn.conversion import revert
-from float8_scalar.nn.layers import Filter, filtered, is_conv1d, linear_layers, listed
+from float8_scalar.nn.conversion import unconvert
+from float8_scalar.nn.layers import Filter, filtered, is_conv1d, listed, weighted_layers
 from float8_scalar.tensor import Float8Tensor
 
 M = TypeVar("M", bound=Module)
@@ -28,7 +28,7 @@ Notes = dict[str, list[str]]  # what the user should know -> the layers that it 
 def quantize_(
     model: M,
     block: Block = (1, None),
-    activations: bool | Literal["static"] = False,
+    activations: bool | Literal["dynamic", "static"] = False,
     filter: Filter | None = None,
     *,
     dtype: torch.dtype = torch.float8_e4m3fn,
@@ -38,8 +38,8 @@ def quantize_(
     """Replace the weights of linear layers and embeddings by frozen float8 ones, in place.
 
     block: the extent that shares a scale, in (out_features, in_features).
-    activations: True also quantises each linear layer's input, with scales found on the fly;
-        "static" does so with one calibrated scale per layer.
+    activations: True or "dynamic" also quantises each linear layer's input, with scales found on
+        the fly; "static" does so with one calibrated scale per layer.
     filter: `filter(module, name)` chooses the layers. A tied weight needs all of its layers chosen.
     scale: "amax", "pow2" or "mx" as in `quantize`, or "mse" to search for the least squared error.
     calibrate: a function that runs the model on typical inputs. "static" needs it. With "mse" it
@@ -54,7 +54,7 @@ def quantize_(
     layers = {layer for group in groups for _, layer, _ in group}
     linear = [layer for layer in layers if not isinstance(layer, torch.nn.Embedding)]
     seen = {} if calibrate is None else observe(model, linear, calibrate)
-    revert(model, lambda module, _: module in layers)
+    unconvert(model, lambda module, _: module in layers)
     # The results must serve autograd too, wherever this is called from.
     with torch.inference_mode(False), torch.no_grad():
         for group in groups:
@@ -72,8 +72,10 @@ def quantize_(
 
 
 def _check_activations(activations: object, scale: str, calibrate: object) -> None:
-    if not isinstance(activations, bool) and activations != "static":
-        raise ValueError(f'activations is {activations!r}; accepted are False, True and "static"')
+    if not isinstance(activations, bool) and activations not in ("dynamic", "static"):
+        raise ValueError(
+            f'activations is {activations!r}; accepted are False, True, "dynamic" and "static"'
+        )
     if (calibrate is not None or activations == "static") and not callable(calibrate):
         raise TypeError(
             f"calibrate is a {type(calibrate).__name__}; accepted is a function that runs the "
@@ -85,10 +87,8 @@ def _check_activations(activations: object, scale: str, calibrate: object) -> No
 
 def _chosen(model: Module, filter: Filter | None, notes: Notes) -> list[list[Place]]:
     """The places of each weight to quantise. Nothing changes until all are known."""
-    layers = list(linear_layers(model))
-    tables = [(n, m, None) for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding)]
     chosen = set()
-    for name, layer, _ in filtered([*layers, *tables], filter):
+    for name, layer, _ in filtered(weighted_layers(model), filter):
         if (obstacle := _obstacle(layer)) is None:
             chosen.add(layer)
         else:

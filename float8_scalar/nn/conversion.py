@@ -29,6 +29,9 @@ def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None
             layer.__class__ = float8_class(layer.__class__)
         layer.recipe = recipe
     _warn_of_obstacles(chosen)
+    if not chosen:
+        cause = "the model has none" if filter is None else "the filter chose none"
+        warnings.warn(f"no linear layer was converted to float8: {cause}", stacklevel=2)
     return model
 
 
@@ -41,8 +44,7 @@ def _warn_of_obstacles(chosen: list[Found]) -> None:
         warnings.warn(f"left in high precision: {listed(names)} ({obstacle})", stacklevel=3)
 
 
-def revert(model: M, filter: Filter | None = None) -> M:
-    """Undo `convert`."""
+def unconvert(model: M, filter: Filter | None = None) -> M:
     chosen = filtered(linear_layers(model), filter)
     for _, layer, _ in chosen:
         if isinstance(layer, Float8Layer) and type(layer) is not float8_class(layer.plain_class):

@@ -39,6 +39,13 @@ def linear_layers(model: Module) -> Iterator[Found]:
             yield name, module, _obstacle(module)
 
 
+def weighted_layers(model: Module) -> list[Found]:
+    """The linear layers, then the embeddings."""
+    layers = list(linear_layers(model))
+    tables = [(n, m, None) for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding)]
+    return [*layers, *tables]
+
+
 def _obstacle(module: Module) -> str | None:
     if isinstance(module, Float8Layer):
         return None

@@ -75,7 +75,7 @@ def test_mixed_granularities_and_decoded_embeddings(tmp_path):
 
 def test_a_state_dict_updates_the_config_that_is_there(tmp_path):
     model = llama()
-    model.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
     f8.save(f8.quantize_(model, filter=projections).state_dict(), tmp_path, "compressed-tensors")
     assert_close(logits(from_pretrained(tmp_path)), logits(model))
     f8.save(model, tmp_path)

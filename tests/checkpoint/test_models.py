@@ -95,3 +95,17 @@ def test_a_tensor_added_by_hand_is_not_dropped(tmp_path):
     save_file(load_file(path) | {"extra": X}, edited, safe_open(path, "pt").metadata())
     with pytest.raises(ValueError, match="'extra' is not in the"):
         f8.load(edited)
+
+
+@pytest.mark.parametrize("format", ["native", "compressed-tensors"])
+def test_a_high_precision_checkpoint_is_not_replaced(format, tmp_path):
+    save_file(build().state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(FileExistsError, match=r"high-precision.*another folder"):
+        f8.save(f8.quantize_(build(1)), tmp_path, format)
+    torch.testing.assert_close(f8.load(tmp_path), dict(build().state_dict()), rtol=0, atol=0)
+
+
+def test_the_name_of_a_pickle_does_not_become_a_folder(tmp_path):
+    with pytest.raises(ValueError, match=r"torch\.save.*\.safetensors"):
+        f8.save(build(), tmp_path / "model.pt")
+    assert not list(tmp_path.iterdir())

@@ -182,3 +182,8 @@ def test_options_that_cannot_change_float8_weights_are_reported(run):
     run("quantize source dest")
     status, _, err = run("quantize dest again --block 16x16")
     assert status == 0 and "float8 already" in err
+
+
+def test_the_version(run):
+    status, out, _ = run("--version")
+    assert (status, out.strip()) == (0, f8.__version__)

@@ -145,3 +145,10 @@ def test_a_new_recipe_is_one_entry_in_the_table(monkeypatch):
     rounded = (f8.quantize(t, block=(1, 8)).dequantize() for t in (x, layer.weight))
     torch.testing.assert_close(layer(x), nn.functional.linear(*rounded))
     assert "recipe=strips" in repr(layer) and "strips" in f8.describe(layer)
+
+
+def test_converting_nothing_warns():
+    with pytest.warns(UserWarning, match="the filter chose none"):
+        f8.convert(nn.Linear(8, 8), filter=f8.large_enough)
+    with pytest.warns(UserWarning, match="the model has none"):
+        f8.convert(nn.Conv1d(8, 8, 1))

@@ -73,3 +73,30 @@ def test_a_float_that_became_a_constant_is_not_called_free():
 def test_a_float_held_over_a_graph_break_has_a_readable_name():
     report = passes.explain(lambda x: x * x.norm().item(), make_input())
     assert report.dynamic == ("<value 1 held over a graph break>",)
+
+
+@pytest.mark.parametrize("graph_break", [False, True])
+def test_a_function_past_its_recompile_limit_is_still_examined(graph_break):
+    def function(x, p):
+        if graph_break:
+            torch._dynamo.graph_break()
+        return x.norm(p)
+
+    compiled = passes.compile(function, backend="eager")
+    for step in range(12):
+        compiled(make_input(), 1.1 + step / 10)
+    assert {each.name for each in passes.explain(compiled, make_input(), 1.5).findings} == {"p"}
+
+
+def test_a_call_that_was_not_traced_is_not_called_clean():
+    with torch.compiler.set_stance("force_eager"):
+        report = passes.explain(lambda x, p: x.norm(p), make_input(), 1.5)
+    assert report.graphs == 0 and "no graph" in str(report)
+
+
+def test_the_defaults_of_functions_are_not_blamed():
+    def norm(x, p=2.5):
+        return x.norm(p)
+
+    report = passes.explain(lambda x, s: norm(x) * s, make_input(), 0.5)
+    assert (report.findings, report.dynamic) == ((), ("s",))

@@ -1,0 +1,54 @@
+"""`revert`: taking a model out of float8."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module
+
+from float8_scalar.inference.modules import QuantizedLayer, quantized_class
+from float8_scalar.inference.ties import tied_places
+from float8_scalar.nn.conversion import unconvert
+from float8_scalar.nn.layers import Filter, filtered, listed, weighted_layers
+from float8_scalar.tensor import Float8Tensor
+
+M = TypeVar("M", bound=Module)
+
+
+def revert(model: M, filter: Filter | None = None) -> M:
+    """Undo `convert` and `quantize_` for each layer for which `filter(module, name)` holds.
+
+    A float8 weight is decoded: it keeps its rounded values and its ties, and stays frozen.
+    """
+    layers = [each for each in weighted_layers(model) if not _is_plain_table(each[1])]
+    chosen = {layer: name for name, layer, _ in filtered(layers, filter)}
+    served = [layer for layer in chosen if isinstance(layer, QuantizedLayer)]
+    if stuck := [chosen[each] for each in served if not _is_as_served(each)]:
+        raise TypeError(
+            f"{listed(stuck)} cannot be reverted; revert before sharding or parametrizing, or "
+            "filter them out"
+        )
+    unconvert(model, lambda module, _: module in chosen)
+    with torch.inference_mode(False), torch.no_grad():
+        for places in tied_places(model):
+            weight = getattr(*places[0][1:])
+            if isinstance(weight, Float8Tensor) and any(p[1] in chosen for p in places):
+                decoded = torch.nn.Parameter(weight.dequantize(), weight.requires_grad)
+                for _, module, attribute in places:
+                    setattr(module, attribute, decoded)
+    for layer in served:
+        layer._buffers.pop("input_scale", None)
+        vars(layer).pop("activations", None)
+        layer.__class__ = layer.plain_class
+    return model
+
+
+def _is_plain_table(module: Module) -> bool:
+    """A filter that was written for `convert` expects no embedding."""
+    return isinstance(module, torch.nn.Embedding) and not (
+        isinstance(module, QuantizedLayer) or isinstance(module.weight, Float8Tensor)
+    )
+
+
+def _is_as_served(layer: Any) -> bool:
+    plain_weight = type(layer.weight) in (torch.nn.Parameter, Float8Tensor)
+    return plain_weight and type(layer) is quantized_class(layer.plain_class)
