@@ -1,7 +1,7 @@
 """Ops without a rule: decode, run the op, and write back whatever its schema says it changes."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
@@ -80,8 +80,10 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return tree_map_only(torch.Tensor, lambda x: originals.get(id(x), x), result)
 
 
-def _warn_of_lost_updates(targets: Iterable[Float8Tensor]) -> None:
-    if any(t._root.is_parameter or isinstance(t, torch.nn.Parameter) for t in targets):
+def _warn_of_lost_updates(targets: Collection[Float8Tensor]) -> None:
+    owners = [each for t in targets for each in (t, compat.view_base(t))]
+    reached = any(t._root.is_parameter for t in targets)
+    if reached or any(isinstance(owner, torch.nn.Parameter) for owner in owners):
         warnings.warn(
             "an update to a float8 parameter is rounded, so a change of under about 3% of a value "
             "is lost, as most of an optimizer step or of a merged adapter is. Keep adapters "

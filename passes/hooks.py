@@ -55,7 +55,10 @@ def _install() -> None:
     def run_node_hook(tracer: Any, node: Node, args: Any, kwargs: Any, nnmodule: Any) -> Any:
         if _backend(tracer) is None:
             return run_node(tracer, node, args, kwargs, nnmodule)
-        return evaluate(node, args, kwargs, lambda a, k: run_node(tracer, node, a, k, nnmodule))
+        counters = "constants" not in _attempts(tracer.root_tx)
+        return evaluate(
+            node, args, kwargs, lambda a, k: run_node(tracer, node, a, k, nnmodule), counters
+        )
 
     @functools.wraps(trace)
     def trace_hook(self: Any) -> Any:
@@ -145,5 +148,8 @@ def _first_line(error: Exception) -> str:
 def _may_retry(frame: Any, error: Exception) -> bool:
     if isinstance(error, compat.RestartAnalysis | compat.SkipFrame):
         return False
-    symbols = frame.output.shape_env.backed_var_to_val
-    return "constants" not in _attempts(frame) and any(map(compat.is_float_symbol, symbols))
+    env = frame.output.shape_env
+    return "constants" not in _attempts(frame) and any(
+        compat.is_float_symbol(each) or compat.is_counter(each, env)
+        for each in env.backed_var_to_val
+    )

@@ -144,7 +144,8 @@ class GuardedRewriter(Rewriter):
             return set()
         if (match := rules.match(node, node.args, node.kwargs)) is None:
             return set()
-        return floats.difference(arg for arg in leaves(match.fixed) if isinstance(arg, Node))
+        floats -= {arg for arg in leaves(match.fixed) if isinstance(arg, Node)}
+        return set(filter(self.scalars.lowerable, floats))
 
     def call_subgraphs(self, node: Node, subgraphs: list[GraphModule]) -> None:
         for subgraph in subgraphs:

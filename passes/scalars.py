@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from . import compat
 from .arithmetic import DOMAINS, OPERATIONS, operation_of
-from .nodes import CPU, SYMBOLIC, hint_of, is_float_item, value_of
+from .nodes import CPU, SYMBOLIC, counts, hint_of, is_float_item, name_of, value_of
 from .recorder import Recorder
 
 # Returns the node that holds an input float on a device, or None if it is no such input.
@@ -56,9 +56,11 @@ class Scalars:
         if not isinstance(number, Node):
             return isinstance(number, int | float)
         if number not in self._lowerable:
-            self._lowerable[number] = self._is_leaf(number) or (
-                operation_of(number) is not None and all(map(self.lowerable, number.args))
-            )
+            if self._is_leaf(number):
+                found = self.aten or _fits_int64(number)
+            else:
+                found = operation_of(number) is not None and all(map(self.lowerable, number.args))
+            self._lowerable[number] = found
         return self._lowerable[number]
 
     def tensor(self, number: Any, device: torch.device, anchor: Node) -> Node:
@@ -78,6 +80,7 @@ class Scalars:
 
     def boxed(self, number: Any, device: torch.device, anchor: Node) -> Node:
         """Return a tensor filled with a constant, or with a number that stays in the graph."""
+        number = float(number) if isinstance(number, int) else number  # it may exceed int64
         return self._emit(
             anchor, lambda n: torch.full((), n, dtype=torch.float64, device=device), number
         )
@@ -126,6 +129,23 @@ class Scalars:
             result = function(*values)
         self.added.update(recorder.added)
         return recorder.nodes(result)
+
+
+def _fits_int64(number: Node) -> bool:
+    """Guard that each step of integer arithmetic fits: kernels wrap around, and Python does not."""
+    pending, seen = [number], {number}
+    while pending:
+        node = pending.pop()
+        value = value_of(node)
+        if not isinstance(value, torch.SymInt) or hint_of(value) is None:
+            continue
+        is_computed = name_of(node)[0] in ("operator", "math", "builtins")
+        # Two-sided bounds would become the symbol's range, and torch would work out exp of them.
+        if (is_computed or counts(value)) and not abs(value) < 2**63 - 1:
+            return False
+        pending += set(node.all_input_nodes) - seen
+        seen.update(node.all_input_nodes)
+    return True
 
 
 def _key(number: Any, device: torch.device) -> tuple[Any, torch.device]:

@@ -29,9 +29,15 @@ _EXACT: dict[str, tuple[Callable[..., float], str]] = {
 _LARGEST_EXACT = 64
 
 
-def evaluate(node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], Any]) -> Any:
-    """Return the traced value of `node`. `run(args, kwargs)` is Dynamo's way to get it."""
-    if not any(map(_depends_on_float, leaves((args, kwargs)))) and not _counts(node, args, kwargs):
+def evaluate(
+    node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], Any], counters: bool
+) -> Any:
+    """Return the traced value of `node`. `run(args, kwargs)` is Dynamo's way to get it.
+
+    `counters` says whether to keep floats that follow from integer arguments symbolic too.
+    """
+    depends = any(map(_depends_on_float, leaves((args, kwargs))))
+    if not depends and not (counters and _counts(node, args, kwargs)):
         return run(args, kwargs)
     if (number := _symbolic_result(node, args)) is not None:
         return number

@@ -64,19 +64,19 @@ def _check_destination(path: Path) -> None:
         raise ValueError(
             f"{path}: that name suggests a file of torch.save; name a *{SUFFIX} file, or a folder"
         )
-    if path.is_dir() and _holds_high_precision(path):
+    if _holds_high_precision(path):
         raise FileExistsError(
             f"{path}: it holds a high-precision checkpoint, which would be lost; save to another "
-            "folder, or delete its weights first"
+            "place, or delete its weights first"
         )
 
 
-def _holds_high_precision(folder: Path) -> bool:
+def _holds_high_precision(path: Path) -> bool:
     """Whether the weights that a save would supersede are another tool's, and not float8."""
-    if not any(folder.glob(f"{USUAL_STEM}*{SUFFIX}")):
+    if not path.is_file() and not any(path.glob(f"{USUAL_STEM}*{SUFFIX}")):
         return False
     try:
-        return read(Source(folder))[0].name == "plain"
+        return read(Source(path))[0].name == "plain"
     except (OSError, ValueError):
         return False  # a damaged checkpoint may be replaced
 

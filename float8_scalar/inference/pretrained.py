@@ -14,10 +14,12 @@ from float8_scalar.tensor import Float8Tensor
 
 
 def support_save_pretrained(model: Module) -> None:
-    for module in model.modules():
-        stock = hasattr(type(module), "save_pretrained") and "save_pretrained" not in vars(module)
-        if stock and any(isinstance(p, Float8Tensor) for p in module.parameters()):
-            vars(module)["save_pretrained"] = SavePretrained(module)
+    """Stand in for the method of each module that holds float8 weights, and of no other."""
+    for module in (each for each in model.modules() if hasattr(type(each), "save_pretrained")):
+        if any(isinstance(p, Float8Tensor) for p in module.parameters()):
+            vars(module).setdefault("save_pretrained", SavePretrained(module))
+        elif isinstance(vars(module).get("save_pretrained"), SavePretrained):
+            del vars(module)["save_pretrained"]
 
 
 class SavePretrained:

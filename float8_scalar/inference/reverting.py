@@ -1,12 +1,14 @@
 """`revert`: taking a model out of float8."""
 
+from collections.abc import Container
 from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
 
 from float8_scalar.inference.modules import QuantizedLayer, quantized_class
-from float8_scalar.inference.ties import tied_places
+from float8_scalar.inference.pretrained import support_save_pretrained
+from float8_scalar.inference.ties import Place, tied_places
 from float8_scalar.nn.conversion import unconvert
 from float8_scalar.nn.layers import Filter, filtered, listed, weighted_layers
 from float8_scalar.tensor import Float8Tensor
@@ -17,10 +19,13 @@ M = TypeVar("M", bound=Module)
 def revert(model: M, filter: Filter | None = None) -> M:
     """Undo `convert` and `quantize_` for each layer for which `filter(module, name)` holds.
 
-    A float8 weight is decoded: it keeps its rounded values and its ties, and stays frozen.
+    A float8 weight is decoded: it keeps its rounded values and stays frozen. The layers that are
+    tied to it are reverted too.
     """
     layers = [each for each in weighted_layers(model) if not _is_plain_table(each[1])]
     chosen = {layer: name for name, layer, _ in filtered(layers, filter)}
+    ties = [places for places in tied_places(model) if _is_chosen_float8(places, chosen)]
+    chosen |= {module: name for places in ties for name, module, _ in places}
     served = [layer for layer in chosen if isinstance(layer, QuantizedLayer)]
     if stuck := [chosen[each] for each in served if not _is_as_served(each)]:
         raise TypeError(
@@ -29,17 +34,22 @@ def revert(model: M, filter: Filter | None = None) -> M:
         )
     unconvert(model, lambda module, _: module in chosen)
     with torch.inference_mode(False), torch.no_grad():
-        for places in tied_places(model):
+        for places in ties:
             weight = getattr(*places[0][1:])
-            if isinstance(weight, Float8Tensor) and any(p[1] in chosen for p in places):
-                decoded = torch.nn.Parameter(weight.dequantize(), weight.requires_grad)
-                for _, module, attribute in places:
-                    setattr(module, attribute, decoded)
+            decoded = torch.nn.Parameter(weight.dequantize(), weight.requires_grad)
+            for _, module, attribute in places:
+                setattr(module, attribute, decoded)
     for layer in served:
         layer._buffers.pop("input_scale", None)
         vars(layer).pop("activations", None)
         layer.__class__ = layer.plain_class
+    support_save_pretrained(model)
     return model
+
+
+def _is_chosen_float8(places: list[Place], chosen: Container[Module]) -> bool:
+    is_float8 = isinstance(getattr(*places[0][1:]), Float8Tensor)
+    return is_float8 and any(module in chosen for _, module, _ in places)
 
 
 def _is_plain_table(module: Module) -> bool:

@@ -69,14 +69,15 @@ class Op:
             else tensor
         )
 
+    def holds(self, condition: Callable[..., Any], *values: Operand) -> bool:
+        """Whether a condition is known to hold in this call. The graph is guarded on the answer."""
+        numbers = [self._numbers.get(id(value), value) for value in values]
+        known = self._guards and all(hint_of(number) is not None for number in numbers)
+        return known and bool(condition(*numbers))
+
     def require(self, condition: Callable[..., Any], *values: Operand) -> None:
         """Guard on what eager checks, so that a bad value still raises eager's error."""
-        numbers = [self._numbers.get(id(value), value) for value in values]
-        if (
-            self._guards
-            and all(hint_of(n) is not None for n in numbers)
-            and not condition(*numbers)
-        ):
+        if self.holds(lambda *numbers: not condition(*numbers), *values):
             raise NotImplementedError("the value is outside the range that the rule covers")
 
 

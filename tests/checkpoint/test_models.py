@@ -97,11 +97,14 @@ def test_a_tensor_added_by_hand_is_not_dropped(tmp_path):
         f8.load(edited)
 
 
-@pytest.mark.parametrize("format", ["native", "compressed-tensors"])
-def test_a_high_precision_checkpoint_is_not_replaced(format, tmp_path):
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [("native", ""), ("compressed-tensors", ""), ("native", "model.safetensors")],
+)
+def test_a_high_precision_checkpoint_is_not_replaced(format, name, tmp_path):
     save_file(build().state_dict(), tmp_path / "model.safetensors")
-    with pytest.raises(FileExistsError, match=r"high-precision.*another folder"):
-        f8.save(f8.quantize_(build(1)), tmp_path, format)
+    with pytest.raises(FileExistsError, match=r"high-precision.*another place"):
+        f8.save(f8.quantize_(build(1)), tmp_path / name, format)
     torch.testing.assert_close(f8.load(tmp_path), dict(build().state_dict()), rtol=0, atol=0)
 
 

@@ -1,6 +1,7 @@
 """Leaving float8, and changing weights that are float8."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -21,6 +22,13 @@ def test_revert_gives_the_plain_model_with_the_rounded_weights(make):
     assert model.state_dict().keys() == plain.state_dict().keys() and not float8_names(model)
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert_same(logits(model), logits(expected))
+    assert b"float8_scalar" not in pickle.dumps(model)
+
+
+def test_reverting_one_of_two_tied_layers_reverts_both():
+    model = f8.revert(f8.quantize_(llama()), lambda _, name: name == "lm_head")
+    assert type(model.model.embed_tokens) is nn.Embedding
+    assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
 def test_a_filter_reverts_some_layers():
@@ -47,7 +55,13 @@ def step(weight, delta, foreach):
 
 
 @pytest.mark.parametrize(
-    "update", [merge, lambda w, d: step(w, d, False), lambda w, d: step(w, d, True)]
+    "update",
+    [
+        merge,
+        lambda w, d: w[:].add_(d),
+        lambda w, d: step(w, d, False),
+        lambda w, d: step(w, d, True),
+    ],
 )
 def test_a_small_update_warns_on_a_float8_weight_and_lands_after_revert(update, recwarn):
     layer, delta = f8.quantize_(nn.Linear(16, 16)), varied(16, 16) * 1e-4

@@ -68,3 +68,44 @@ def test_a_float_made_from_a_size_is_left_to_torch():
     graphs = Graphs()
     passes.compile(attend, backend=graphs, dynamic=True)(torch.randn(2, 3, 5, 8))
     assert "float64" not in graphs.dynamo[0].code
+
+
+@pytest.mark.parametrize(
+    ("function", "steps", "backend"),
+    [
+        (lambda x, n: x * (n**3 / 1e18), (10, 20, 3_000_000, 30), "inductor"),
+        (lambda x, n: x * (172_032_000_000_000 * n / 1e21), (10, 20, 100_000), "inductor"),
+        (lambda x, n: x * (1 / 2**n), (10, 20, 62, 63, 64, 100), "aot_eager"),
+        (lambda x, n: x * (n / 10**21), (10, 20, 30), "aot_eager"),
+    ],
+)
+def test_integers_beyond_int64_do_not_wrap(function, steps, backend):
+    compiled, x = passes.compile(function, backend=backend), torch.ones(2, dtype=torch.float64)
+    for step in steps:
+        torch.testing.assert_close(compiled(x, step), function(x, step), rtol=1e-6, atol=0)
+
+
+def test_an_integer_beyond_int64_beside_a_float():
+    def function(x, n, rate):
+        return x * (rate * n**3)
+
+    compiled, x = passes.compile(function), torch.ones(2, dtype=torch.float64)
+    for n in (10, 20, 3_000_000):
+        torch.testing.assert_close(compiled(x, n, 1 / n), function(x, n, 1 / n))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda v: len(f"{v:.4f}"),
+        lambda v: float(v > 1.7),
+        lambda v: sorted([v, 1.7])[0],
+        lambda v: math.isnan(v),
+    ],
+)
+def test_what_dynamo_needs_a_constant_for_still_compiles(use):
+    check(lambda x, step: x * use(math.log(step)), values=(3, 4, 9))
+
+
+def test_arithmetic_with_no_tensor_form_is_left_to_torch():
+    assert len(check(lambda x, step: x * round(step / 3, 1), values=STEPS)) == 2

@@ -50,3 +50,11 @@ def test_a_schedule_that_starts_at_zero_needs_one_graph():
     compiled = passes.compile(lambda x, s: x / s, backend=graphs)
     results = [compiled(torch.ones(()), s).item() for s in (0.0, 0.5, -0.0)]
     assert results == [math.inf, 2, -math.inf] and len(graphs) == 1
+
+
+def test_a_dropout_of_zero_draws_nothing():
+    compiled = passes.compile(torch.nn.Dropout(0.0), backend="aot_eager", dynamic=True)
+    compiled(torch.ones(3))
+    state = torch.get_rng_state()
+    assert torch.equal(compiled(torch.ones(3)), torch.ones(3))
+    assert torch.equal(torch.get_rng_state(), state)
