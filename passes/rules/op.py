@@ -69,7 +69,12 @@ class Op:
             else tensor
         )
 
-    def holds(self, condition: Callable[..., Any], *values: Operand) -> bool:
+    def is_zero(self, value: Operand) -> bool:
+        """Whether a float is 0 in this call. Only a graph that relies on a yes gets a guard."""
+        number = self._numbers.get(id(value), value)
+        return hint_of(number) == 0 and self._holds(lambda number: number == 0, value)
+
+    def _holds(self, condition: Callable[..., Any], *values: Operand) -> bool:
         """Whether a condition is known to hold in this call. The graph is guarded on the answer."""
         numbers = [self._numbers.get(id(value), value) for value in values]
         known = self._guards and all(hint_of(number) is not None for number in numbers)
@@ -77,7 +82,7 @@ class Op:
 
     def require(self, condition: Callable[..., Any], *values: Operand) -> None:
         """Guard on what eager checks, so that a bad value still raises eager's error."""
-        if self.holds(lambda *numbers: not condition(*numbers), *values):
+        if self._holds(lambda *numbers: not condition(*numbers), *values):
             raise NotImplementedError("the value is outside the range that the rule covers")
 
 

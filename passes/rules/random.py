@@ -18,7 +18,7 @@ def dropout(
     op: Op, input: Tensor, p: Operand, training: bool = True, inplace: bool = False
 ) -> Tensor:
     op.require(lambda p: 0 <= p <= 1, p)
-    if not training or op.holds(lambda p: p == 0, p):  # eager then draws nothing
+    if not training or op.is_zero(p):  # eager then draws nothing
         return input
     scale = op.wide(torch.where(p < 1, 1 / (1 - p), 0.0))
     return op.wide(input) * (_uniform(op, input) >= op.wide(p)) * scale
