@@ -141,7 +141,7 @@ def _fits_int64(number: Node) -> bool:
             continue
         is_computed = name_of(node)[0] in ("operator", "math", "builtins")
         # Two-sided bounds would become the symbol's range, and torch would work out exp of them.
-        if (is_computed or counts(value)) and not abs(value) < 2**63 - 1:
+        if (is_computed or counts(value)) and not abs(value_of(node)) < 2**63 - 1:
             return False
         pending += set(node.all_input_nodes) - seen
         seen.update(node.all_input_nodes)
