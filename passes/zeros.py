@@ -25,6 +25,8 @@ def guard_sign(source: Any) -> None:
 def guard_specialised_zeros(constants: Iterable[Any]) -> None:
     """Cover each zero that an equality holds, and the inputs of each zero among `constants`."""
     env = compat.shape_env()
+    if env is None:  # the back end was called by hand, so there is nothing to guard
+        return
     held = (g.expr.free_symbols for g in env.guards if isinstance(g.expr, sympy.Eq))
     symbols = {s for s in set().union(*held) if float(env.backed_var_to_val.get(s, 1)) == 0}
     for number in constants:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from float8_scalar import passes
+from float8_scalar.passes.backend import Backend
 from tests.passes.support import Graphs, check
 
 
@@ -58,3 +59,9 @@ def test_a_dropout_of_zero_draws_nothing():
     state = torch.get_rng_state()
     assert torch.equal(compiled(torch.ones(3)), torch.ones(3))
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_back_end_takes_a_graph_outside_dynamo():
+    x = torch.ones(2)
+    compiled = Backend("eager")(torch.fx.symbolic_trace(lambda x: x + 1), [x])
+    assert torch.equal(compiled(x), x + 1)
