@@ -1,6 +1,5 @@
 """A scaled float8 tensor, and a compiler pass that keeps Python floats as tensors."""
 
-import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,5 +47,7 @@ def __getattr__(name: str) -> Any:
     if name == "compile":  # loads Dynamo, which takes seconds
         return passes.compile
     if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("float8-scalar")
+        from importlib.metadata import version
+
+        return version("float8-scalar")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -21,15 +21,23 @@ _PARTS = (
     "miss this function's write to the other; compile with f8.compile, which joins them"
 )
 
-_inputs: weakref.WeakKeyDictionary[Any, dict[int, list[Any]]] = weakref.WeakKeyDictionary()
+# Per trace: the inputs seen so far, by storage, and `_shapes_at_risk`.
+_traces: weakref.WeakKeyDictionary[Any, tuple[dict[int, list[Any]], list[Any]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def note_input(root: Root, qdata: Tensor) -> None:
     """Call for each tensor that is rebuilt from its parts. Outside AOTAutograd it does nothing."""
     trace, source = compat.functional_source(qdata)
-    if trace is not None:
-        _mark_aliases(root, qdata, source, _inputs.setdefault(trace, {}))
-        _check_parts(root, qdata)
+    if trace is None:
+        return
+    if trace not in _traces:
+        _traces[trace] = {}, _shapes_at_risk()
+    inputs, shapes = _traces[trace]
+    _mark_aliases(root, qdata, source, inputs)
+    if any(compat.surely_equal(shape, tuple(qdata.shape)) for shape in shapes):
+        root.refusal = _PARTS
 
 
 def _mark_aliases(root: Root, qdata: Tensor, source: Any, inputs: dict[int, list[Any]]) -> None:
@@ -42,12 +50,16 @@ def _mark_aliases(root: Root, qdata: Tensor, source: Any, inputs: dict[int, list
     seen.append((own, weakref.ref(root)))
 
 
-def _check_parts(root: Root, qdata: Tensor) -> None:
+def _shapes_at_risk() -> list[tuple[int, ...]]:
+    """Raise if an input was written whose parts are inputs too. Inference tensors count no writes,
+    so their shapes are returned, and a write to a tensor of such a shape is refused."""
     used = compat.dynamo_inputs()
-    for t in used.values():
-        if hasattr(t, "_root") and (id(t.qdata) in used or id(t.scale) in used):
-            if not t.is_inference():
-                if any(map(compat.was_written, (t, t.qdata, t.scale))):
-                    raise RuntimeError(_PARTS)
-            elif compat.surely_equal(tuple(t.shape), tuple(qdata.shape)):
-                root.refusal = _PARTS  # inference tensors count no writes, so wait for one
+    split = [
+        t
+        for t in used.values()
+        if hasattr(t, "_root") and (id(t.qdata) in used or id(t.scale) in used)
+    ]
+    counted = (x for t in split if not t.is_inference() for x in (t, t.qdata, t.scale))
+    if any(map(compat.was_written, counted)):
+        raise RuntimeError(_PARTS)
+    return [tuple(t.shape) for t in split if t.is_inference()]

@@ -1,15 +1,12 @@
 """Arithmetic that needs no new rounding: changes of scale, and of sign."""
 
-import inspect
-import itertools
-import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8_scalar import kernels
-from float8_scalar.compat import OpOverload
+from float8_scalar.compat import OpOverload, nearby_frames
 from float8_scalar.dispatch import rule
 from float8_scalar.formats import FORMATS, HIGH_PRECISION, scale_dtype
 from float8_scalar.ops.common import aten, like, raw
@@ -72,8 +69,7 @@ def mul(op: OpOverload, a: Any, b: Any) -> Tensor:
 def _inside_alpha_dropout() -> bool:
     """That function's C++ adds to its product in place, which would round a float8 product.
     Only the pieces reach this class, so the Python stack is the one sign of it."""
-    frames = itertools.islice(traceback.walk_stack(inspect.currentframe()), 12)
-    return any(frame.f_code is _ALPHA_DROPOUT for frame, _ in frames)
+    return any(frame.f_code is _ALPHA_DROPOUT for frame in nearby_frames())
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, result="float8")

@@ -8,7 +8,7 @@ SUFFIX, INDEX_SUFFIX, CONFIG = ".safetensors", ".safetensors.index.json", "confi
 # Under the usual name, transformers would accept a layout that it does not know, and leave the
 # weights random.
 USUAL_STEM, OWN_STEM = "model", "float8"
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NO_PICKLES = "pickles can run code and are never loaded; convert it to safetensors"
 
 
@@ -47,7 +47,7 @@ def starting_file(folder: Path) -> Path:
         raise ValueError(f"{folder}: it holds several checkpoints ({names}); name one of the files")
     if any(folder.glob(f"[!.]*{SUFFIX}")):
         raise FileNotFoundError(f"{folder}: it holds shards, but their *{INDEX_SUFFIX} is missing")
-    if pickle := next((p for p in folder.iterdir() if p.suffix in _PICKLES), None):
+    if pickle := next((p for p in folder.iterdir() if p.suffix in PICKLE_SUFFIXES), None):
         raise ValueError(f"{pickle}: {NO_PICKLES}")
     raise FileNotFoundError(f"{folder}: it holds no *{SUFFIX} file")
 

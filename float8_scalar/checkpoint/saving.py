@@ -22,15 +22,13 @@ from float8_scalar.checkpoint.entries import (
     roles_in,
     sibling,
 )
-from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
+from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, PICKLE_SUFFIXES, SUFFIX, USUAL_STEM
 from float8_scalar.checkpoint.layouts import Layout, read, writable
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
 from float8_scalar.inference.modules import QuantizedLinear
 from float8_scalar.inference.ties import identity
 from float8_scalar.tensor import Float8Tensor
-
-_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
 def save(
@@ -60,7 +58,7 @@ def save(
 
 
 def _check_destination(path: Path) -> None:
-    if path.suffix in _PICKLES and not path.is_dir():
+    if path.suffix in PICKLE_SUFFIXES and not path.is_dir():
         raise ValueError(
             f"{path}: that name suggests a file of torch.save; name a *{SUFFIX} file, or a folder"
         )

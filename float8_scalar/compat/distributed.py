@@ -1,15 +1,14 @@
 """Collectives, DDP and FSDP."""
 
-import inspect
-import itertools
 import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+
+from float8_scalar.compat.tensors import nearby_frames
 
 # `fully_shard` and `parallelize_module` end by setting these attributes on the modules they shard.
 FSDP_MARK = "_is_fsdp_managed_module"
@@ -65,8 +64,7 @@ def in_dtensor_scatter() -> bool:
     """Whether `distribute_tensor` is preparing a scatter. The dispatcher overlooks that op's nested
     list of inputs, so the Python stack is the one sign of it."""
     placements = sys.modules.get("torch.distributed.tensor.placement_types")
-    frames = itertools.islice(traceback.walk_stack(inspect.currentframe()), 12)
     return placements is not None and any(
         frame.f_globals is vars(placements) and frame.f_code.co_name == "_shard_tensor"
-        for frame, _ in frames
+        for frame in nearby_frames()
     )
