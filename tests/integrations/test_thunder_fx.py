@@ -85,20 +85,20 @@ def test_to_fx_matches_eager_on_new_inputs(recipe, backward):
 
 def test_the_graphs_of_a_transformer_block_chain_by_hand():
     model = f8.convert(Block())
-    graphs = f8_thunder.to_fx(model, torch.randn(2, 8, 32), 1.0)
+    example, x, grad = torch.randn(3, 2, 8, 32, dtype=Block.dtype)
+    graphs = f8_thunder.to_fx(model, example, 1.0)
     for graph in (graphs.forward, graphs.backward):
         assert_plain_aten(graph)
     assert (float8_products(graphs.forward), float8_products(graphs.backward)) == (4, 8)
-    x, grad, forward = torch.randn(2, 8, 32), torch.randn(2, 8, 32), graphs.forward
-    inputs = graphs.inputs(x, 0.25)
+    forward, inputs = graphs.forward, graphs.inputs(x, 0.25)
     output, *saved = forward(*inputs)
     assert graphs.output_count == 1
     expected = model(x, 0.25)
-    assert_close(output, expected, rtol=1e-4, atol=1e-4)
+    assert_close(output, expected, rtol=1e-9, atol=1e-9)
     by_address = {p.data_ptr(): p for p in model.parameters()}
     parameters = [by_address[t.data_ptr()] for t in inputs if t.data_ptr() in by_address]
     gradients = torch.autograd.grad(expected, parameters, grad)
-    assert_close(graphs.backward(*saved, grad), gradients, rtol=1e-4, atol=1e-4)
+    assert_close(graphs.backward(*saved, grad), gradients, rtol=1e-9, atol=1e-9)
 
 
 def test_a_float_is_an_input_and_the_graphs_compile_under_inductor():

@@ -27,9 +27,9 @@ def test_a_transformer_block_trains_with_one_compile():
     model, eager = twins(Block())
     jitted = f8_thunder.jit(model, recipe="tensorwise")
     f8.convert(eager)
-    x, target = torch.randn(4, 8, 32), torch.randn(4, 8, 32)
+    x, target = torch.randn(2, 4, 8, 32, dtype=Block.dtype)
     for a, b in zip(results(jitted, model, x, 1.0), results(eager, eager, x, 1.0), strict=True):
-        assert_close(a, b, rtol=1e-4, atol=1e-4)
+        assert_close(a, b, rtol=1e-9, atol=1e-9)
     optimizer, losses = torch.optim.AdamW(jitted.parameters(), 1e-2), []
     for step in range(50):
         loss = F.mse_loss(jitted(x, 1 - step / 200), target)

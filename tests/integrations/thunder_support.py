@@ -14,12 +14,18 @@ PRODUCTS = (aten.mm.default, aten.addmm.default, aten._scaled_mm.default)
 
 
 class Block(nn.Module):
+    """Thunder and eager sum in different orders. In float32 that moves a value across a rounding
+    tie now and then, which ones depending on the processor, and a float8 step is up to 25%."""
+
+    dtype = torch.float64
+
     def __init__(self, width=32, heads=2):
         super().__init__()
         self.heads = heads
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width, bias=False)
+        self.to(self.dtype)
 
     def forward(self, x, gain):
         batch, length, _ = x.shape
