@@ -19,6 +19,11 @@ test-versions:
 test-install: $(VENV)/.has-torch
 	PYTHON=$(abspath $(BIN))/python tests/install.sh
 
+.PHONY: fuzz-floats
+fuzz-floats: $(VENV)/.has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.floats --programs 5000 --backend aot_eager
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.floats --programs 300 --backend inductor
+
 # mypy cannot follow the package-dir mapping, so it reads a copy laid out as an install is.
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

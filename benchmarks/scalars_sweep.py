@@ -23,6 +23,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from float8_scalar import passes
 
 FACTORS = (1.0, 0.9, 0.7)
+ROUTES = ("opaque", "decomposition", "rule")
 Slot = int | str
 
 
@@ -90,18 +91,33 @@ def sweep(only: list[str], samples: int) -> Iterator[tuple[str, Slot, str]]:
     for op in op_db:
         if (only and op.name not in only) or not op.supports_dtype(torch.float32, "cpu"):
             continue
-        cases = defaultdict(list)
-        for sample in op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd):
-            for slot, value in slots(sample):
-                cases[slot].append((sample, slot, value))
-        for slot, found in cases.items():
+        tracked, plain = cases(op, op.supports_autograd), cases(op, False)
+        for slot, found in tracked.items():
             # Spread over the list, from its end: the first samples are often empty or 0-dim.
             chosen = found[:: -max(1, len(found) // samples)][:samples]
-            outcomes = {verdict(op, *case) for case in chosen}
-            for worst in ("wrong", "fails", "recompiles", "dynamic", "stock fails too"):
-                if worst in outcomes:
-                    yield op.full_name, slot, worst
-                    break
+            # A call that needs no gradient may take another route.
+            chosen += plain[slot][-1:] if op.supports_autograd else []
+            outcomes = [verdict(op, *case) for case in chosen]
+            order = ("wrong", "fails", "recompiles", "dynamic", "stock fails too")
+            if (worst := next((each for each in order if each in outcomes), None)) == "dynamic":
+                yield op.full_name, slot, route(op, *chosen[outcomes.index(worst)])
+            elif worst is not None:
+                yield op.full_name, slot, worst
+
+
+def cases(op: Any, requires_grad: bool) -> dict[Slot, list[tuple[Any, Slot, float]]]:
+    found = defaultdict(list)
+    for sample in op.sample_inputs("cpu", torch.float32, requires_grad=requires_grad):
+        for slot, value in slots(sample):
+            found[slot].append((sample, slot, value))
+    return found
+
+
+def route(op: Any, sample: Any, slot: Slot, value: float) -> str:
+    """Return the slowest route that a dynamic float takes."""
+    report = passes.explain(program(op, sample, slot), value)
+    taken = {each.route for each in report.routes if each.name == "value"}
+    return next((name for name in ROUTES if name in taken), "rule")
 
 
 def verdict(op: Any, *case: Any) -> str | None:
@@ -115,7 +131,7 @@ def table(rows: list[tuple[str, Slot, str]]) -> str:
     by_op: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, slot, result in rows:
         by_op[name][result].append(f"`{slot}`" if isinstance(slot, str) else f"#{slot + 1}")
-    dynamic = sum(result == "dynamic" for _, _, result in rows)
+    dynamic = sum(result in ROUTES for _, _, result in rows)
     lines = [
         "# Which float arguments stay dynamic",
         "",
@@ -124,15 +140,18 @@ def table(rows: list[tuple[str, Slot, str]]) -> str:
         "`fullgraph=True` and `aot_eager`, and compares values and gradients with eager. The",
         "values of random ops are not compared. `#2` is the second positional argument.",
         "",
-        f"{dynamic} of {len(rows)} arguments, in {len(by_op)} ops, stay dynamic. An argument that",
-        "recompiles still gives eager's result. The last column has those that fail, or differ",
-        "from eager, under stock `torch.compile` as well.",
+        f"{dynamic} of {len(rows)} arguments, in {len(by_op)} ops, stay dynamic, by one of the",
+        "three [routes](scalars.md#routes). Each stands under the route that it takes when a",
+        "gradient is needed. An argument that recompiles still gives eager's result. The last",
+        "column has those that fail, or differ from eager, under stock `torch.compile` as well.",
         "",
-        "| Op | Dynamic | Recompiles | Stock fails too |",
-        "|---|---|---|---|",
+        "| Op | Rule | Decomposition | Opaque | Recompiles | Stock fails too |",
+        "|---|---|---|---|---|---|",
     ]
     for name, results in sorted(by_op.items()):
-        cells = (", ".join(results[key]) for key in ("dynamic", "recompiles", "stock fails too"))
+        cells = (
+            ", ".join(results[key]) for key in (*ROUTES[::-1], "recompiles", "stock fails too")
+        )
         lines.append(f"| `{name}` | {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 

@@ -1,72 +1,95 @@
-"""Python's arithmetic on floats, as arithmetic on 0-dim float64 tensors."""
+"""Python's arithmetic on floats, as arithmetic on 0-dim float64 tensors.
 
+It serves the floats that only the graph has, such as the `.item()` of a loss.
+"""
+
+import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .nodes import name_of
+from .nodes import name_of, value_of
+from .spelling import plain_name
 
 
 def _whole(rounding: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     # Python returns an int, which has no negative zero.
-    return lambda a: rounding(a) + 0.0
+    return lambda a: torch.where((whole := rounding(a)) == 0, 0.0, whole)
 
 
-OPERATIONS: dict[str, Callable[..., Tensor]] = {
+def _test(test: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: test(*operands).to(torch.float64)
+
+
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a % b`. It starts from `fmod`, which is exact, where a compiler would divide."""
+    rest = torch.fmod(a, b)
+    return torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a // b`, which is 9 for `1 // 0.1` although the quotient rounds to 10."""
+    rest = torch.fmod(a, b)
+    quotient = (a - rest) / b
+    quotient = torch.where((rest != 0) & ((rest < 0) != (b < 0)), quotient - 1, quotient)
+    whole = torch.floor(quotient)
+    whole = torch.where(quotient - whole > 0.5, whole + 1, whole)
+    rounded = a / b
+    whole = torch.where(quotient == 0, whole.copysign(rounded), whole)
+    return torch.where((b == 0) | (rounded.isinf() & a.isfinite()), rounded, whole)
+
+
+def _modulo(a: Tensor, b: Tensor) -> Tensor:
+    return remainder(a, b).copysign(b)  # Python gives a zero the divisor's sign too
+
+
+# These give Python's result to the last bit.
+EXACT: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
     "mul": torch.mul,
     "truediv": torch.div,
-    "floordiv": torch.floor_divide,
-    "mod": torch.remainder,
-    "pow": torch.pow,
     "neg": torch.neg,
     "pos": torch.clone,
     "float": torch.clone,
     "abs": torch.abs,
     "fabs": torch.abs,
-    "floor": _whole(torch.floor),
-    "ceil": _whole(torch.ceil),
-    "trunc": _whole(torch.trunc),
-    "int": _whole(torch.trunc),
-    "round": _whole(torch.round),
     # Python keeps the first operand unless the second beats it, also for NaN and signed zeros.
     "max": lambda a, b: torch.where(b > a, b, a),
     "min": lambda a, b: torch.where(b < a, b, a),
-    **{
-        name: getattr(torch, name)
-        for name in ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "asin", "acos", "atan")
-    },
-    **{name: getattr(torch, name) for name in ("sinh", "cosh", "tanh")},
 }
-
-# Where Python raises and a tensor would quietly give inf or NaN. These become guards.
-DOMAINS: dict[str, Callable[..., Any]] = {
-    "truediv": lambda a, b: b != 0,
-    "floordiv": lambda a, b: b != 0,
-    "mod": lambda a, b: b != 0,
-    "pow": lambda a, b: b >= 0 or a != 0,
-    "sqrt": lambda a: a >= 0,
-    "log": lambda a: a > 0,
-    "log2": lambda a: a > 0,
-    "asin": lambda a: -1 <= a <= 1,
-    "acos": lambda a: -1 <= a <= 1,
+# These may differ in the last bit.
+CLOSE: dict[str, Callable[..., Tensor]] = {
+    name: getattr(torch, name)
+    for name in (
+        *("pow", "sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf"),
+        *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+    )
 }
+# These are exact, but would turn an error in the last bit of an operand into a large one.
+STEPS: dict[str, Callable[..., Tensor]] = {
+    "floordiv": floor_divide,
+    "mod": _modulo,
+    "int": _whole(torch.trunc),
+    **{name: _whole(getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round")},
+    **{name: _test(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: _test(getattr(torch, name)) for name in ("isnan", "isinf", "isfinite")},
+}
+OPERATIONS = EXACT | CLOSE | STEPS
 
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "max", "min")
+_BINARY = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "max", "min"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+)
 
 
 def operation_of(node: Node) -> str | None:
     """Return the key in `OPERATIONS` for a node that computes a number from numbers."""
-    namespace, name = name_of(node)
-    if name.startswith("__"):
-        namespace = "operator"  # a method of the number, such as `__round__`
-    name = name.strip("_").removeprefix("sym_")
-    if namespace == "operator" and name.removeprefix("i") in _BINARY:
-        name = name.removeprefix("i")
-    arity = 2 if name in _BINARY else 1
-    known = namespace in ("operator", "math", "builtins", "torch") and name in OPERATIONS
-    return name if known and len(node.args) == arity and not node.kwargs else None
+    name = (plain_name(*name_of(node)) or "").removeprefix("math.")
+    if name not in OPERATIONS or len(node.args) != 1 + (name in _BINARY) or node.kwargs:
+        return None
+    # A float64 holds an integer that came from a float, but not all the digits of a sum of two.
+    loses_digits = name in _BINARY and isinstance(value_of(node), torch.SymInt)
+    return None if loses_digits else name

@@ -10,10 +10,11 @@ from torch.fx import GraphModule
 from . import compat, hooks
 from .aliases import join_inner_tensors
 from .boundary import Inputs, Outputs
+from .ledger import ledger_of, line_of
 from .nodes import CPU, is_float_item, tensors_in, value_of
-from .rewrite import GuardedRewriter, Specialisation, fake_mode_of
+from .rewrite import fake_mode_of
+from .routes import Router
 from .scalars import Scalars, home_of
-from .zeros import guard_specialised_zeros
 
 SWITCH = "FLOAT8_SCALAR_PASS"
 
@@ -59,36 +60,33 @@ class Backend(hooks.Traced):
             self._used.append(inner)
         if not self.enabled():
             return inner(module, example_inputs)
-        return self.rewrite_and_compile(module, example_inputs, inner, [])
+        return self.rewrite_and_compile(module, example_inputs, inner)
 
     def rewrite_and_compile(
         self,
         module: GraphModule,
         example_inputs: Sequence[Any],
         inner: Callable[..., Any],
-        frozen: list[Specialisation],
     ) -> Callable[..., Any]:
         join_inner_tensors(module)
         nodes = [n for m in module.modules() if isinstance(m, GraphModule) for n in m.graph.nodes]
-        if not any(is_float_item(n) or isinstance(value_of(n), torch.SymFloat) for n in nodes):
-            guard_specialised_zeros([])
+        env = compat.shape_env()
+        if env is None or not any(is_float_item(n) or line_of(value_of(n)) for n in nodes):
             with compat.stock_pass_satisfied():
                 return inner(module, example_inputs)
         devices = (t.device for node in nodes for t in tensors_in(value_of(node)))
         device = home_of(next((d for d in devices if d != CPU), CPU))
-        fake_mode = fake_mode_of(module)
+        fake_mode, ledger = fake_mode_of(module), ledger_of(env)
         compat.detach_graph(module)
-        finish = Outputs(module).split()
-        inputs = Inputs(module, fake_mode)
-        scalars = Scalars(fake_mode, aten=False, fetch=inputs.fetch)
-        GuardedRewriter(module, scalars, device, frozen).run()
-        guard_specialised_zeros(entry.number for entry in frozen)
+        finish = Outputs(module, ledger).split()
+        inputs = Inputs(module, fake_mode, ledger)
+        Router(module, Scalars(fake_mode, aten=False, host=inputs), device, ledger).run()
+        ledger.take_over_guards()
         # An unused CPU input turns CUDA graphs off. On the CPU, a wrapper costs more than it.
-        inputs.finish(drop_unused=device != CPU)
+        select = inputs.finish(drop_unused=device != CPU)
         module.recompile()
         with compat.stock_pass_satisfied():
-            compiled = inner(module, inputs.select(example_inputs))
-        return _wrap(compiled, inputs.select if inputs.changed else None, finish)
+            return _wrap(inner(module, inputs.examples(example_inputs)), select, finish)
 
 
 def _wrap(

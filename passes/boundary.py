@@ -1,19 +1,26 @@
-"""Carry floats into and out of a Dynamo graph, so that a GPU graph holds no CPU node."""
+"""Carry floats into and out of a Dynamo graph. Python does their arithmetic, outside it."""
 
-import operator
+import array
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from . import compat
-from .nodes import CPU, SYMBOLIC, is_float_item, value_of
+from .ledger import Ledger, Line, define, is_own, line_of
+from .nodes import CPU, is_float_item, value_of
+from .numbers import any_line
+from .scalars import sources_of
+from .symbolic import is_counted
 
 
-def upload(floats: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+def upload(floats: Sequence[float], device: torch.device) -> torch.Tensor:
     """Move a call's floats to `device` in one transfer that does not block."""
-    packed = torch.stack(list(floats))
+    packed = torch.frombuffer(array.array("d", floats), dtype=torch.float64)
+    if device == CPU:
+        return packed
     if device.type == "cuda":
         # Each call gets its own pinned buffer, and torch's allocator reuses one only after the
         # copy from it has run. So the host may be any number of steps ahead.
@@ -21,50 +28,84 @@ def upload(floats: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor
     return packed.to(device)
 
 
+def _integer_inputs(inputs: Sequence[Node]) -> dict[Any, str]:
+    values = enumerate(map(value_of, inputs))
+    return {v.node.expr: f"args[{i}]" for i, v in values if isinstance(v, torch.SymInt)}
+
+
 class Inputs:
-    """Replaces a graph's 0-dim CPU float inputs with one vector per device that uses them."""
+    """Gives a graph the numbers that follow from its inputs, in one vector for each device."""
 
-    def __init__(self, module: GraphModule, fake_mode: Any) -> None:
-        self.graph, self.fake_mode = module.graph, fake_mode
+    def __init__(self, module: GraphModule, fake_mode: Any, ledger: Ledger) -> None:
+        self.graph, self.fake_mode, self.ledger = module.graph, fake_mode, ledger
         self.original = list(self.graph.find_nodes(op="placeholder"))
-        self.floats = {node for node in self.original if compat.is_float_input(node)}
-        self.vectors: dict[torch.device, tuple[Node, list[int]]] = {}
+        self.vectors: dict[torch.device, tuple[Node, dict[Line, Node]]] = {}
         self.kept = list(range(len(self.original)))
+        positions = {id(value_of(node)): i for i, node in enumerate(self.original)}
+        self._floats = {
+            line: positions[id(line.tensor)]
+            for line in ledger.lines
+            if line.value is not None and id(line.tensor) in positions
+        }
+        self._known: dict[Line, bool] = {}
 
-    def fetch(self, tensor: Node, device: torch.device) -> Node | None:
-        """Return the node that holds the input float `tensor` on `device`."""
-        if tensor not in self.floats:
-            return None
-        if device == CPU:
-            return tensor
+    def has(self, number: Any) -> bool:
+        """Whether Python can compute a number from the graph's arguments."""
+        if (wanted := line_of(number)) is None:
+            return False
+        for line in self.ledger.lines[len(self._known) :]:
+            if line.source is not None:
+                self._known[line] = all(map(self._known.get, line.reads))
+            elif line.own:
+                self._known[line] = line in self._floats
+            else:
+                symbols = line.number.node.expr.free_symbols
+                at_hand = symbols <= _integer_inputs(self.original).keys()
+                self._known[line] = line.value is not None and at_hand
+        return self._known[wanted]
+
+    def fetch(self, number: Any, device: torch.device) -> Node:
+        """Return the node that holds a number on `device`."""
+        line = any_line(number)
+        boxed = self.original[self._floats[line]] if line in self._floats else None
+        if device == CPU and boxed is not None and compat.is_float_input(boxed):
+            return boxed
         if device not in self.vectors:
             with self.graph.inserting_after(self._last_input()):
-                self.vectors[device] = self.graph.placeholder(f"floats_{len(self.vectors)}"), []
-        vector, positions = self.vectors[device]
-        positions.append(self.original.index(tensor))
-        with self.graph.inserting_after(self._last_input()):
-            element = self.graph.call_function(torch.select, (vector, 0, len(positions) - 1))
-        element.meta["example_value"] = self._fake((), device)
-        return element
+                self.vectors[device] = self.graph.placeholder(f"floats_{len(self.vectors)}"), {}
+        vector, elements = self.vectors[device]
+        if line not in elements:
+            with self.graph.inserting_after(self._last_input()):
+                elements[line] = self.graph.call_function(torch.select, (vector, 0, len(elements)))
+            elements[line].meta["example_value"] = self._fake((), device)
+        return elements[line]
 
-    def finish(self, drop_unused: bool) -> None:
-        for device, (vector, positions) in self.vectors.items():
-            vector.meta["example_value"] = self._fake((len(positions),), device)
+    def finish(self, drop_unused: bool) -> Callable[..., list[Any]] | None:
+        """Return a function from Dynamo's arguments to the graph's, or None if they are equal."""
+        for device, (vector, elements) in self.vectors.items():
+            vector.meta["example_value"] = self._fake((len(elements),), device)
             compat.mark_sourceless(vector)
         for position, node in enumerate(self.original):
-            if drop_unused and node in self.floats and not node.users:
+            if (drop_unused or self.vectors) and compat.is_float_input(node) and not node.users:
                 self.graph.erase_node(node)
                 self.kept.remove(position)
+        if not self.vectors and len(self.kept) == len(self.original):
+            return None
+        lines = [line for _, elements in self.vectors.values() for line in elements]
+        given = {line: f"args[{i}].item()" for line, i in self._floats.items()}
+        body = self.ledger.statements(lines, given, _integer_inputs(self.original))
+        arguments = [f"args[{i}]" for i in self.kept] + [
+            f"upload([{', '.join(line.name for line in elements)}], devices[{i}])"
+            for i, (_, elements) in enumerate(self.vectors.values())
+        ]
+        body.append(f"return [{', '.join(arguments)}]")
+        return define("args", body, upload=upload, devices=list(self.vectors))
 
-    @property
-    def changed(self) -> bool:
-        return bool(self.vectors) or len(self.kept) != len(self.original)
-
-    def select(self, args: Sequence[Any]) -> list[Any]:
-        """Return the rewritten graph's arguments, given Dynamo's."""
+    def examples(self, args: Sequence[Any]) -> list[Any]:
+        """Return the rewritten graph's example arguments, given Dynamo's."""
         return [args[i] for i in self.kept] + [
-            upload([args[i] for i in positions], device)
-            for device, (_, positions) in self.vectors.items()
+            upload([line.value for line in elements], device).clone()
+            for device, (_, elements) in self.vectors.items()
         ]
 
     def _last_input(self) -> Node:
@@ -78,57 +119,55 @@ class Inputs:
 class Outputs:
     """Takes returned floats out of a graph, and computes them in Python after it has run.
 
-    Their arithmetic moves to a second graph. That one reads the first graph's inputs, and the
-    tensors whose `.item()` it needs, which the first graph now returns.
+    Their arithmetic reads the graph's inputs, and the tensors whose `.item()` it needs, which the
+    graph now returns.
     """
 
-    def __init__(self, module: GraphModule) -> None:
-        self.output = module.graph.output_node()
-        self.host = Graph()
-        self._args = self.host.placeholder("args")
-        self._results = self.host.placeholder("results")
+    def __init__(self, module: GraphModule, ledger: Ledger) -> None:
+        self.output, self.ledger = module.graph.output_node(), ledger
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
         self._returned: list[Node] = []
-        self._copies: dict[Node, Node] = {}
 
     def split(self) -> Callable[..., Any] | None:
         """Return `finish(args, results)`, or None if the graph returns no float."""
         returned: Any = self.output.args[0]
-        floats = self._floats()
-        if not isinstance(returned, list | tuple) or not floats.intersection(returned):
+        if not isinstance(returned, list | tuple):
             return None
-        needed = floats.intersection(returned)
-        for node in reversed(self.output.graph.nodes):
-            if node in needed:
-                needed.update(floats.intersection(node.all_input_nodes))
-        for node in list(self.output.graph.nodes):
-            if node in needed:
-                self._copies[node] = self._move(node)
-        self.host.output(tuple(self._read(n) if isinstance(n, Node) else n for n in returned))
+        numbers = {node: number for node in returned if (number := self._number(node))}
+        if not numbers:
+            return None
+        given = {any_line(value_of(n)): self._source(n) for n in sources_of(numbers.values())}
+        lines = {node: any_line(value_of(number)) for node, number in numbers.items()}
+        body = self.ledger.statements(lines.values(), given, _integer_inputs(self._inputs))
+        results = []
+        boxes: list[Callable[..., torch.Tensor]] = []
+        for node in returned:
+            if node not in lines:
+                results.append(self._read(node) if isinstance(node, Node) else repr(node))
+            elif node is numbers[node]:
+                results.append(lines[node].name)
+            else:
+                results.append(f"boxes[{len(boxes)}]({lines[node].name})")
+                boxes.append(functools.partial(_box, dtype=value_of(node).dtype))
         self.output.args = (tuple(self._returned),)
-        for node in [n for n in needed if n.target is torch.scalar_tensor]:
+        for node in [node for node, number in numbers.items() if node is not number]:
             node.graph.erase_node(node)
-        return GraphModule(torch.nn.Module(), self.host).forward
+        return define("args, results", [*body, f"return ({', '.join(results)},)"], boxes=boxes)
 
-    def _floats(self) -> set[Node]:
-        floats: set[Node] = set()
-        for node in self.output.graph.nodes:
-            is_source = is_float_item(node) or _is_subgraph_result(node)
-            is_number = isinstance(value_of(node), SYMBOLIC) or self._is_boxed(node)
-            if is_number and (is_source or floats.intersection(node.all_input_nodes)):
-                floats.add(node)
-        return floats
-
-    def _is_boxed(self, node: Node) -> bool:
+    def _number(self, node: Any) -> Node | None:
         # Dynamo returns a float as a CPU tensor, and calls `.item()` on that itself.
-        only_returned = list(node.users) == [self.output]
-        return node.target is torch.scalar_tensor and only_returned and value_of(node).device == CPU
+        if isinstance(node, Node) and node.target is torch.scalar_tensor and node.args:
+            only_returned = list(node.users) == [self.output]
+            node = node.args[0] if only_returned and value_of(node).device == CPU else None
+        value = value_of(node)
+        from_data = line_of(value) is not None and value.node.hint is None
+        return node if is_own(value) or is_counted(value) or from_data else None
 
-    def _move(self, node: Node) -> Node:
-        if _is_subgraph_result(node):
-            return self.host.call_method("item", (self._read(node),))
+    def _source(self, node: Node) -> str:
         if not is_float_item(node):
-            return self.host.node_copy(node, self._read)
+            # The rewriter turns a float from a subgraph into a tensor.
+            is_tensor = isinstance(value_of(node), torch.SymFloat) and node.op != "placeholder"
+            return f"float({self._read(node)})" if is_tensor else self._read(node)
         tensor: Any = node.args[0]
         if not compat.is_float_input(tensor):
             # The graph may write to the tensor after `.item()`.
@@ -136,18 +175,16 @@ class Outputs:
                 with node.graph.inserting_before(node):
                     tensor, value = node.graph.call_method(method, (tensor,)), value_of(tensor)
                 tensor.meta["example_value"] = value
-        return self.host.call_method("item", (self._read(tensor),))
+        return f"{self._read(tensor)}.item()"
 
-    def _read(self, node: Node) -> Node:
-        if node in self._copies:
-            return self._copies[node]
-        if node.op == "placeholder" and compat.is_float_input(node):
-            source, index = self._args, self._inputs.index(node)
-        else:
-            source, index = self._results, len(self._returned)
-            self._returned.append(node)
-        return self.host.call_function(operator.getitem, (source, index))
+    def _read(self, node: Node) -> str:
+        is_number = compat.is_float_input(node) or not isinstance(value_of(node), torch.Tensor)
+        if node.op == "placeholder" and is_number:
+            return f"args[{self._inputs.index(node)}]"
+        self._returned.append(node)
+        return f"results[{len(self._returned) - 1}]"
 
 
-def _is_subgraph_result(node: Node) -> bool:
-    return node.target is operator.getitem and isinstance(value_of(node), torch.SymFloat)
+def _box(number: Any, dtype: torch.dtype) -> torch.Tensor:
+    number = float(number) if dtype.is_floating_point else number
+    return torch.scalar_tensor(number, dtype=dtype, device=CPU)

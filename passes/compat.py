@@ -5,6 +5,8 @@ Names are looked up on use, so this module imports on any torch.
 
 import contextlib
 import functools
+import logging
+import math
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -73,7 +75,8 @@ def is_float_symbol(symbol: Any) -> bool:
 def is_counter(symbol: Any, env: Any) -> bool:
     """Whether `symbol` is an integer that the program was given, and not the size of a tensor."""
     sources = env.var_to_sources.get(symbol)
-    is_size = not sources or any(isinstance(each, _get("SizeSource")) for each in sources)
+    kinds = _get("SizeSource"), _get("ConstantSource")  # the second is for the ledger's symbols
+    is_size = not sources or any(isinstance(each, kinds) for each in sources)
     return not is_size and not is_float_symbol(symbol)
 
 
@@ -157,31 +160,172 @@ def op_name(target: Any) -> tuple[str, str] | None:
     return namespace, name
 
 
-def sympy_function(name: str, function: Callable[..., float], template: str) -> Any:
-    """Return a sympy function that is never simplified, and that torch can guard on."""
+def python_source(number: Any, read: Callable[[Any], str], original: bool = False) -> str:
+    """Return torch's expression for a number as Python. `read` gives the source of a symbol."""
+
+    class Printer(_get("PythonPrinter")):  # type: ignore[misc]
+        def _print_Symbol(self, symbol: Any) -> str:
+            return read(symbol)
+
+        def _print_Float(self, literal: Any) -> str:
+            return repr(float(literal))  # sympy prints 15 digits, and a float64 needs 17
+
+    return Printer().doprint(number.node._expr if original else number.node.expr)
+
+
+def new_number(node_class: type, env: Any, kind: type, hint: Any, name: str) -> Any:
+    """Return a number that is a bare symbol to torch. With no `hint`, tensor data decides it."""
     import sympy
 
-    def evaluate(cls: type, *args: Any) -> Any:
-        if all(isinstance(arg, sympy.Number) for arg in args):
-            return sympy.Float(function(*map(float, args)))
+    if hint is None:
+        make = env.create_unbacked_symfloat if kind is float else env.create_unbacked_symint
+        symbol = make().node.expr
+    else:
+        value = int(hint) if kind is not float else hint if math.isfinite(hint) else 1.0
+        source, dynamic = (
+            _get("ConstantSource")(f"float8_scalar_{name}"),
+            _get("DimDynamic").DYNAMIC,
+        )
+        symbol = env.create_unspecified_symbol(value, source, dynamic)
+    node = node_class(sympy.Eq(symbol, 1) if kind is bool else symbol, env, kind, hint)
+    return _get("number_of")(node)
+
+
+def renewed(number: Any) -> Any:
+    """Return an equal number with a node of its own."""
+    node = number.node
+    return type(number)(_get("SymNode")(node._expr, node.shape_env, node.pytype, node.hint))
+
+
+def set_hint(number: Any, value: float) -> None:
+    number.node._hint = value
+
+
+def size_hint(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+def has_unbacked_sizes(tensor: torch.Tensor) -> bool:
+    return _get("is_unbacked")(tuple(tensor.shape))
+
+
+def was_seen_to_change(builder: Any, value: float) -> bool:
+    """Whether the float that Dynamo is wrapping had another value in an earlier compilation."""
+    entry = _get("record_value")(builder.tx, builder.name, _get("scalar_entry")(value))
+    return entry.scalar is _get("seen_to_change")
+
+
+def replace_float_guards(output_graph: Any, ours: Callable[[Any], bool], guard: str | None) -> None:
+    """Stop torch from guarding on the numbers that are `ours`, and add a guard written in Python.
+
+    Beside the shapes, torch checks that each source of a plain integer still gives that integer.
+    """
+    tracked = output_graph.tracked_fakes
+    tracked[:] = [each for each in tracked if not ours(each.fake)]
+    if guard is not None:
+        tracked.append(_get("TrackedFake")(1, _get("ConstantSource")(f"({guard})"), None))
+
+
+def forget_stale_item(fake: Any) -> None:
+    """torch keeps the symbol of a float64 input's `.item()`, even after a write to the input."""
+    memo = getattr(fake, "item_memo", None)
+    if (
+        memo is not None
+        and memo.node.hint is not None
+        and not fake.is_inference()
+        and fake._version
+    ):
+        fake.item_memo = None
+
+
+def fake_kernel(target: Any) -> Callable[..., Any] | None:
+    """Return the fake kernel of a custom op, if it is written in Python."""
+    if isinstance(target, _get("OpOverloadPacket")) and len(target.overloads()) == 1:
+        target = getattr(target, target.overloads()[0])
+    if not isinstance(target, _get("OpOverload")) or target.namespace in ("aten", "prims"):
         return None
+    return _get("python_kernels").find(target.name()).fake_impl.kernel
 
-    def to_python(self: Any, printer: Any) -> str:
-        # sympy prints 15 digits, and a float64 needs 17.
-        parts = [
-            repr(float(arg)) if isinstance(arg, sympy.Float) else printer._print(arg)
-            for arg in self.args
-        ]
-        return template.format(*(f"({part})" for part in parts))
 
-    members = {
-        "eval": classmethod(evaluate),
-        "is_real": True,
-        "is_exact_float": True,
-        "_torch_handler_name": name,
-        _get("PythonPrinter").printmethod: to_python,
-    }
-    return type(f"float_{name}", (sympy.Function,), members)
+def decomposition(function: Any) -> Callable[..., Any] | None:
+    """Return torch's implementation in Python of a function or ATen op, if it has one."""
+    if isinstance(function, _get("OpOverloadPacket")):
+        function = getattr(function, "default", None)
+    return _get("references")().get(function) or _get("decompositions").get(function)
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Return the arguments that an ATen call writes to. Batch norm's schema hides two."""
+    parameters = op._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+    hidden = ("running_mean", "running_var") if given.get("training", True) else ()
+    return [
+        given.get(each.name)
+        for each in parameters
+        if (each.alias_info and each.alias_info.is_write)
+        or (each.name in hidden and op.namespace == "aten")
+    ]
+
+
+def as_returned_by(op: Any, tensors: list[torch.Tensor]) -> Any:
+    """Return a flat list of tensors in the form that an op returns them in."""
+    returns = op._schema.returns
+    if len(returns) == 1:
+        return tensors if isinstance(returns[0].type, torch.ListType) else tensors[0]
+    return tuple(tensors)
+
+
+def returns_only_tensors(target: Any) -> bool:
+    """Whether `as_returned_by` can rebuild the result of a custom op with one overload."""
+    op = (
+        target if isinstance(target, _get("OpOverload")) else getattr(target, target.overloads()[0])
+    )
+    kinds = [str(each.type) for each in op._schema.returns]
+    return kinds == ["List[Tensor]"] or set(kinds) == {"Tensor"}
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a traced tensor is strided, and neither a subclass nor wrapped by `torch.func`."""
+    wrapped = _get("is_wrapper_subclass")(tensor) or _get("is_functorch_tensor")(tensor)
+    return not wrapped and tensor.layout == torch.strided
+
+
+@contextlib.contextmanager
+def autograd_inside_kernel() -> Iterator[None]:
+    """Record gradients in an op's kernel, which the dispatcher runs below autograd."""
+    with contextlib.ExitStack() as stack:
+        for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+            stack.enter_context(_get("exclude_key")(getattr(_get("DispatchKey"), key), False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+@contextlib.contextmanager
+def quiet_fake_errors() -> Iterator[None]:
+    """Fake tensors log each error, also those that a trial expects."""
+    logger = logging.getLogger(_get("FakeTensorMode").__module__)
+    previous, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = previous
+
+
+@functools.cache
+def dispatch_mode_class() -> type:
+    class Mode(_get("TorchDispatchMode")):  # type: ignore[misc]
+        def __init__(self, handler: Callable[..., Any]) -> None:
+            super().__init__()
+            self.handler = handler
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+            return self.handler(func, args, kwargs or {})
+
+    return Mode
 
 
 def symbols_of(number: Any) -> set[Any]:
@@ -189,11 +333,11 @@ def symbols_of(number: Any) -> set[Any]:
     return number.node._expr.free_symbols
 
 
-def has_exact_function(number: Any) -> bool:
-    """Whether a `sympy_function` is part of a symbolic number. No inner back end can run one."""
-    import sympy
-
-    return any(hasattr(f, "is_exact_float") for f in number.node._expr.atoms(sympy.Function))
+def guard_sign(source: Any) -> None:
+    """Hold the float that Dynamo reads from `source` to its exact value. `==` takes -0.0 for 0."""
+    if not _get("is_constant_source")(source):
+        digits = _get("CallSource")(_get("AttrSource")(source, "hex"))
+        _get("install_guard")(digits.make_guard(_get("match_constant")))
 
 
 def inner_tensors(subclass: Any) -> dict[str, torch.Tensor]:

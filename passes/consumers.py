@@ -19,6 +19,8 @@ def apply_rule(node: Node, match: Match, scalars: Scalars) -> None:
         raise NotImplementedError("the result is no tensor")
     recorder = Recorder(node, scalars.fake_mode, scalars.aten)
     op = Op(results, in_place=match.in_place, guards=not scalars.aten)
+    if not (op.dtype.is_floating_point or op.dtype.is_complex or match.rule.integers):
+        raise NotImplementedError("its rule does not cover an integer result")
 
     def read(arg: Node) -> Any:
         if arg not in scalars.changing:
@@ -26,7 +28,12 @@ def apply_rule(node: Node, match: Match, scalars: Scalars) -> None:
         number = value_of(arg)
         if not isinstance(number, torch.SymFloat) and not op.dtype.is_floating_point:
             raise NotImplementedError("an integer computed from a float meets an integer tensor")
-        return op.adopt(recorder.read(scalars.tensor(arg, op.device, node)), number)
+        tensor = op.adopt(recorder.read(scalars.tensor(arg, op.device, node)), number)
+        if isinstance(number, torch.SymInt):
+            op.require(lambda number: abs(number) <= 2**53, tensor)  # a float64 holds it
+        elif isinstance(number, torch.SymFloat) and not match.rule.nonfinite:
+            op.require(lambda number: abs(number) <= torch.finfo(op.compute).max, tensor)
+        return tensor
 
     values = {arg: read(arg) for arg in node.all_input_nodes}
     call = match.bound

@@ -1,6 +1,6 @@
 """Stop Dynamo from specialising a float before the back end has seen it.
 
-Four Dynamo functions are wrapped when the pass is first used. Each wrapper acts only while
+Five Dynamo functions are wrapped when the pass is first used. Each wrapper acts only while
 Dynamo traces for this back end. They only keep floats symbolic: the back end still guards
 every float that it cannot turn into a tensor.
 """
@@ -8,19 +8,25 @@ every float that it cannot turn into a tensor.
 import functools
 import inspect
 import logging
+import math
 import re
 import threading
 from types import CodeType
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from . import compat
+from .ledger import is_own, ledger_of, line_of
+from .nodes import value_of
+from .probes import stand_in_number
+from .rewrite import first_line
 from .symbolic import evaluate
-from .zeros import guard_sign
 
 log = logging.getLogger(__name__)
 _lock = threading.Lock()
+# torch makes no symbol of these, so it is shown a stand-in.
+_STAND_INS = {"inf": 1.1e300, "-inf": -1.1e300, "nan": 1.2e300}
 
 
 class Traced:
@@ -31,9 +37,7 @@ class Traced:
     def enabled(self) -> bool:
         raise NotImplementedError
 
-    def rewrite_and_compile(
-        self, module: GraphModule, example_inputs: Any, inner: Any, frozen: Any
-    ) -> Any:
+    def rewrite_and_compile(self, module: GraphModule, example_inputs: Any, inner: Any) -> Any:
         raise NotImplementedError
 
     def gave_up(self, code: CodeType, error: str) -> None:
@@ -49,7 +53,7 @@ def install() -> None:
 @functools.cache
 def _install() -> None:
     run_node, trace, wrap_symfloat = compat.run_node, compat.trace, compat.wrap_symfloat
-    split_for_ddp = compat.split_for_ddp
+    split_for_ddp, check_op = compat.split_for_ddp, compat.check_op
 
     @functools.wraps(run_node)
     def run_node_hook(tracer: Any, node: Node, args: Any, kwargs: Any, nnmodule: Any) -> Any:
@@ -60,6 +64,13 @@ def _install() -> None:
             node, args, kwargs, lambda a, k: run_node(tracer, node, a, k, nnmodule), counters
         )
 
+    @functools.wraps(check_op)
+    def check_op_hook(output_graph: Any, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
+        # To pick the overload of `torch.ops.x.y`, Dynamo reads each float, but needs only its type.
+        if compat.op_name(target) is not None and _backend(output_graph) is not None:
+            args, kwargs = map_arg((args, kwargs), _sample)
+        return check_op(output_graph, kind, target, args, kwargs)
+
     @functools.wraps(trace)
     def trace_hook(self: Any) -> Any:
         backend = _backend(self.output)
@@ -68,11 +79,14 @@ def _install() -> None:
         except Exception as error:
             if backend is None or not _may_retry(self, error):
                 raise
-            _attempts(self)["constants"] = _first_line(error)
+            _attempts(self)["constants"] = first_line(error)
         else:
             # Only now is it known that the floats were to blame.
             if backend is not None and "constants" in _attempts(self):
                 backend.gave_up(self.f_code, _attempts(self)["constants"])
+            if backend is not None:
+                guard = ledger_of(self.output.shape_env).guard()
+                compat.replace_float_guards(self.output, is_own, guard)
             return result
         # Dynamo can format, sort or test a constant float, but not a symbolic one. Whatever
         # stock compiles must compile here, so trace again with constants. A real error recurs.
@@ -92,18 +106,22 @@ def _install() -> None:
         static = settings.assume_static_by_default and not (
             at_once and settings.automatic_dynamic_shapes
         )
-        # A symbol would lose the sign of -0.0 wherever Dynamo itself asks for its value.
-        constant = (
-            settings.specialize_float or "constants" in _attempts(frame) or repr(value) == "-0.0"
-        )
+        constant = settings.specialize_float or "constants" in _attempts(frame)
+        shown = _STAND_INS.get(repr(value), value)
         # A float first read inside a subgraph would be out of reach for the rest of the program.
         with (
             compat.tracing_root_graph(self.tx.output),
             compat.patch_dynamo_config(assume_static_by_default=static, specialize_float=constant),
         ):
-            variable = wrap_symfloat(self, value)
-        if value == 0 and variable.is_python_constant():
-            guard_sign(self.source)
+            variable = wrap_symfloat(self, shown)
+        if (line := line_of(getattr(variable, "sym_num", None))) is not None:
+            compat.set_hint(line.number, value)
+            line.value = value
+            line.changed = backend.every_float_changes or compat.was_seen_to_change(self, shown)
+        elif variable.is_python_constant() and not math.isfinite(value):
+            variable = compat.ConstantVariable.create(value, source=self.source)
+        elif variable.is_python_constant() and value == 0:
+            compat.guard_sign(self.source)
         return variable
 
     @functools.wraps(split_for_ddp)
@@ -113,15 +131,19 @@ def _install() -> None:
         split = functools.partial(split_for_ddp, self, **options)
         backend = _backend(self)
         return (
-            backend.rewrite_and_compile(module, inputs, split, [])
-            if backend
-            else split(module, inputs)
+            backend.rewrite_and_compile(module, inputs, split) if backend else split(module, inputs)
         )
 
     compat.DDPOptimizer.compile_fn = split_hook
+    compat.output_graph.check_pt2_compliant_op = check_op_hook
     compat.dynamo_utils.run_node = run_node_hook
     compat.InstructionTranslator.run = trace_hook
     compat.VariableBuilder.wrap_symfloat = wrap_symfloat_hook
+
+
+def _sample(node: Node) -> Any:
+    value = value_of(node)
+    return node if line_of(value) is None else stand_in_number(value)
 
 
 def _backend(owner: Any) -> Traced | None:
@@ -139,10 +161,6 @@ def _is_argument(source: str, frame: Any) -> bool:
 def _attempts(frame: Any) -> dict[str, str]:
     """Notes that last for one compilation: its speculation log outlives each restart."""
     return vars(frame.speculation_log).setdefault("float8_scalar", {})
-
-
-def _first_line(error: Exception) -> str:
-    return str(getattr(error, "inner_exception", error)).partition("\n")[0]
 
 
 def _may_retry(frame: Any, error: Exception) -> bool:

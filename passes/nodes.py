@@ -24,6 +24,8 @@ def value_of(node: Any) -> Any:
 def leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, dict):
         tree = list(tree.values())
+    if isinstance(tree, slice):
+        tree = tree.start, tree.stop, tree.step
     if isinstance(tree, list | tuple):
         for branch in tree:
             yield from leaves(branch)
@@ -52,24 +54,29 @@ def counts(number: Any) -> bool:
 
 def name_of(node: Node) -> tuple[str, str]:
     """Return the namespace and name of what a node calls. The namespace is "" if foreign."""
-    target = node.target
     if node.op == "call_method":
-        return "Tensor", str(target)
-    if node.op != "call_function":
-        return "", str(target)
+        return "Tensor", str(node.target)
+    return name_of_function(node.target) if node.op == "call_function" else ("", str(node.target))
+
+
+def name_of_function(target: Any) -> tuple[str, str]:
     if qualified := compat.op_name(target):
         return qualified
     name = getattr(target, "__name__", str(target))
     module = getattr(target, "__module__", None) or ""
     if module in ("_operator", "math", "builtins"):
         return module.lstrip("_"), name
-    if getattr(torch.Tensor, name, None) is target:
+    if getattr(torch.Tensor, name, None) is target or is_method(target):
         return "Tensor", name
     if module in _TORCH_MODULES:
         return "torch", name
     if module == "torch.nn.functional":
         return "F", name
     return "", name
+
+
+def is_method(function: Any) -> bool:
+    return getattr(function, "__qualname__", "").startswith(("Tensor.", "TensorBase."))
 
 
 def is_float_item(node: Node) -> bool:

@@ -14,10 +14,18 @@ import torch
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from . import compat
-from .nodes import SYMBOLIC, tensors_in, value_of
+from .ledger import line_of
+from .nodes import SYMBOLIC, is_method, tensors_in, value_of
+from .probes import dispatching, stand_in
 
-_VALUE_KEYS = ("example_value", "val", "tensor_meta", "unbacked_bindings", "grapharg")
+_VALUE_KEYS = (
+    "example_value",
+    "val",
+    "tensor_meta",
+    "unbacked_bindings",
+    "grapharg",
+    "float8_scalar_ticket",
+)
 
 
 class Recorder:
@@ -51,23 +59,34 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Record the calls made in the block. If it raises, the graph stays as it was."""
-        mode = _aten_mode(self) if self.aten else _TorchMode(self)
+        with self.undoing(), torch.no_grad(), self.fake_mode, self.mode():
+            yield
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[None]:
         try:
-            with torch.no_grad(), self.fake_mode, mode:
-                yield
+            yield
         except Exception:
             while self.added:
                 self.anchor.graph.erase_node(self.added.pop())
             raise
 
+    def mode(self) -> Any:
+        return dispatching(self.call) if self.aten else _TorchMode(self)
+
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
+        return self.note(function, args, kwargs, function(*args, **kwargs))
+
+    def note(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
+        """Add the nodes for a call that has been made."""
         name = function.__name__
         if not tensors_in(result) and not name.startswith(("_foreach", "__setitem__")):
             return result  # a query, such as `.dtype`
+        if name == "__get__":  # a property, such as `.T`
+            function, args = getattr, (*args, getattr(function, "__self__").__name__)  # noqa: B009
         operands = self.nodes(tuple(args)), self.nodes(dict(kwargs))
-        is_method = not self.aten and function.__qualname__.startswith(("Tensor.", "TensorBase."))
-        node = self._add(name if is_method else function, *operands, result)
+        by_name = not self.aten and is_method(function)
+        node = self._add(name if by_name else function, *operands, result)
         if isinstance(result, list | tuple):
             for index, element in enumerate(result):
                 self._add(operator.getitem, (node, index), {}, element)
@@ -88,18 +107,22 @@ class Recorder:
         # A fresh tensor has no history: an in-place rule cannot disturb the traced value, and
         # a value traced under vmap or inference_mode is usable outside it.
         with self.fake_mode:
-            if compat.is_wrapper_subclass(tensor):
-                return tensor.detach()
-            return torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-            )
+            return stand_in(tensor)
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
             return value
         if id(value) in self._known:
             return self._known[id(value)][1]
-        return self._size_node(value)
+        line = line_of(value)
+        if line is None:
+            return self._size_node(value)
+        for known, node in self._known.values():
+            if line_of(known) is line:
+                return node
+        if line.call is None:
+            raise NotImplementedError(f"the number {value} belongs to no operand")
+        return self._add(line.call[0], self.nodes(line.call[1]), {}, value)
 
     def _size_node(self, size: Any) -> Any:
         if size.node.expr.is_number:
@@ -121,11 +144,3 @@ class _TorchMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.recorder.call(func, args, kwargs or {})
-
-
-def _aten_mode(recorder: Recorder) -> Any:
-    class AtenMode(compat.TorchDispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-            return recorder.call(func, args, kwargs or {})
-
-    return AtenMode()

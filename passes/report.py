@@ -12,17 +12,13 @@ from torch.fx import GraphModule
 
 from . import compat
 from .backend import SWITCH, Backend
-from .nodes import name_of
-from .rewrite import Specialisation
+from .ledger import PYTHON, Condition, Ledger, Line, ancestors, ledger_of
 
 _NOWHERE = "a line inside torch"
 _SHAPE_OPS = ("getitem", "view", "reshape", "narrow", "topk", "zeros", "ones", "empty", "arange")
 _REMEDIES = {
     "interpolate": "Pass size= in place of scale_factor=, and keep to a few sizes.",
-    "scaled_dot_product_attention": "Keep dropout_p constant, and pass scale= by keyword.",
     "flex_attention": "Multiply the query by the float, and pass scale=1.0.",
-    "addmm": "Write beta * input + (alpha * a) @ b.",
-    "baddbmm": "Write beta * input + (alpha * a) @ b.",
     **dict.fromkeys(_SHAPE_OPS, "Keep the shape fixed and apply a mask, or keep to a few sizes."),
 }
 _AS_TENSOR = "Write this step with tensor arithmetic on torch.tensor(value), or keep it constant."
@@ -49,18 +45,41 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True)
+class Route:
+    """How a float reaches one op.
+
+    `route` is "rule" or "decomposition" if it is a tensor in code that can be fused, "opaque" if
+    the op runs as in eager and reads it at run time, and "specialised" if it is a constant.
+    """
+
+    name: str
+    op: str
+    source: str
+    route: str
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.op}: {self.route}, at {self.source}"
+
+
+@dataclasses.dataclass(frozen=True)
 class Explanation:
-    """`findings` says which floats recompile. `dynamic` names those that never do."""
+    """`findings` says which floats recompile, and `dynamic` names the others.
+
+    `routes` says how each float reaches each op, once it changes.
+    """
 
     findings: tuple[Finding, ...]
     dynamic: tuple[str, ...]
     graphs: int  # how many were examined
+    routes: tuple[Route, ...] = ()
 
     def __str__(self) -> str:
         clear = "No float causes a recompile." if self.graphs else _UNTRACED
         lines = [str(finding) for finding in self.findings] or [clear]
         if self.dynamic:
             lines.append(f"Free to change: {', '.join(self.dynamic)}")
+        if self.routes:
+            lines += ["Routes:", *(f"  {route}" for route in self.routes)]
         return "\n".join([*lines, _OTHER_CAUSES])
 
 
@@ -70,6 +89,7 @@ class _Inspector(Backend):
     def __init__(self) -> None:
         super().__init__("aot_eager")
         self.findings: list[Finding] = []
+        self.routes: list[Route] = []
         self.names: list[str] = []
         self.codes: list[Any] = []
 
@@ -83,24 +103,27 @@ class _Inspector(Backend):
         module: GraphModule,
         example_inputs: Sequence[Any],
         inner: Callable[..., Any],
-        frozen: list[Specialisation],
     ) -> Callable[..., Any]:
-        env = compat.shape_env()
+        ledger = ledger_of(compat.shape_env())
         self.codes.append(compat.current_tx().f_code)
-        names = {
-            symbol: _plain_name(sources[0].name)
-            for symbol, sources in env.var_to_sources.items()
-            if compat.is_float_symbol(symbol) and sources
-        }
-        traced_guards = list(env.guards)
-        compiled = super().rewrite_and_compile(module, example_inputs, inner, frozen)
-        self.names += names.values()
-        self.findings += _merged(_from_calls(frozen, names), _from_guards(traced_guards, names))
+        compiled = super().rewrite_and_compile(module, example_inputs, inner)
+        self.names += _names(ledger, ledger.lines)
+        for line, route, op, stack in ledger.routes:
+            self.routes += [
+                Route(name, op, _source(stack), route) for name in _names(ledger, [line])
+            ]
+        for condition in ledger.conditions:
+            findings = list(_findings(ledger, condition))
+            self.findings += findings
+            if condition.op != PYTHON:
+                self.routes += [Route(f.name, f.op, f.source, "specialised") for f in findings]
         return compiled
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Call `fn` once, and report each float that would cause a recompile if it changed.
+
+    The report also has the route that each float takes to each op.
 
     The call is real, so its side effects happen. All graphs compiled earlier are dropped.
     """
@@ -120,61 +143,53 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         # These graphs would count against the function's recompile limit.
         for code in inspector.codes:
             compat.reset_code(code)
-    findings = tuple(dict.fromkeys(inspector.findings))
+    findings = _merged(inspector.findings)
     fixed = {finding.name for finding in findings}
     dynamic = tuple(name for name in dict.fromkeys(inspector.names) if name not in fixed)
-    return Explanation(findings, dynamic, len(inspector.codes))
+    return Explanation(
+        findings, dynamic, len(inspector.codes), tuple(dict.fromkeys(inspector.routes))
+    )
 
 
-def _merged(calls: Iterator[Finding], guards: Iterator[Finding]) -> Iterator[Finding]:
-    """Drop the guards that a call left while Dynamo traced it. They may know its line, though."""
-    rest = list(guards)
-    for call in calls:
-        own = [
-            guard
-            for guard in rest
-            if guard.name == call.name and call.source.endswith((guard.source, _NOWHERE))
-        ]
-        rest = [guard for guard in rest if guard not in own]
-        unknown = own and call.source == _NOWHERE
-        yield dataclasses.replace(call, source=own[0].source) if unknown else call
-    yield from rest
+def _merged(findings: list[Finding]) -> tuple[Finding, ...]:
+    """Dynamo may ask for a value on behalf of an op. That is one finding, which knows its line."""
+    sources = {f.name: f.source for f in findings if f.source != _NOWHERE}
+    placed = [
+        dataclasses.replace(f, source=sources.get(f.name, _NOWHERE)) if f.source == _NOWHERE else f
+        for f in findings
+    ]
+    ops = {(f.name, f.source) for f in placed if f.op != PYTHON}
+    kept = (f for f in placed if f.op != PYTHON or (f.name, f.source) not in ops)
+    return tuple({(f.name, f.op, f.source): f for f in kept}.values())
 
 
-def _from_calls(frozen: list[Specialisation], names: dict[Any, str]) -> Iterator[Finding]:
-    for entry in frozen:
-        op = name_of(entry.consumer)[1]
-        frames = re.findall(
-            r'File "(.*)", line (\d+), in .*\n(.*)', entry.consumer.meta.get("stack_trace") or ""
+def _findings(ledger: Ledger, condition: Condition) -> Iterator[Finding]:
+    if condition.op is None:
+        return
+    holds = f"the graph holds only while {ledger.describe(condition.source, _plain_name)}"
+    remedy = _BRANCH if condition.op == PYTHON else _REMEDIES.get(condition.op, _AS_TENSOR)
+    for name in _names(ledger, [condition.line]):
+        yield Finding(
+            name, condition.op, _source(condition.stack), condition.reason or holds, remedy
         )
-        sources = [_source(*frame) for frame in frames]
-        own = [source for source in sources if not source.startswith(torch.__path__[0])]
-        source = (own or sources or [_NOWHERE])[-1]
-        reason = entry.reason
-        if not isinstance(entry.number, torch.SymFloat):
-            reason = "it decides a size, an index or a flag"
-        for name in _named(compat.symbols_of(entry.number), names):
-            yield Finding(name, op, source, reason, _REMEDIES.get(op, _AS_TENSOR))
 
 
-def _from_guards(guards: list[Any], names: dict[Any, str]) -> Iterator[Finding]:
-    for guard in guards:
-        place = re.match(r"(.*)  # (.*):(\d+) in ", guard.sloc.maybe_user_loc or "")
-        source = _source(place[2], place[3], place[1]) if place else _NOWHERE
-        condition = compat.PythonPrinter().doprint(guard.expr)
-        for symbol, name in names.items():
-            condition = re.sub(rf"\b{symbol}\b", name.replace("\\", r"\\"), condition)
-        for name in _named(guard.expr.free_symbols, names):
-            reason = f"the graph holds only while {condition}"
-            yield Finding(name, "Python code", source, reason, _BRANCH)
+def _names(ledger: Ledger, lines: list[Line]) -> list[str]:
+    """Return the names of the input floats behind some lines."""
+    behind = ancestors(lines)
+    inputs = [x for x in ledger.lines if x in behind and x.own and x.source is None]
+    return [ledger.describe(x.name, _plain_name) for x in inputs if x.value is not None]
 
 
-def _source(file: str, line: str, code: str) -> str:
-    return f"{file}:{line}: {code.strip()}"
-
-
-def _named(symbols: set[Any], names: dict[Any, str]) -> list[str]:
-    return sorted(names[symbol] for symbol in symbols if symbol in names)
+def _source(stack: Any) -> str:
+    """Return the user's innermost line, from a stack or from the text of one."""
+    if isinstance(stack, list):
+        frames = [(frame.filename, frame.lineno, frame.line or "") for frame in stack]
+    else:
+        frames = re.findall(r'File "(.*)", line (\d+), in .*\n(.*)', stack or "")
+    sources = [f"{file}:{line}: {code.strip()}" for file, line, code in frames]
+    own = [source for source in sources if not source.startswith(torch.__path__[0])]
+    return (own or sources or [_NOWHERE])[-1]
 
 
 def _plain_name(source: str) -> str:

@@ -22,6 +22,26 @@ NAMES = {
     "tracing_context": "torch._guards:TracingContext.try_get",
     "SymNode": "torch.fx.experimental.sym_node:SymNode",
     "guard_scalar": "torch.fx.experimental.symbolic_shapes:guard_scalar",
+    "is_unbacked": "torch.fx.experimental.symbolic_shapes:has_free_unbacked_symbols",
+    "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
+    "TrackedFake": "torch._dynamo.output_graph:TrackedFake",
+    "number_of": "torch.fx.experimental.sym_node:wrap_node",
+    "proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "references": "torch._prims.context:torch_to_refs_map",
+    "decompositions": "torch._decomp:decomposition_table",
+    "python_kernels": "torch._library.simple_registry:singleton",
+    "is_functorch_tensor": "torch._C._functorch:is_functorch_wrapped_tensor",
+    "DispatchKey": "torch._C:DispatchKey",
+    "exclude_key": "torch._C:_SetExcludeDispatchKeyGuard",
+    "cudagraph_unsafe": "torch:Tag.cudagraph_unsafe",
+    "user_stack": "torch._guards:TracingContext.extract_stack",
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "ConstantVariable": "torch._dynamo.variables:ConstantVariable",
+    "record_value": "torch._dynamo.pgo:process_automatic_dynamic",
+    "scalar_entry": "torch._dynamo.pgo:FrameStateSizeEntry.make_scalar",
+    "seen_to_change": "torch._dynamo.pgo:auto_dynamic",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "dynamo_config": "torch._dynamo:config",
     "patch_dynamo_config": "torch._dynamo:config.patch",
@@ -33,6 +53,8 @@ NAMES = {
     "is_constant_source": "torch._dynamo.source:is_constant_source",
     "install_guard": "torch._dynamo.guards:install_guard",
     "match_constant": "torch._dynamo.guards:GuardBuilder.CONSTANT_MATCH",
+    "output_graph": "torch._dynamo:output_graph",
+    "check_op": "torch._dynamo.output_graph:check_pt2_compliant_op",
     "run_node": "torch._dynamo.utils:run_node",
     "VariableBuilder": "torch._dynamo.variables.builder:VariableBuilder",
     "wrap_symfloat": "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat",
@@ -40,6 +62,9 @@ NAMES = {
     "trace": "torch._dynamo.symbolic_convert:InstructionTranslator.run",
     "clear_speculation_log": "torch._dynamo.symbolic_convert:SpeculationLog.clear",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
+    "DataDependent": "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",
+    "UserError": "torch._dynamo.exc:UserError",
+    "anti_pattern": "torch._dynamo.exc:UserErrorType.ANTI_PATTERN",
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "DDPOptimizer": "torch._dynamo.backends.distributed:DDPOptimizer",
     "split_for_ddp": "torch._dynamo.backends.distributed:DDPOptimizer.compile_fn",
@@ -50,6 +75,7 @@ NAMES = {
 # Parameters of the Dynamo functions that `hooks` wraps.
 SIGNATURES = {
     "run_node": ("tracer", "node", "args", "kwargs", "nnmodule"),
+    "check_op": ("output_graph", "kind", "target", "args", "kwargs"),
     "trace": ("self",),
     "wrap_symfloat": ("self", "value"),
 }
@@ -57,17 +83,22 @@ SIGNATURES = {
 
 # Attributes that the pass reads from instances of these classes.
 ATTRIBUTES = {
-    "torch._dynamo.output_graph:OutputGraph": "compiler_fn root_tracer root_tx shape_env tracers",
+    "torch._dynamo.output_graph:OutputGraph": "compiler_fn root_tracer root_tx shape_env "
+    "tracers tracked_fakes",
     "torch._dynamo.symbolic_convert:InstructionTranslator": "f_code output speculation_log",
     "torch._dynamo.variables.builder:VariableBuilder": "name source tx",
     "torch._dynamo.variables.builder:GraphArg": "pass_arg_as_tensor",
     "torch._dynamo.variables.base:VariableTracker": "is_python_constant",
     "torch._dynamo.backends.distributed:DDPOptimizer": "backend_compile_fn",
-    "torch._subclasses.fake_tensor:FakeTensor": "constant fake_mode",
+    "torch._subclasses.fake_tensor:FakeTensor": "constant fake_mode item_memo",
     "torch._subclasses.fake_tensor:FakeTensorMode": "fake_tensor_converter shape_env",
     "torch._subclasses.fake_tensor:FakeTensorConverter": "invalidate_constant_aliases",
-    "torch.fx.experimental.sym_node:SymNode": "_expr expr hint shape_env",
-    "torch.fx.experimental.symbolic_shapes:ShapeEnv": "backed_var_to_val guards var_to_sources",
+    "torch.fx.experimental.sym_node:SymNode": "_expr _hint evaluate expr hint pytype shape_env",
+    "torch.fx.experimental.symbolic_shapes:ShapeEnv": "backed_var_to_val guards "
+    "create_unspecified_symbol ignore_fresh_unbacked_symbols var_to_sources",
+    "torch._library.fake_impl:FakeImplHolder": "kernel",
+    "torch:UntypedStorage": "_cdata",
+    "torch._ops:OpOverload": "_schema",
     "torch._ops:OpOverloadPacket": "_qualified_op_name",
     "torch._dynamo:config": "assume_static_by_default automatic_dynamic_shapes specialize_float",
 }
@@ -97,7 +128,8 @@ def _defines(owner: Any, name: str) -> bool:
     for base in getattr(owner, "__mro__", ()):
         methods = (vars(base).get(method) for method in ("__init__", "_init"))
         codes = (getattr(method, "__code__", None) for method in methods)
-        if name in inspect.get_annotations(base) or any(c and name in c.co_names for c in codes):
+        declared = name in vars(base) or name in inspect.get_annotations(base)
+        if declared or any(c and name in c.co_names for c in codes):
             return True
     return hasattr(owner, name)
 

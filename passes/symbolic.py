@@ -1,32 +1,19 @@
 """Give Dynamo the result of a call on symbolic floats, without a guard on their values."""
 
-import functools
-import itertools
-import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from . import compat, rules
-from .arithmetic import operation_of
-from .nodes import SYMBOLIC, counts, hint_of, leaves, name_of, tensors_in
-from .zeros import constant_of
+from . import compat, numbers, probes, rules
+from .ledger import is_own, ledger_of, line_of
+from .nodes import SYMBOLIC, counts, hint_of, is_float_item, leaves, name_of, tensors_in
+from .spelling import plain_name
 
-# sympy would rewrite `(s + 1e17) - 1e17` to `s`, and Dynamo then merges the two nodes. It has no
-# symbolic exp or log at all.
-_EXACT: dict[str, tuple[Callable[..., float], str]] = {
-    "add": (operator.add, "({} + {})"),
-    "mul": (operator.mul, "({} * {})"),
-    "exp": (math.exp, "math.exp{}"),
-    "log": (math.log, "math.log{}"),
-}
-# torch walks an expression as a tree, so an unrolled `s = s - s * d` doubles its work each time.
-_LARGEST_EXACT = 64
+TICKET = "float8_scalar_ticket"  # a key of `meta`, for `Ledger.unclaimed`
+SIZE = "it decides a size, an index or a flag"
 
 
 def evaluate(
@@ -36,112 +23,89 @@ def evaluate(
 
     `counters` says whether to keep floats that follow from integer arguments symbolic too.
     """
-    depends = any(map(_depends_on_float, leaves((args, kwargs))))
-    if not depends and not (counters and _counts(node, args, kwargs)):
+    if is_float_item(node):
+        return _item(args[0], lambda: run(args, kwargs))
+    operands = [each for each in leaves((args, kwargs)) if isinstance(each, SYMBOLIC)]
+    if not operands or not (counters or any(map(line_of, operands))):
         return run(args, kwargs)
-    if (number := _symbolic_result(node, args)) is not None:
-        return number
-    if node.target in (math.copysign, math.atan2):
-        return run(tuple(map(constant_of, args)), kwargs)
+    if name := plain_name(*name_of(node)):
+        number = numbers.compute(name, node.target, args, kwargs, lambda: run(args, kwargs))
+        if number is not None:
+            return number
+    if not any(is_own(each) or is_counted(each) for each in operands):
+        return run(args, kwargs)
     if node.target is torch.ops.higher_order.cond:
         return run(_without_float_operands(*args), kwargs)
-    # A fake tensor made from a literal knows its value. It must not learn a stand-in's, or the
-    # NaN that torch computes with in place of a symbol.
-    for tensor in tensors_in((args, kwargs)):
+    if isinstance(node.target, compat.HigherOrderOperator):
+        return run(args, kwargs)
+    return _tensor_call(node, args, kwargs, run)
+
+
+def is_counted(number: Any) -> bool:
+    """Whether a float stands between an integer argument, such as a step, and this number."""
+    return line_of(number) is not None and not is_own(number) and counts(number)
+
+
+def _item(tensor: Any, run: Callable[[], Any]) -> Any:
+    compat.forget_stale_item(tensor)
+    number = run()
+    if isinstance(number, torch.SymFloat):
+        numbers.adopt(number, tensor)
+    return number
+
+
+def _tensor_call(node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], Any]) -> Any:
+    """Trace a call with plain numbers, which torch's C++ cannot guard on.
+
+    Dynamo runs it only to learn the result's shape and dtype. The back end later makes each float
+    a tensor, or pins it to the value that it had here.
+    """
+    operands = [each for each in leaves((args, kwargs)) if is_own(each) or is_counted(each)]
+    ledger, op = ledger_of(operands[0].node.shape_env), name_of(node)[1]
+    tensors, match = tensors_in((args, kwargs)), rules.match(node, args, kwargs)
+    fixed = operands if match is None else leaves(match.fixed)
+    unruled = {id(each) for each in fixed} & set(map(id, operands))
+    node.meta[probes.AUTOCAST] = probes.autocast_state()
+    promotes = not tensors or not all(t.is_floating_point() for t in tensors)
+    guessed = [x for x in operands if id(x) in unruled and isinstance(x, torch.SymFloat)]
+    from_data = any(hint_of(each) is None for each in guessed)
+    shapes = op in probes.SHAPE_OPS or (from_data and probes.decides_shape(probes.Call.of(node)))
+
+    def plain(number: Any) -> Any:
+        line = line_of(number)
+        if line is None or not (line.own or is_counted(number)):
+            return number
+        is_float = isinstance(number, torch.SymFloat)
+        if line.int_or_float and promotes and line.value is not None:
+            ledger.require_type(line)
+            if not isinstance(line.value, float):
+                return ledger.pin(line)
+        if id(number) in unruled and (shapes or not is_float):
+            return ledger.pin(line) if line.own and line.value is not None else number
+        return probes.stand_in_number(number) if is_float or line.value is None else line.value
+
+    # A fake tensor made from a literal knows its value. It must not learn a stand-in's.
+    for tensor in tensors:
         compat.forget_constant(tensor)
-    result = run(*(_with_plain_floats(node, args, kwargs) or (args, kwargs)))
+    with ledger.asking(op, SIZE):
+        result = run(*_map_numbers(plain, args, kwargs))
     for tensor in tensors_in(result):
         compat.forget_constant(tensor)
+    known = [line for line in map(numbers.any_line, guessed) if line.value is not None]
+    if result is not None and not tensors_in(result):
+        with ledger.asking(op, "its result is no tensor"):
+            for number in operands:
+                compat.guard_scalar(number)
+    elif known and not shapes:
+        ledger.unclaimed[node.meta.setdefault(TICKET, next(ledger.tickets))] = known
     return result
 
 
-def _depends_on_float(value: Any) -> bool:
-    return isinstance(value, SYMBOLIC) and (
-        any(map(compat.is_float_symbol, compat.symbols_of(value)))
-        or compat.has_exact_function(value)
-    )
-
-
-def _counts(node: Node, args: Any, kwargs: Any) -> bool:
-    """Whether torch might specialise an integer argument here, and the pass need not. Its other
-    arithmetic stays torch's, which can reason about the sizes that come of it."""
-    numbers = list(filter(counts, leaves((args, kwargs))))
-    if node.target in (math.exp, math.log):
-        return bool(numbers)
-    floats = any(isinstance(number, torch.SymFloat) for number in numbers)
-    return floats and _arithmetic(node, args) is None and bool(rules.match(node, args, kwargs))
-
-
-@functools.cache
-def _sympy_function(name: str) -> Any:
-    return compat.sympy_function(name, *_EXACT[name])
-
-
-def _arithmetic(node: Node, args: Any) -> str | None:
-    numbers = all(type(arg) in (int, float, torch.SymInt, torch.SymFloat) for arg in args)
-    return operation_of(node) if numbers else None
-
-
-def _symbolic_result(node: Node, args: Any) -> torch.SymFloat | None:
-    """Return the result of float arithmetic that torch would simplify, guard on or refuse."""
-    name = _arithmetic(node, args)
-    if name is None:
-        return None
-    if name == "pow":
-        return _power(*args)
-    if name == "fabs":
-        return abs(torch.sym_float(args[0]))
-    if name == "sub":
-        name, args = "add", (args[0], -args[1])
-    is_float = name in ("exp", "log") or any(isinstance(a, float | torch.SymFloat) for a in args)
-    if name not in _EXACT or not is_float:
-        return None
-    numbers = [torch.sym_float(arg) for arg in args]
-    hints = [hint_of(number) for number in numbers]
-    hint = None if None in hints else _EXACT[name][0](*hints)
-    terms = [n.node.expr if isinstance(n, torch.SymFloat) else sympy.Float(n) for n in numbers]
-    walk = itertools.chain.from_iterable(map(sympy.preorder_traversal, terms))
-    if len(terms) > 1 and any(True for _ in itertools.islice(walk, _LARGEST_EXACT, None)):
-        return None
-    env = next(n.node.shape_env for n in numbers if isinstance(n, torch.SymFloat))
-    return torch.SymFloat(compat.SymNode(_sympy_function(name)(*terms), env, float, hint))
-
-
-def _power(base: Any, exponent: Any) -> torch.SymFloat | None:
-    # torch insists on a base that is not negative, lest the result be complex. A whole exponent
-    # needs no such check, and a check on tensor data would keep its `.item()` in the graph.
-    if not isinstance(base, torch.SymFloat):
-        return base**exponent if isinstance(exponent, torch.SymFloat) and base >= 0 else None
-    whole = isinstance(exponent, int | torch.SymInt) or (
-        isinstance(exponent, float) and exponent.is_integer()
-    )
-    if whole or hint_of(base) is None or base >= 0:
-        return base.__float_pow__(exponent)
-    return None
-
-
-def _with_plain_floats(node: Node, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    """Swap the floats that a rule covers for plain ones, which torch's C++ cannot guard on.
-
-    Dynamo runs the call only to learn the result's shape and dtype, and no float that a rule
-    covers affects those.
-    """
-    match = rules.match(node, args, kwargs)
-    if match is None or (name_of(node)[0] == "operator" and not tensors_in(args)):
-        return None
-    fixed = {id(leaf) for leaf in leaves(match.fixed)}
-    return _map_floats(lambda v: v if id(v) in fixed else _probe(v), args, kwargs)
-
-
-def _probe(number: torch.SymFloat) -> float:
-    return 0.5 if hint_of(number) is None else float(hint_of(number))
-
-
-def _map_floats(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _map_numbers(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
     def swap(value: Any) -> Any:
-        if not any(isinstance(leaf, torch.SymFloat) for leaf in leaves(value)):
+        if not any(map(line_of, leaves(value))):
             return value
-        return map_aggregate(value, lambda v: function(v) if isinstance(v, torch.SymFloat) else v)
+        return map_aggregate(value, function)
 
     return tuple(map(swap, args)), {key: swap(value) for key, value in kwargs.items()}
 
@@ -149,7 +113,9 @@ def _map_floats(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[A
 def _without_float_operands(predicate: Any, on_true: Any, on_false: Any, operands: Any) -> Any:
     """Hide the floats that `cond` captures. It refuses them, and will get tensors in the end."""
     floats = {
-        i: _probe(value) for i, value in enumerate(operands) if isinstance(value, torch.SymFloat)
+        i: probes.stand_in_number(value)
+        for i, value in enumerate(operands)
+        if isinstance(value, torch.SymFloat)
     }
 
     def closed(branch: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ To add one, write a function in the file of its family and decorate it with `@ru
 
 from . import activations, factories, foreach, losses, norms, pointwise, products, random
 from .op import Op
-from .table import Match, match
+from .table import Match, match, match_name
 
 __all__ = [
     "Match",
@@ -15,6 +15,7 @@ __all__ = [
     "foreach",
     "losses",
     "match",
+    "match_name",
     "norms",
     "pointwise",
     "products",

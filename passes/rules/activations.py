@@ -7,10 +7,10 @@ from .op import Op, Operand
 from .table import rule
 
 
-@rule("leaky_relu", floats="negative_slope")
+@rule("leaky_relu", floats="negative_slope", nonfinite=True)
 def leaky_relu(op: Op, input: Tensor, negative_slope: Operand, inplace: bool = False) -> Tensor:
     x = op.wide(input)
-    return torch.where(x > 0, x, x * op.wide(negative_slope))
+    return x * torch.where(x > 0, 1.0, op.wide(negative_slope))
 
 
 @rule("aten.elu", floats="alpha scale input_scale")
@@ -20,7 +20,8 @@ def scaled_elu(
     x = op.wide(input)
     # The branch not taken must stay finite, or its gradient is inf * 0.
     negative = torch.expm1(torch.where(x > 0, 0.0, x) * op.wide(input_scale)) * op.wide(alpha)
-    return torch.where(x > 0, x, negative) * op.wide(scale)
+    linear = (x > 0) | ((x == 0) & negative.isnan())  # eager keeps a zero whatever alpha is
+    return torch.where(linear, x, negative) * op.wide(scale)
 
 
 @rule("elu", floats="alpha")

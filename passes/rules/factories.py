@@ -23,30 +23,32 @@ def _writable_copy(input: Tensor) -> Tensor:
     return input.clone()
 
 
-@rule("full", floats="fill_value")
+@rule("full", floats="fill_value", integers=True, nonfinite=True)
 def full(op: Op, size: Any, fill_value: Operand, **options: Any) -> Tensor:
     _plain(options)
     return op.tensor(fill_value).expand(size).clone(memory_format=torch.contiguous_format)
 
 
-@rule("new_full", floats="fill_value")
+@rule("new_full", floats="fill_value", integers=True, nonfinite=True)
 def new_full(op: Op, input: Tensor, size: Any, fill_value: Operand, **options: Any) -> Tensor:
     _plain(options)
     return input.new_empty(size, **options).copy_(op.tensor(fill_value))
 
 
-@rule("full_like", floats="fill_value")
+@rule("full_like", floats="fill_value", integers=True, nonfinite=True)
 def full_like(op: Op, input: Tensor, fill_value: Operand, **options: Any) -> Tensor:
     _plain(options)
     return torch.zeros_like(input, **options).copy_(op.tensor(fill_value))
 
 
-@rule("fill", floats="value", writes=True)
+@rule("fill", floats="value", writes=True, integers=True, nonfinite=True)
 def fill(op: Op, input: Tensor, value: Operand) -> Tensor:
     return (input if op.in_place else _writable_copy(input)).copy_(op.tensor(value))
 
 
-@rule("tensor", "as_tensor", "asarray", "scalar_tensor", floats="data")
+@rule(
+    "tensor", "as_tensor", "asarray", "scalar_tensor", floats="data", integers=True, nonfinite=True
+)
 def tensor(op: Op, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
     _plain(options)
     if isinstance(data, list | tuple):
@@ -56,25 +58,25 @@ def tensor(op: Op, data: Any, dtype: Any = None, device: Any = None, **options: 
     return op.tensor(data).clone()
 
 
-@rule("new_tensor", floats="data")
+@rule("new_tensor", floats="data", integers=True, nonfinite=True)
 def new_tensor(op: Op, input: Tensor, data: Any, **options: Any) -> Tensor:
     return tensor(op, data, **options)
 
 
-@rule("setitem", floats="value", writes=True)
+@rule("setitem", floats="value", writes=True, integers=True, nonfinite=True)
 def setitem(op: Op, input: Tensor, index: Any, value: Operand) -> Tensor:
     input[index] = op.tensor(value)
     return input
 
 
-@rule("index_fill", floats="value")
+@rule("index_fill", floats="value", integers=True, nonfinite=True)
 def index_fill(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     # Not a mask and `where`: Inductor can schedule the read of a scattered mask before its write.
     where = (*(slice(None),) * (dim % input.ndim), index)
     return setitem(op, _writable_copy(input), where, value)
 
 
-@rule("scatter", floats="value")
+@rule("scatter", floats="value", integers=True, nonfinite=True)
 def scatter(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     return input.scatter(dim, index, op.tensor(value).expand_as(index))
 
@@ -86,13 +88,13 @@ def index_add(
     return input.index_add(dim, index, (op.wide(source) * op.wide(alpha)).to(op.dtype))
 
 
-@rule("constant_pad_nd", floats="value")
+@rule("constant_pad_nd", floats="value", integers=True, nonfinite=True)
 def constant_pad(op: Op, input: Tensor, pad: Any, value: Operand) -> Tensor:
     inside = F.pad(torch.ones_like(input, dtype=torch.bool), pad)
     return torch.where(inside, F.pad(input, pad), op.tensor(value))
 
 
-@rule("pad", floats="value")
+@rule("pad", floats="value", integers=True, nonfinite=True)
 def pad(op: Op, input: Tensor, pad: Any, mode: str = "constant", value: Operand = None) -> Tensor:
     if mode != "constant":
         raise NotImplementedError("only constant padding takes a value")

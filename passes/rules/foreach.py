@@ -54,7 +54,12 @@ def _finish(op: Op, name: str, inputs: Any, *args: Any) -> Tensors:
 
 
 def _binary(name: str, single: Callable[..., Tensor], *aliases: str) -> None:
-    @rule(*(f"_foreach_{n}" for n in (name, *aliases)), floats="input other", writes=True)
+    @rule(
+        *(f"_foreach_{n}" for n in (name, *aliases)),
+        floats="input other",
+        writes=True,
+        nonfinite=True,
+    )
     def binary(op: Op, input: Any, other: Any) -> Tensors:
         if not isinstance(input, list | tuple) or not _uniform(op, input, other):
             return _each(op, single, input, other)
@@ -62,7 +67,7 @@ def _binary(name: str, single: Callable[..., Tensor], *aliases: str) -> None:
 
 
 def _additive(name: str, single: Callable[..., Tensor]) -> None:
-    @rule(f"_foreach_{name}", floats="other alpha", writes=True)
+    @rule(f"_foreach_{name}", floats="other alpha", writes=True, nonfinite=True)
     def additive(op: Op, input: Tensors, other: Any, *, alpha: Operand = 1) -> Tensors:
         if not _uniform(op, input, other):
             return _each(op, single, input, other, alpha)
@@ -73,7 +78,7 @@ def _additive(name: str, single: Callable[..., Tensor]) -> None:
 
 
 def _fused(name: str, single: Callable[..., Tensor]) -> None:
-    @rule(f"_foreach_addc{name}", floats="value scalars", writes=True)
+    @rule(f"_foreach_addc{name}", floats="value scalars", writes=True, nonfinite=True)
     def fused(
         op: Op,
         input: Tensors,

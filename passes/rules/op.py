@@ -62,12 +62,19 @@ class Op:
         dtype = dtype or self.dtype
         if not isinstance(value, Tensor):
             return torch.full((), value, dtype=dtype, device=self.device)
+        if self.changes(value) and not (dtype.is_floating_point or dtype.is_complex):
+            self._require_fits(value, dtype)
         tensor = value.to(dtype)
         return (
             tensor.to(self.device)
             if self.changes(value) and value.device != self.device
             else tensor
         )
+
+    def _require_fits(self, value: Operand, dtype: torch.dtype) -> None:
+        if dtype != torch.bool:
+            limits = torch.iinfo(dtype)
+            self.require(lambda number: limits.min <= number <= limits.max, value)
 
     def is_zero(self, value: Operand) -> bool:
         """Whether a float is 0 in this call. Only a graph that relies on a yes gets a guard."""

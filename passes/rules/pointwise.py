@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from .. import arithmetic, compat
 from .op import Op, Operand, is_constant
 from .table import rule
 
@@ -23,19 +23,19 @@ def _scaled_term(op: Op, value: Operand, alpha: Operand) -> Operand:
     return _term(op, value) if is_constant(alpha, 1) else _term(op, value) * _term(op, alpha)
 
 
-@rule("add", floats="input other alpha")
+@rule("add", floats="input other alpha", nonfinite=True)
 def add(op: Op, input: Operand, other: Operand, alpha: Operand = 1) -> Tensor:
     _check_alpha(op, alpha)
     return _term(op, input) + _scaled_term(op, other, alpha)
 
 
-@rule("sub", "subtract", floats="input other alpha")
+@rule("sub", "subtract", floats="input other alpha", nonfinite=True)
 def sub(op: Op, input: Operand, other: Operand, alpha: Operand = 1) -> Tensor:
     _check_alpha(op, alpha)
     return _term(op, input) - _scaled_term(op, other, alpha)
 
 
-@rule("rsub", floats="input other alpha")
+@rule("rsub", floats="input other alpha", nonfinite=True)
 def rsub(op: Op, input: Operand, other: Operand, alpha: Operand = 1) -> Tensor:
     return sub(op, other, input, alpha)
 
@@ -49,7 +49,7 @@ def _is_subclass(value: Operand) -> bool:
     return compat.is_wrapper_subclass(value) and value.is_floating_point()
 
 
-@rule("mul", "multiply", floats="input other", writes=True)
+@rule("mul", "multiply", floats="input other", writes=True, nonfinite=True)
 def mul(op: Op, input: Operand, other: Operand) -> Tensor:
     # A subclass may have a cheap way to scale itself, which an upcast would lose.
     if _is_subclass(input):
@@ -59,8 +59,15 @@ def mul(op: Op, input: Operand, other: Operand) -> Tensor:
     return op.wide(input) * op.wide(other)
 
 
-@rule("div", "divide", "true_divide", "truediv", floats="input other")
+@rule("div", "divide", "true_divide", "truediv", floats="input other", nonfinite=True)
 def div(op: Op, input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode == "floor" and op.dtype == op.compute:
+        # Inductor would floor the rounded quotient. The second form only carries the gradient.
+        a, b = op.tensor(input), op.tensor(other)
+        exact = arithmetic.floor_divide(a.detach(), b.detach())
+        if not op.differentiable:
+            return exact
+        return torch.where(exact.isnan(), torch.div(a, b, rounding_mode="floor"), exact)
     if rounding_mode is not None:
         if op.changes(input):  # eager rounds a dividend to the result's dtype, but not a divisor
             return torch.div(op.tensor(input), op.tensor(other), rounding_mode=rounding_mode)
@@ -68,23 +75,23 @@ def div(op: Op, input: Operand, other: Operand, *, rounding_mode: str | None = N
     return (input if _is_subclass(input) else op.wide(input)) / op.wide(other)
 
 
-@rule("floor_divide", "floordiv", floats="input other")
+@rule("floor_divide", "floordiv", floats="input other", nonfinite=True)
 def floor_divide(op: Op, input: Operand, other: Operand) -> Tensor:
     return div(op, input, other, rounding_mode="floor")
 
 
-@rule("pow", floats="input exponent")
+@rule("pow", floats="input exponent", nonfinite=True)
 def power(op: Op, input: Operand, exponent: Operand) -> Tensor:
     return torch.pow(_term(op, input), _term(op, exponent))
 
 
 def _at_result_dtype(function: Callable[..., Tensor], *names: str) -> None:
-    @rule(*names, floats="input other")
+    @rule(*names, floats="input other", nonfinite=True)
     def binary(op: Op, input: Operand, other: Operand) -> Tensor:
         return function(op.tensor(input), op.tensor(other))
 
 
-_at_result_dtype(torch.remainder, "remainder", "mod")
+_at_result_dtype(arithmetic.remainder, "remainder", "mod")
 _at_result_dtype(torch.fmod, "fmod")
 _at_result_dtype(torch.copysign, "copysign")
 _at_result_dtype(torch.float_power, "float_power")
@@ -93,7 +100,7 @@ _at_result_dtype(torch.special.xlog1py, "special_xlog1py")
 
 
 def _comparison(function: Callable[[Any, Any], Any], *names: str) -> None:
-    @rule(*names, floats="input other")
+    @rule(*names, floats="input other", integers=True, nonfinite=True)
     def compare(op: Op, input: Operand, other: Operand) -> Tensor:
         tensor = other if op.changes(input) else input
         inexact = tensor.is_floating_point() or tensor.is_complex()
@@ -109,7 +116,7 @@ _comparison(operator.gt, "gt", "greater")
 _comparison(operator.ge, "ge", "greater_equal")
 
 
-@rule("clamp", "clip", floats="min max")
+@rule("clamp", "clip", floats="min max", nonfinite=True)
 def clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     low: Operand = None if min is None else op.tensor(min)
     high: Operand = None if max is None else op.tensor(max)
@@ -120,12 +127,12 @@ def clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Te
     return torch.where(inside, x, torch.clamp(x.detach(), low, high))
 
 
-@rule("clamp_min", floats="min")
+@rule("clamp_min", floats="min", nonfinite=True)
 def clamp_min(op: Op, input: Tensor, min: Operand) -> Tensor:
     return clamp(op, input, min=min)
 
 
-@rule("clamp_max", floats="max")
+@rule("clamp_max", floats="max", nonfinite=True)
 def clamp_max(op: Op, input: Tensor, max: Operand) -> Tensor:
     return clamp(op, input, max=max)
 
@@ -135,39 +142,39 @@ def lerp(op: Op, input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return torch.lerp(op.wide(input), op.wide(end), op.wide(weight))
 
 
-@rule("addcmul", floats="value")
+@rule("addcmul", floats="value", nonfinite=True)
 def addcmul(op: Op, input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand) -> Tensor:
     return op.wide(input) + op.wide(value) * op.wide(tensor1) * op.wide(tensor2)
 
 
-@rule("addcdiv", floats="value")
+@rule("addcdiv", floats="value", nonfinite=True)
 def addcdiv(op: Op, input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand) -> Tensor:
     return op.wide(input) + op.wide(value) * op.wide(tensor1) / op.wide(tensor2)
 
 
-@rule("prims.fma", floats="a b c")
+@rule("prims.fma", floats="a b c", nonfinite=True)
 def fma(op: Op, a: Operand, b: Operand, c: Operand) -> Tensor:
     """Dynamo's spelling of `addcmul_` and `addcdiv_`."""
     return op.wide(a) * op.wide(b) + op.wide(c)
 
 
-@rule("where", floats="input other")
+@rule("where", floats="input other", nonfinite=True)
 def where(op: Op, condition: Tensor, input: Operand, other: Operand) -> Tensor:
     return torch.where(condition, op.tensor(input), op.tensor(other))
 
 
-@rule("Tensor.where", floats="other")
+@rule("Tensor.where", floats="other", nonfinite=True)
 def where_method(op: Op, input: Tensor, condition: Tensor, other: Operand) -> Tensor:
     return where(op, condition, input, other)
 
 
-@rule("masked_fill", floats="value")
+@rule("masked_fill", floats="value", integers=True, nonfinite=True)
 def masked_fill(op: Op, input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     # Unlike `where`, masked_fill returns a contiguous tensor, and `.view` may follow.
     return torch.where(mask, op.tensor(value), input).contiguous()
 
 
-@rule("nan_to_num", floats="nan posinf neginf")
+@rule("nan_to_num", floats="nan posinf neginf", nonfinite=True)
 def nan_to_num(
     op: Op, input: Tensor, nan: Operand = None, posinf: Operand = None, neginf: Operand = None
 ) -> Tensor:

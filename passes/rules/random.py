@@ -45,7 +45,7 @@ _channel_dropout("F.dropout2d", 2)
 _channel_dropout("F.dropout3d", 3)
 
 
-@rule("bernoulli", floats="p")
+@rule("bernoulli", floats="p", integers=True)
 def bernoulli(op: Op, input: Tensor, p: Operand) -> Tensor:
     op.require(lambda p: 0 <= p <= 1, p)
     return _uniform(op, input) < op.wide(p)

@@ -19,6 +19,8 @@ class Rule:
     signature: inspect.Signature  # without the leading `op`
     floats: frozenset[str]
     writes: bool
+    integers: bool
+    nonfinite: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +37,12 @@ class Match:
 
 
 RULES: dict[str, Rule] = {}
+_SAME_IN_PRIMS = ("add", "sub", "mul", "pow", "eq", "ne", "lt", "le", "gt", "ge", "where", "full")
 
 
-def rule(*names: str, floats: str, writes: bool = False) -> Callable[[Function], Function]:
+def rule(
+    *names: str, floats: str, writes: bool = False, integers: bool = False, nonfinite: bool = False
+) -> Callable[[Function], Function]:
     """Register `function(op, ...)` for the ops called `names`.
 
     A bare name covers the function, method, operator and ATen op, and their in-place and `out=`
@@ -47,6 +52,9 @@ def rule(*names: str, floats: str, writes: bool = False) -> Callable[[Function],
         floats: The parameters that may be changing floats, separated by spaces. These arrive as
             0-dim float64 tensors. Their values must not affect the result's shape or dtype.
         writes: The function handles `op.in_place` itself, and returns its first argument then.
+        integers: The function is right for an integer or boolean result too.
+        nonfinite: The function, and its gradient, are right for infinite and NaN floats too.
+            Calls with these, or with an integer result, otherwise go on to the next route.
     """
 
     def register(function: Function) -> Function:
@@ -56,7 +64,7 @@ def rule(*names: str, floats: str, writes: bool = False) -> Callable[[Function],
             raise ValueError(f"{function.__name__} has no parameter {sorted(unknown)}")
         if taken := RULES.keys() & names:
             raise ValueError(f"there is already a rule for {sorted(taken)}")
-        entry = Rule(function, signature, frozenset(floats.split()), writes)
+        entry = Rule(function, signature, frozenset(floats.split()), writes, integers, nonfinite)
         RULES.update(dict.fromkeys(names, entry))
         return function
 
@@ -65,7 +73,10 @@ def rule(*names: str, floats: str, writes: bool = False) -> Callable[[Function],
 
 def match(node: Node, args: Any, kwargs: Any) -> Match | None:
     """Return the rule for a call with these arguments, bound to them, if there is one."""
-    namespace, name = name_of(node)
+    return match_name(*name_of(node), args, kwargs)
+
+
+def match_name(namespace: str, name: str, args: Any, kwargs: Any) -> Match | None:
     if namespace not in ("torch", "Tensor", "F", "aten", "prims", "operator"):
         return None
     if name.startswith("__"):
@@ -77,7 +88,8 @@ def match(node: Node, args: Any, kwargs: Any) -> Match | None:
         # `s += t` makes a new tensor, where `t += s` writes to one.
         name, in_place = name[1:], _is_tensor(args[0])
     name = name.removesuffix("_")
-    found = RULES.get(f"{namespace}.{name}") or (namespace != "prims" and RULES.get(name))
+    shared = namespace != "prims" or name in _SAME_IN_PRIMS
+    found = RULES.get(f"{namespace}.{name}") or (shared and RULES.get(name))
     if not found:
         return None
     kwargs = {"input" if key == "self" else key: value for key, value in kwargs.items()}

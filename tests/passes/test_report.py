@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from float8_scalar import passes
 from tests.passes.programs import CASES, make_input
@@ -15,7 +16,7 @@ def test_a_clean_function_has_no_findings():
 
 
 def special_function(x, s):
-    return x * math.erf(s)
+    return x * math.frexp(s)[0]
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,7 @@ def special_function(x, s):
         (CASES["interpolate_scale"], "interpolate", "scale_factor=1 + s", "size="),
         (CASES["shape_from_float"], "getitem", "int(s * 7)", "mask"),
         (CASES["branch_on_float"], "Python code", "s > 0.5", "torch.where"),
-        (special_function, "erf", "math.erf(s)", "torch.tensor"),
+        (special_function, "frexp", "math.frexp(s)", "torch.tensor"),
     ],
 )
 def test_a_finding_names_the_float_the_op_the_line_and_a_remedy(function, op, line, remedy):
@@ -44,10 +45,32 @@ def test_the_suggested_spellings_need_one_graph():
 
 
 def test_attributes_of_a_compiled_module_are_named():
-    model = torch.nn.Sequential(torch.nn.InstanceNorm1d(4), torch.nn.LayerNorm(8))
-    report = passes.explain(passes.compile(model), make_input())
-    assert sorted(finding.name for finding in report.findings) == ["self.0.eps", "self.0.momentum"]
+    model = torch.nn.Sequential(torch.nn.Upsample(scale_factor=2.0), torch.nn.LayerNorm(16))
+    report = passes.explain(passes.compile(model), make_input()[None])
+    assert [finding.name for finding in report.findings] == ["self.0.scale_factor"]
     assert report.dynamic == ("self.1.eps",)
+
+
+def test_each_float_has_its_route():
+    def function(x, gain, tau, q, zoom):
+        y = F.gumbel_softmax(x * math.erf(gain), tau=tau)
+        return y.quantile(q), F.interpolate(y[None], scale_factor=zoom)
+
+    report = passes.explain(function, make_input(), 0.5, 0.7, 0.3, 1.5)
+    assert [(each.name, each.op, each.route) for each in report.routes] == [
+        ("gain", "mul", "rule"),
+        ("tau", "gumbel_softmax", "decomposition"),
+        ("q", "quantile", "opaque"),
+        ("zoom", "interpolate", "specialised"),
+    ]
+    assert "y.quantile(q)" in report.routes[2].source
+    assert "q in quantile: opaque" in str(report)
+    assert report.dynamic == ("gain", "tau", "q")
+
+
+def test_a_branch_is_reported_as_it_was_written():
+    report = passes.explain(lambda x, s: x + 1 if s % 1 == 0 else x * 2, make_input(), 2.0)
+    assert report.findings[0].reason == "the graph holds only while (s % 1) == 0"
 
 
 def test_explaining_uses_up_no_recompiles():
@@ -65,7 +88,7 @@ def test_floats_are_not_blamed_for_a_frame_that_dynamo_skips():
 
 
 def test_a_float_that_became_a_constant_is_not_called_free():
-    report = passes.explain(lambda x, s: x * s + float(s > 1), make_input(), 1.5)
+    report = passes.explain(lambda x, s: x * s + len(f"{s:.3}"), make_input(), 1.5)
     assert report.findings
     assert report.dynamic == ()
 
@@ -80,7 +103,7 @@ def test_a_function_past_its_recompile_limit_is_still_examined(graph_break):
     def function(x, p):
         if graph_break:
             torch._dynamo.graph_break()
-        return x.norm(p)
+        return x + torch.arange(0, p).sum()
 
     compiled = passes.compile(function, backend="eager")
     for step in range(12):

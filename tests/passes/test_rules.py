@@ -26,7 +26,7 @@ def test_op_db_samples():
     assert done.returncode == 0, done.stdout + done.stderr
     rows = done.stdout.splitlines()
     assert len(rows) >= len(names)
-    assert [row for row in rows if not row.endswith(" dynamic")] == []
+    assert [row for row in rows if not row.endswith(" rule")] == []
 
 
 def test_logit_is_dynamic_up_to_one_half_and_right_above():

@@ -29,8 +29,11 @@ def test_a_branch_sees_pythons_rounding():
 
 
 def test_a_shared_expression_is_computed_once():
-    graphs = check(lambda x, s: x * math.cos(s * 2) + (x + math.cos(s * 2)), make_input())
-    assert graphs.targets().count("aten.cos.default") == 1
+    def function(x, s):
+        v = (x * s).sum().item()
+        return x * math.cos(v * 2) + (x + math.cos(v * 2))
+
+    assert check(function, make_input()).targets().count("aten.cos.default") == 1
 
 
 @pytest.mark.parametrize("first", [0.5, math.inf, math.nan, -0.0])

@@ -1,0 +1,118 @@
+"""Replace a call by torch's own decomposition of it, if that needs only ops with rules."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from . import compat, numbers, probes, rules
+from .ledger import Ledger, is_own, line_of
+from .nodes import leaves, name_of_function, replace, tensors_in, value_of
+from .recorder import Recorder
+from .spelling import plain_name
+
+_OVERRIDE_CHECKS = [f"has_torch_function{kind}" for kind in ("", "_unary", "_variadic")]
+_DEEPEST = 8
+
+
+class _Expander(Recorder):
+    """Records calls. One that takes a float and has no rule is opened up in turn."""
+
+    kernels = False  # whether C++ kernels may be opened up, and not only functions in Python
+    grad_enabled = False
+    depth = 0
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.is_grad_enabled() != self.grad_enabled:
+            raise NotImplementedError("it switches gradients on or off")
+        if not any(map(is_own, leaves((args, kwargs)))):
+            return super().call(function, args, kwargs)
+        if not tensors_in((args, kwargs)) and (name := plain_name(*name_of_function(function))):
+            return numbers.compute(name, function, args, kwargs)
+        match = rules.match_name(*name_of_function(function), args, kwargs)
+        if match is None or any(map(is_own, leaves(match.fixed))):
+            return self.expand(function, args, kwargs)
+        plain, options = map_aggregate(
+            (args, kwargs), lambda each: probes.stand_in_number(each) if is_own(each) else each
+        )
+        result = function(*plain, **options)
+        compat.forget_constant(result)
+        return self.note(function, args, kwargs, result)
+
+    def expand(self, function: Any, args: Any, kwargs: Any) -> Any:
+        body = _python_body(function) or (self.kernels and compat.decomposition(function))
+        if not body or self.depth == _DEEPEST:
+            raise NotImplementedError(f"{name_of_function(function)[1]} has no rule")
+        self.depth += 1
+        with self.mode():
+            result = body(*args, **kwargs)
+        self.depth -= 1
+        return result
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if not compat.is_plain(tensor):
+            raise NotImplementedError("a subclass may have its own version of the op")
+        with torch.enable_grad():
+            fresh = super()._stand_in(tensor)
+            return fresh.requires_grad_().clone() if tensor.requires_grad else fresh
+
+
+def _python_body(function: Any) -> Callable[..., Any] | None:
+    """Return a function of torch's that is written in Python, less its check for overrides."""
+    if not isinstance(function, types.FunctionType) or not function.__module__.startswith("torch."):
+        return None
+    scope = function.__globals__ | dict.fromkeys(_OVERRIDE_CHECKS, lambda *args: False)
+    body = types.FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+def decompose(node: Node, ledger: Ledger, kernels: bool) -> list[Node]:
+    """Replace `node`, and return the nodes that took its place. If this raises, `node` stays.
+
+    A function in Python is its own decomposition. That of a C++ kernel is used only if `kernels`
+    allows it, and only for plain values: it has other gradients at kinks, and other draws.
+    """
+    call, traced = probes.Call.of(node), value_of(node)
+    function = getattr(Tensor, call.target) if isinstance(call.target, str) else call.target
+    expander = _Expander(node, compat.tracing_context().fake_mode, aten=False)
+    expander.grad_enabled = any(tensor.requires_grad for tensor in tensors_in(traced))
+    if kernels and not expander.grad_enabled and not call.autocast:
+        effects = probes.effects_of(call)
+        expander.kernels = not effects.random and not effects.written
+    args, kwargs = call.bind([expander.read(arg) for arg in node.all_input_nodes])
+    before = len(ledger.conditions)
+    try:
+        with (
+            expander.undoing(),
+            call.faking(),
+            compat.quiet_fake_errors(),
+            torch.set_grad_enabled(expander.grad_enabled),
+            probes.autocast(call.autocast),
+        ):
+            result = expander.expand(function, args, kwargs)
+            ledger.take_over_guards()
+            if any(c.pins and type(c.line.value) is not bool for c in ledger.conditions[before:]):
+                raise NotImplementedError("its decomposition needs the float's value")
+            if _layouts(result) != _layouts(traced) or any(map(line_of, leaves(result))):
+                raise NotImplementedError("its decomposition has another layout")
+            replacement = expander.nodes(result)
+    except Exception:
+        del ledger.conditions[before:]
+        raise
+    replace(node, replacement)
+    return expander.added
+
+
+def _layouts(result: Any) -> Any:
+    strides = [
+        [str(stride) for size, stride in zip(t.shape, t.stride(), strict=True) if str(size) != "1"]
+        for t in tensors_in(result)
+    ]
+    return probes.layouts(result), strides

@@ -1,0 +1,148 @@
+"""Python's arithmetic decides branches, integers and shapes."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from float8_scalar import passes
+from tests.passes.support import Graphs, check, syncs
+
+ONE = torch.ones(1, dtype=torch.float64)
+EXACT = {"rtol": 0, "atol": 0}
+EDGES = (0.5, 3.0, -0.0, math.inf, math.nan, 1e17, 0.75)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda s: s % 1 == 0,
+        lambda s: s < math.inf,
+        lambda s: s != s,
+        lambda s: s - s == 0,
+        lambda s: s + 1 > s,
+        lambda s: s * s >= 0,
+        lambda s: s // 0.1 == 7,
+        lambda s: math.copysign(1, s) < 0,
+        lambda s: math.isfinite(s),
+        lambda s: max(s, 1.0) == max(1.0, s),
+        lambda s: s,
+    ],
+)
+def test_a_branch_needs_one_graph_for_each_side(test):
+    assert len(check(lambda x, s: x + 1 if test(s) else x * 5, ONE, EDGES, **EXACT)) == 2
+
+
+@pytest.mark.parametrize(
+    "number",
+    [
+        lambda s: int(s * 1000) * 2654435761 % 1000,
+        lambda s: int(s * 1e18) ** 2 % 997,
+        lambda s: round(s, 2) + math.erf(s) + math.log(s, 3),
+        lambda s: float(s > 1) + (s < 0.4),
+    ],
+)
+@pytest.mark.parametrize("where", ["argument", "item", "subgraph"])
+def test_a_number_keeps_its_digits(number, where):
+    def function(x, s):
+        if where == "subgraph":
+            return checkpoint(lambda y: y * number(s), x, use_reentrant=False)
+        return x * number((x * s).item() if where == "item" else s)
+
+    assert len(check(function, ONE, (0.3, 2.675, 12345.678), **EXACT)) == 1
+
+
+def test_floor_division_under_inductor():
+    def function(x, s):
+        v = (x * s).item()
+        return torch.cat([x * (s // 0.1), x * (v // 0.1), x * (v % 0.1), x // s, x % s])
+
+    compiled = passes.compile(function, fullgraph=True)
+    for s in (0.75, 0.25, 1.0, 0.1, -0.3):
+        torch.testing.assert_close(compiled(ONE, s), function(ONE, s), **EXACT)
+
+
+def test_floor_division_of_an_item_needs_no_sync():
+    graphs = check(lambda x, s: x * ((x * s).item() // 0.1), ONE, (0.3, 1.0), **EXACT)
+    assert not syncs(graphs.targets()) and "python_floats" not in str(graphs.targets())
+
+
+@pytest.mark.parametrize(
+    "test", [lambda v: v != v, lambda v: v < math.inf, math.isnan, lambda v: v]
+)
+def test_a_branch_on_an_item(test):
+    def function(w, loss):
+        value = loss.item()
+        return w + 2 if test(value) else w - value
+
+    compiled = passes.compile(function, backend="aot_eager")
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for loss in map(torch.tensor, (0.5, 0.0, math.nan, math.inf)):
+            torch.testing.assert_close(compiled(ONE, loss), function(ONE, loss), equal_nan=True)
+
+
+def test_an_item_of_a_written_input_is_the_new_value():
+    def function(x, t):
+        before = t.item()
+        return x * before + x * t.add_(1).item()
+
+    compiled = passes.compile(function, backend="aot_eager", fullgraph=True)
+    for s in (0.25, 0.5):
+        assert compiled(ONE, torch.tensor(s, dtype=torch.float64)) == 2 * s + 1
+
+
+def test_a_size_from_an_item_is_pythons():
+    def function(x, s):
+        n = int((x * s).item() // 0.1)
+        torch._check(n >= 0)
+        return x.new_ones(n)
+
+    assert len(check(function, ONE, (1.0, 0.3, 0.75))) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, step: x + 1 if step / 10 % 1 == 0 else x * 5,
+        lambda x, step: x * (step * 0.1 // 0.1),
+        lambda x, step: x.new_ones(int(step * 0.1 * 0.7 * 100)),
+    ],
+)
+def test_a_float_made_from_an_integer(function):
+    check(function, ONE, (2, 3, 10, 5, 20, 43, 81, 30), **EXACT)
+
+
+def test_an_error_reaches_the_programs_own_handler():
+    def function(x, s):
+        try:
+            return x * (1 / s)
+        except ZeroDivisionError:
+            return x - 1
+
+    compiled = passes.compile(function, backend="aot_eager")
+    assert [compiled(ONE, s).item() for s in (0.5, 0.0, 0.25)] == [2, 0, 4]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n, s: torch.addcmul(n, n, torch.ones_like(n), value=s),
+        lambda n, s: F.threshold(n, s, s),
+        lambda n, s: F.pad(n, (1, 0), value=s),
+        lambda n, s: n * max(1, s),
+        lambda n, s: n * int(s),
+        lambda n, s: torch.full_like(n, s),
+    ],
+)
+def test_promotion_beside_integer_tensors(function):
+    check(function, torch.tensor([3, 2**24 + 1]), (2.0, 0.5, 3.0), **EXACT)
+
+
+def test_a_float_too_large_for_an_integer_tensor_raises():
+    compiled = passes.compile(torch.full_like, backend=Graphs())
+    n = torch.tensor([1], dtype=torch.int8)
+    assert compiled(n, 100.5) == 100
+    with pytest.raises(RuntimeError, match="overflow"):
+        compiled(n, 300.0)
