@@ -5,25 +5,25 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from float8_scalar.checkpoint.files import OWN_STEM, USUAL_STEM, previous_of
 
-_STAGING = ".float8-partial-"
+STAGING = ".float8-partial-"
 # The files that the new checkpoint supersedes. Any other file in the folder is the user's.
 _WEIGHTS = re.compile(rf"({USUAL_STEM}|{OWN_STEM})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def _is_weights(name: str) -> bool:
+def is_weights(name: str) -> bool:
     return _WEIGHTS.fullmatch(name) is not None
 
 
 @contextmanager
 def _staging(parent: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
-    folder = parent / (_STAGING + secrets.token_hex(4))
+    folder = parent / (STAGING + secrets.token_hex(4))
     folder.mkdir()
     try:
         yield folder
@@ -52,14 +52,14 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     path = path.resolve()
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path}: it is a file; to write one file, name it *.safetensors")
-    occupied = path.is_dir() and any(_is_weights(p.name) for p in path.iterdir())
+    occupied = path.is_dir() and any(is_weights(p.name) for p in path.iterdir())
     if occupied and os.path.ismount(path):
         raise OSError(f"{path}: a mount point cannot be replaced safely; save to a folder in it")
     in_place = path.is_dir() and not occupied
     with _staging(path if in_place else path.parent) as staging:
         yield staging
         # The file that readers start from comes last, after the config and the shards.
-        files = sorted(staging.iterdir(), key=lambda p: (_is_weights(p.name), "-of-" not in p.name))
+        files = sorted(staging.iterdir(), key=lambda p: (is_weights(p.name), "-of-" not in p.name))
         for file in files:
             _sync(file)
         if in_place:
@@ -69,6 +69,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             _carry_over(path, staging)
             _sync(staging)
             _swap(staging, path)
+            gone = {p.name for p in staging.iterdir() if is_weights(p.name)}
+            _rescue(staging, path, gone | {file.name for file in files})
         else:
             _sync(staging)
             staging.rename(path)
@@ -77,11 +79,31 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 def _carry_over(old: Path, new: Path) -> None:
     def superseded(folder: str, names: list[str]) -> list[str]:
+        if os.path.ismount(folder):  # removing the old folder would empty it
+            raise OSError(f"{old}: {folder} is a mount point; save to a folder without one")
         if Path(folder) != old:
             return []
-        return [n for n in names if _is_weights(n) or n.startswith(_STAGING) or (new / n).exists()]
+        gone = [n for n in names if is_weights(n) or (new / n).exists()]
+        for name in gone:
+            if (old / name).is_dir() and not (old / name).is_symlink():
+                raise IsADirectoryError(f"{old}: {name} is a folder, and would be lost; move it")
+        return gone + [n for n in names if n.startswith(STAGING)]
 
     shutil.copytree(old, new, True, superseded, _link_or_copy, dirs_exist_ok=True)
+
+
+def _rescue(old: Path, new: Path, superseded: Collection[str] = ()) -> None:
+    """Move over what another program wrote to the old folder while the new one was being made."""
+    for file in old.iterdir():
+        target = new / file.name
+        if file.name in superseded or file.name.startswith(STAGING):
+            continue
+        if not os.path.lexists(target):
+            file.rename(target)
+        elif file.is_dir() and not file.is_symlink():
+            _rescue(file, target)
+        elif file.lstat().st_mtime_ns > target.lstat().st_mtime_ns:
+            file.replace(target)
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -97,7 +119,8 @@ def _swap(new: Path, path: Path) -> None:
     here = Path.cwd()
     if not _exchange(new, path):
         previous = previous_of(path)
-        shutil.rmtree(previous, ignore_errors=True)
+        while os.path.lexists(previous):  # left by an interrupted save, with the user's files
+            previous = previous_of(previous)
         path.rename(previous)
         try:
             new.rename(path)

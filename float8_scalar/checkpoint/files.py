@@ -58,6 +58,9 @@ def previous_of(folder: Path) -> Path:
 
 
 def why_absent(path: Path) -> str:
-    if previous_of(path).is_dir():
-        return f"{path}: a save was interrupted; the checkpoint is whole in {previous_of(path)}"
+    newest = path
+    while previous_of(newest).is_dir():
+        newest = previous_of(newest)
+    if newest != path:
+        return f"{path}: a save was interrupted; the checkpoint is whole in {newest}"
     return f"{path}: there is no such file or folder"

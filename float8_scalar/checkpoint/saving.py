@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from float8_scalar.checkpoint import atomic, shards
+from float8_scalar.checkpoint import atomic, destination, shards
 from float8_scalar.checkpoint.configs import read_json, write_json
 from float8_scalar.checkpoint.entries import (
     Entries,
@@ -22,9 +22,8 @@ from float8_scalar.checkpoint.entries import (
     roles_in,
     sibling,
 )
-from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, PICKLE_SUFFIXES, SUFFIX, USUAL_STEM
-from float8_scalar.checkpoint.layouts import Layout, read, writable
-from float8_scalar.checkpoint.source import Source
+from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
+from float8_scalar.checkpoint.layouts import Layout, writable
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
 from float8_scalar.inference.modules import QuantizedLinear
 from float8_scalar.inference.ties import identity
@@ -40,7 +39,8 @@ def save(
 
     `format` is "native", "fp8" (Hugging Face's) or "compressed-tensors". A folder gets a Hugging
     Face model's config too, and keeps its other files. The previous checkpoint at `path` stays
-    whole until the new one is complete.
+    whole until the new one is complete. FileExistsError is raised, and nothing changes, if the
+    weights there are not a float8 checkpoint that `load` can read.
     """
     if format not in writable():
         raise ValueError(f"format is {format!r}; accepted are {', '.join(writable())}")
@@ -52,31 +52,9 @@ def save(
     model = unwrapped(model) if isinstance(model, Module) else model
     entries = _model_entries(model) if isinstance(model, Module) else _entries(model)
     path = Path(path).expanduser()
-    _check_destination(path)
+    destination.check_replaceable(path)
     with torch.no_grad():
         write(writable()[format], entries, path, _configs(model))
-
-
-def _check_destination(path: Path) -> None:
-    if path.suffix in PICKLE_SUFFIXES and not path.is_dir():
-        raise ValueError(
-            f"{path}: that name suggests a file of torch.save; name a *{SUFFIX} file, or a folder"
-        )
-    if _holds_high_precision(path):
-        raise FileExistsError(
-            f"{path}: it holds a high-precision checkpoint, which would be lost; save to another "
-            "place, or delete its weights first"
-        )
-
-
-def _holds_high_precision(path: Path) -> bool:
-    """Whether the weights that a save would supersede are another tool's, and not float8."""
-    if not path.is_file() and not any(path.glob(f"{USUAL_STEM}*{SUFFIX}")):
-        return False
-    try:
-        return read(Source(path))[0].name == "plain"
-    except (OSError, ValueError):
-        return False  # a damaged checkpoint may be replaced
 
 
 def write(
@@ -109,10 +87,20 @@ def write(
             for original in copies:
                 shutil.copyfile(original, folder / original.name)
             for name, config in _with_quantization(configs, quantization).items():
-                write_json(folder / name, config)
+                if not _holds(path / name, config):
+                    destination.check_config_is_ours(path)
+                    write_json(folder / name, config)
     except OSError as error:
         cause = str(error).removeprefix(f"{path.resolve()}: ")
         raise type(error)(f"{path}: not saved: {cause}") from error
+
+
+def _holds(file: Path, config: dict[str, Any]) -> bool:
+    """Such a file is left as the user wrote it."""
+    try:
+        return read_json(file) == config
+    except (OSError, ValueError):
+        return False
 
 
 def _with_quantization(configs: dict[str, Any], quantization: Any) -> dict[str, Any]:

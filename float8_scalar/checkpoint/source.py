@@ -1,7 +1,10 @@
 """The files of a checkpoint that is being read. Opening them reads their headers only."""
 
+import math
 import os
+import stat
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +35,39 @@ _DTYPES = {
 }  # fmt: skip
 
 
+_ATTEMPTS = 3
+_CHANGED = "it changed while it was being read; load it again when the save has ended"
+_MAX_RANK, _MAX_ELEMENTS, _MAX_IF_EMPTY = 64, 2**40, 2**32
+
+
+def is_possible(shape: Sequence[int]) -> bool:
+    """A file's length bounds neither an empty tensor's other sizes nor those of a view."""
+    limit = _MAX_IF_EMPTY if 0 in shape else _MAX_ELEMENTS
+    return len(shape) <= _MAX_RANK and math.prod(size or 1 for size in shape) <= limit
+
+
+def impossible(shape: Sequence[int]) -> str:
+    what = f"{len(shape)} dimensions" if len(shape) > _MAX_RANK else f"the size {tuple(shape)}"
+    return f"declares {what}, beyond its data; the file is damaged, so copy it again"
+
+
+class _Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    """A folder's time is left out: other files come and go in it."""
+    try:
+        facts = path.stat()
+    except OSError:
+        return None
+    if stat.S_ISDIR(facts.st_mode):
+        return _Stamp(facts.st_ino, 0, 0)
+    return _Stamp(facts.st_ino, facts.st_size, facts.st_mtime_ns)
+
+
 class Stored(NamedTuple):
     file: Path
     shape: tuple[int, ...]
@@ -50,15 +86,43 @@ class Source:
         if not self.path.exists():
             raise FileNotFoundError(why_absent(self.path))
         self.folder = self.path if self.path.is_dir() else self.path.parent
+        for _ in range(_ATTEMPTS):
+            if self._open_unchanged():
+                return
+        raise OSError(f"{self.path}: {_CHANGED}")
+
+    def _open_unchanged(self) -> bool:
+        """False if a save got in the way. Once they are open, files outlive their replacement."""
         self.tensors: dict[str, Stored] = {}
         self.metadata: dict[Path, dict[str, str]] = {}
         self._handles: dict[Path, Any] = {}
+        self._stamps = {file: _stamp(file) for file in (self.path, self.folder / CONFIG)}
+        try:
+            self._open_all()
+        except (OSError, ValueError):
+            if self._is_unchanged():
+                raise
+            return False
+        return self._is_unchanged()
+
+    def _is_unchanged(self) -> bool:
+        return all(_stamp(file) == stamp for file, stamp in self._stamps.items())
+
+    def _open_all(self) -> None:
         start = starting_file(self.path) if self.path.is_dir() else self.path
+        self._stamps.setdefault(start, _stamp(start))
+        self._config: dict[str, Any] | Exception = {}
+        try:
+            if (self.folder / CONFIG).is_file():
+                self._config = read_json(self.folder / CONFIG)
+        except (OSError, ValueError) as error:
+            self._config = error  # it matters only to a layout that asks for the config
         promised = shards_of(start) if start.name.endswith(INDEX_SUFFIX) else {}
         self.files = sorted(set(promised.values())) or [start]
         for file in self.files:
             if not file.is_file():
                 raise FileNotFoundError(f"{file}: this shard is missing; copy or download it again")
+            self._stamps.setdefault(file, _stamp(file))
             self._open(file)
         for key, file in promised.items():
             if key not in self.tensors:
@@ -79,16 +143,24 @@ class Source:
                 raise ValueError(f"{file}: {key!r} is in {self.tensors[key].file.name} as well")
             if header.get_dtype() not in _DTYPES:
                 raise ValueError(f"{file}: {key!r} has the unsupported dtype {header.get_dtype()}")
-            self.tensors[key] = Stored(file, tuple(header.get_shape()), _DTYPES[header.get_dtype()])
+            shape = tuple(header.get_shape())
+            if not is_possible(shape):
+                raise ValueError(f"{file}: {key!r} {impossible(shape)}")
+            self.tensors[key] = Stored(file, shape, _DTYPES[header.get_dtype()])
 
     def read(self, key: str) -> Tensor:
         from safetensors import SafetensorError
 
+        file = self.tensors[key].file
         try:
             with torch.device("cpu"):  # the caller may be building a model on meta
-                return self._handles[self.tensors[key].file].get_tensor(key)
+                t = self._handles[file].get_tensor(key)
         except SafetensorError as error:
             raise self.fault(key, f"{key!r} cannot be read ({error})") from None
+        then, now = self._stamps[file], _stamp(file)
+        if then and now and now != then and now.inode == then.inode:  # rewritten in place
+            raise OSError(f"{file}: {_CHANGED}")
+        return t
 
     def read_scale(self, key: str) -> Tensor:
         """A stored exponent byte `b` stands for 2 ** (b - 127)."""
@@ -120,11 +192,17 @@ class Source:
 
     def header(self, key: str) -> str | None:
         """A value from the metadata of any of the files."""
-        return next((found[key] for found in self.metadata.values() if key in found), None)
+        return self._all_metadata.get(key)
 
     @cached_property
+    def _all_metadata(self) -> dict[str, str]:
+        return {k: v for found in reversed(self.metadata.values()) for k, v in found.items()}
+
+    @property
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder / CONFIG) if (self.folder / CONFIG).is_file() else {}
+        if isinstance(self._config, Exception):
+            raise self._config
+        return self._config
 
     def setting(self, *keys: str) -> Any:
         """The first of `keys` in the config, or in that of a multimodal model's text part."""

@@ -14,7 +14,7 @@ def _holder(module: Module) -> str | None:
     if isinstance(module, DataParallel | DistributedDataParallel):
         return "module"
     names = (*_HOLDERS, getattr(type(module), "_wraps", None))
-    return next((name for name, _ in module.named_children() if name in names), None)
+    return next((name for name in names if name and module._modules.get(name) is not None), None)
 
 
 def unwrapped(module: Any) -> Any:

@@ -1,6 +1,7 @@
 """Convert a checkpoint to float8, one tensor at a time."""
 
 import argparse
+import filecmp
 import math
 import warnings
 from fnmatch import fnmatchcase
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar import kernels
-from float8_scalar.checkpoint import layouts
+from float8_scalar.checkpoint import destination, layouts
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
 from float8_scalar.checkpoint.files import CONFIG
 from float8_scalar.checkpoint.saving import write
@@ -57,6 +58,24 @@ def _check_dest(args: argparse.Namespace, dest: Path) -> None:
         raise ValueError(f"{args.format} cannot hold float8 embeddings; pass --format native")
 
 
+def _companions(source: Source, dest: Path) -> list[Path]:
+    """The files to copy. One that `dest` has is replaced only as part of a checkpoint there, and
+    a model card or licence never is."""
+    copies, has_checkpoint = [], bool(destination.weights_in(dest))
+    for file in models.companions(source):
+        target = dest / file.name
+        is_notice = file.suffix == ".md" or file.name.startswith("LICENSE")
+        if file.name == CONFIG or (is_notice and target.exists()):
+            continue
+        if target.exists() and not has_checkpoint and not filecmp.cmp(file, target, shallow=False):
+            raise FileExistsError(
+                f"{target}: it is no part of a checkpoint, and the source's {file.name} would "
+                "replace it; move it, or name another folder"
+            )
+        copies.append(file)
+    return copies
+
+
 def _matches(name: str, pattern: str) -> bool:
     """A pattern names a weight, its layer or a module around it, in full or by its end."""
     return any(fnmatchcase(f".{name}.", f"*.{form}.*") for form in (pattern, pattern.strip(".")))
@@ -75,6 +94,7 @@ def _chosen(entries: Entries, heads: set[str], args: argparse.Namespace) -> set[
         for name, entry in entries.items()
         if entry.role in roles
         and len(entry.shape) == 2
+        and entry.numel
         and entry.dtype in HIGH_PRECISION
         and (args.embeddings or name not in heads)
         and layer_of(name).rpartition(".")[2] not in _ROUTERS
@@ -138,12 +158,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     dest, layout = Path(args.dest).expanduser(), layouts.writable()[args.format]
     _check_dest(args, dest)
     source = Source(models.locate(args.source))
-    if dest.exists() and any(
-        dest.samefile(p) for p in (source.path, source.files[0].parent, *source.files)
-    ):
-        raise ValueError(
-            f"{dest}: it holds the source, whose precision would be lost; name another"
-        )
+    beside = source.path.iterdir() if source.path.is_dir() else [source.path]
+    destination.check_spares(dest, [*source.files, *beside])
+    companions = _companions(source, dest)
     entries, heads = models.with_roles(source, layouts.read(source)[1])
     chosen, block = _chosen(entries, heads, args), getattr(args, "block", layout.block)
     if ready := [name for name, entry in entries.items() if entry.encoding is not None]:
@@ -157,7 +174,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         conversion = _Conversion(args, source, block, progress)
         entries = {name: conversion.entry(name, e, name in chosen) for name, e in entries.items()}
         configs = {CONFIG: source.config} if source.config else {}
-        write(layout, entries, dest, configs, models.companions(source), args.shard_size)
+        write(layout, entries, dest, configs, companions, args.shard_size)
     ranked = sorted(conversion.errors.items(), key=lambda item: -item[1])
     return {
         "source": args.source,

@@ -48,6 +48,13 @@ def read(source: Source) -> tuple[Layout, Entries]:
         raise source.fault(None, f"unknown layout: float8 tensors with no known scales; {known}")
     try:
         return layout, layout.read(source)
-    except (AttributeError, IndexError, KeyError, TypeError, RecursionError) as error:
+    except (
+        AttributeError,
+        IndexError,
+        KeyError,
+        TypeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         cause = f"its description of the {layout.name} layout is malformed ({error!r})"
         raise source.fault(None, cause) from error

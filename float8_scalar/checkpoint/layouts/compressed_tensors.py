@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -48,21 +49,32 @@ def _groups(source: Source) -> list[dict[str, Any]]:
     return groups
 
 
-def _closeness(source: Source, target: str, layer: str) -> int:
-    """A name counts before a pattern, and that before a class, which the files do not record."""
-    if not target.startswith("re:"):
-        return 3 if target == layer else int(target.isidentifier() and target[0].isupper())
-    try:
-        return 2 if re.match(target[3:], layer) else 0
-    except re.error as error:
-        raise source.config_fault(f"the target {target!r} is not a pattern ({error})") from None
+def _closeness(source: Source, targets: Iterable[str]) -> Callable[[str], int]:
+    """How well `targets` match a layer. A name counts before a pattern, and that before a class,
+    which the files do not record."""
+    names, patterns = set(), []
+    for target in targets:
+        if not target.startswith("re:"):
+            names.add(target)
+            continue
+        try:
+            patterns.append(re.compile(target[3:]))
+        except re.error as error:
+            raise source.config_fault(f"the target {target!r} is not a pattern ({error})") from None
+    has_class = any(name.isidentifier() and name[0].isupper() for name in names)
+
+    def rank(layer: str) -> int:
+        return 3 if layer in names else 2 if any(p.match(layer) for p in patterns) else has_class
+
+    return rank
 
 
 def read(source: Source) -> Entries:
     groups = _groups(source)
+    rankers = [_closeness(source, group["targets"]) for group in groups]
 
     def make(key: str, scale_key: str) -> Entry:
-        ranks = [max(_closeness(source, t, layer_of(key)) for t in g["targets"]) for g in groups]
+        ranks = [rank(layer_of(key)) for rank in rankers]
         # transformers may have renamed the layer on saving, so that no target names it.
         best = [group for group, rank in zip(groups, ranks, strict=True) if rank == max(ranks)]
         blocks = [_block(source, group["weights"]) for group in best]

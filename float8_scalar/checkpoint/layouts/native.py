@@ -13,7 +13,7 @@ from float8_scalar.blocks import Grid, block_of, scale_shape
 from float8_scalar.checkpoint.entries import Entries, Entry, dtype_name
 from float8_scalar.checkpoint.layouts import BY_HEADER, Layout
 from float8_scalar.checkpoint.shards import Shards
-from float8_scalar.checkpoint.source import Source
+from float8_scalar.checkpoint.source import Source, impossible, is_possible
 from float8_scalar.formats import FORMATS, HIGH_PRECISION, scale_dtype
 from float8_scalar.geometry import Geometry
 from float8_scalar.kernels import Scaled
@@ -122,6 +122,8 @@ def _grid(axes: Any, rank: int) -> Grid:
         return None
     for block, offset in axes:
         _naturals(offset, 0 if block is None else block - offset - 1)
+        if not is_possible([offset + 1]):
+            raise TypeError(f"{offset} is not an offset into a block")
     if len(axes) != rank:
         raise TypeError(f"{axes} is not a grid for {rank} dimensions")
     return tuple((block, offset) for block, offset in axes)
@@ -152,6 +154,8 @@ def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entr
     place, own_grid, pow2 = layout, grid, bool(record["pow2"])
     if view := record.get("view"):
         place = _geometry(view["size"], view["stride"], view["offset"])
+        if not is_possible(place.size):
+            raise source.fault(keys[0], f"{name!r} {impossible(place.size)}")
         own_grid = _grid(view["grid"], len(place.size))
         outside = 0 not in place.size and place.offset + place.reach() >= count
         scales = math.prod(size or 1 for size in scale_shape(place.size, own_grid))
