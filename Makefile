@@ -19,7 +19,13 @@ test-versions:
 test-install: $(VENV)/.has-torch
 	PYTHON=$(abspath $(BIN))/python tests/install.sh
 
-.PHONY: fuzz-floats
+.PHONY: fuzz fuzz-floats fuzz-tensors
+fuzz: fuzz-floats fuzz-tensors
+
+fuzz-tensors: $(VENV)/.has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.tensors --programs 5000 --backend aot_eager
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.tensors --programs 300 --backend inductor --seed 100000
+
 fuzz-floats: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.floats --programs 5000 --backend aot_eager
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.floats --programs 300 --backend inductor

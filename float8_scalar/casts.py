@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, dtensors, kernels
+from float8_scalar import compat, dtensors, kernels, overflow
 from float8_scalar.blocks import Block, block_of, check_block, grid_of
 from float8_scalar.dispatch import rule
 from float8_scalar.fingerprint import FINGERPRINT
@@ -92,7 +92,7 @@ def _quantize_shards(x: Any, dtype: torch.dtype, block: Block, scale: Any) -> Te
 class _Quantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, encoding: Encoding, pow2: bool) -> Tensor:
-        return new(kernels.quantize(x.detach(), encoding), x.dtype, pow2)
+        return new(overflow.cast(x.detach(), encoding), x.dtype, pow2)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -7,6 +7,7 @@ to another. Such a write is refused.
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from float8_scalar import compat
@@ -18,7 +19,8 @@ _ALIAS = (
 )
 _PARTS = (
     "torch.compile takes a Float8Tensor and its qdata or scale as separate inputs, so one would "
-    "miss this function's write to the other; compile with f8.compile, which joins them"
+    "miss this function's write to the other; compile with f8.compile, which joins them if "
+    "they are taken from the input itself, as t.scale is and t.T.scale is not"
 )
 
 # Per trace: the inputs seen so far, by storage, and `_shapes_at_risk`.
@@ -53,13 +55,14 @@ def _mark_aliases(root: Root, qdata: Tensor, source: Any, inputs: dict[int, list
 def _shapes_at_risk() -> list[tuple[int, ...]]:
     """Raise if an input was written whose parts are inputs too. Inference tensors count no writes,
     so their shapes are returned, and a write to a tensor of such a shape is refused."""
-    used = compat.dynamo_inputs()
-    split = [
-        t
-        for t in used.values()
-        if hasattr(t, "_root") and (id(t.qdata) in used or id(t.scale) in used)
-    ]
-    counted = (x for t in split if not t.is_inference() for x in (t, t.qdata, t.scale))
-    if any(map(compat.was_written, counted)):
-        raise RuntimeError(_PARTS)
-    return [tuple(t.shape) for t in split if t.is_inference()]
+    inputs = compat.dynamo_inputs().values()
+    plain = [x for x in inputs if compat.is_traced(x) and x.layout == torch.strided]
+    shapes = []
+    for t in (x for x in inputs if hasattr(x, "_root")):
+        # By storage, since `t.T.scale` and `t.scale[0]` are inputs of their own too.
+        storages = compat.storage_id(t.qdata), compat.storage_id(t.scale)
+        if parts := [x for x in plain if compat.storage_id(x) in storages]:
+            if compat.was_written(t) or any(map(compat.graph_writes_to, parts)):
+                raise RuntimeError(_PARTS)
+            shapes += [tuple(t.shape)] if t.is_inference() else []
+    return shapes

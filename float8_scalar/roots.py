@@ -17,10 +17,19 @@ from float8_scalar.kernels import Scaled
 
 
 class Root:
-    __slots__ = ("__weakref__", "data", "is_parameter", "pow2", "refusal", "traced_views")
+    __slots__ = (
+        "__weakref__",
+        "data",
+        "is_parameter",
+        "is_stand_in",
+        "pow2",
+        "refusal",
+        "traced_views",
+    )
 
     def __init__(self, data: Scaled | None, pow2: bool) -> None:
         self.data = data  # None where a compiled graph was handed a view without its root
+        self.is_stand_in = False  # `data` is a transpose of a root that may yet arrive
         self.pow2 = pow2  # writes keep the scales powers of two
         self.is_parameter = False  # known once it is reached through `.data`
         self.refusal: str | None = None  # why the graph being traced cannot write to it
@@ -31,20 +40,20 @@ class Root:
 _reassembled: weakref.WeakValueDictionary[int, Root] = weakref.WeakValueDictionary()
 
 
-def reassembled_root(data: Scaled, pow2: bool, is_view: bool) -> Root:
+def reassembled_root(data: Scaled, pow2: bool, is_view: bool, is_transpose: bool) -> Root:
     """The root of a tensor that is rebuilt from its parts.
 
     A compiled graph may return a tensor and a view of it, in either order. They find each other
-    here, by the storage of their bytes.
+    here, by the storage of their bytes. A transpose can stand in for a root that is absent.
     """
     if type(data.qdata) is not Tensor:
-        return Root(None if is_view else data, pow2)
+        return Root(None if is_view and not is_transpose else data, pow2)
     key = compat.storage_id(data.qdata)
     root = _reassembled.get(key)
-    if root is None or (root.data is not None and not is_view):
+    if root is None or (root.data is not None and not root.is_stand_in and not is_view):
         root = _reassembled[key] = Root(None, pow2)
-    if not is_view:
-        root.data = data
+    if not is_view or (is_transpose and root.data is None):
+        root.data, root.is_stand_in = data, is_view
     return root
 
 
@@ -52,10 +61,28 @@ def geometry_of(x: Tensor) -> Geometry:
     return Geometry(tuple(x.shape), x.stride(), x.storage_offset())  # type: ignore[arg-type]
 
 
+def permutation(base: Scaled | None, view: Geometry, grid: Axes | None) -> list[int] | None:
+    """The order of dimensions that turns `base` into a view of it, if there is one."""
+    if base is None or len(view.size) != base.qdata.ndim or (grid is None) != (base.grid is None):
+        return None
+    layout, dims = geometry_of(base.qdata), []
+    for dim, (size, stride) in enumerate(zip(view.size, view.stride, strict=True)):
+        for own, numbers in enumerate(zip(layout.size, layout.stride, strict=True)):
+            same_axis = grid is None or base.grid is None or grid[dim] == base.grid[own]
+            if own not in dims and same_axis and compat.surely_equal((size, stride), numbers):
+                dims.append(own)
+                break
+        else:
+            return None
+    return dims if compat.surely_equal((view.offset,), (layout.offset,)) else None
+
+
 def read_scale(base: Scaled, view: Geometry, grid: Axes | None) -> Tensor:
     """The scale, on `grid`, of a strided view of `base`: that of each block's first element."""
     if base.grid is None:
         return base.scale if grid is None else base.scale.expand(list(map(count, view.size, grid)))
+    if (dims := permutation(base, view, grid)) is not None:
+        return base.scale.permute(dims)
     layout, device = geometry_of(base.qdata), base.scale.device
     position = torch.full((), view.offset - layout.offset, dtype=torch.int64, device=device)
     for dim, axis in enumerate(grid or ()):

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, dispatch, kernels
-from float8_scalar.assignment import guard_plain_tensors
+from float8_scalar import compat, dispatch, kernels, overflow
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
 from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import check_high_precision, format_of
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import reduce_blocks
 from float8_scalar.overlaps import note_input
+from float8_scalar.overrides import install_overrides
 from float8_scalar.parts import checked_scale
 from float8_scalar.readable import Readable
-from float8_scalar.roots import Root, geometry_of, read_scale, reassembled_root
+from float8_scalar.roots import Root, geometry_of, permutation, read_scale, reassembled_root
 
 FIELDS = ("qdata", "_scale", "_grid", "_root", "_is_part", "_scale_is_copy")
 PICKLE_VERSION = 1
@@ -30,6 +30,7 @@ class Metadata(NamedTuple):
     dtype: torch.dtype
     pow2: bool
     is_part: bool
+    is_transpose: bool = False  # a view that holds all of its root's bytes and scales
 
 
 class Float8Tensor(Readable):
@@ -97,15 +98,15 @@ class Float8Tensor(Readable):
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
+    @compat.never_traced
     def data(self, other: Tensor) -> None:
         """A plain `other` is quantised as this tensor is: an object cannot change its class."""
         if not isinstance(other, Float8Tensor):
             check_high_precision(other.dtype, "the dtype of the new .data")
             grid = grid_of(self.block, self.ndim) if other.ndim == self.ndim else None
-            encoding = kernels.Encoding(
-                self.qdata.dtype, grid, "pow2" if self._root.pow2 else "amax"
-            )
-            other = new(kernels.quantize(other.detach(), encoding), other.dtype, self._root.pow2)
+            pow2 = self._root.pow2
+            encoding = kernels.Encoding(self.qdata.dtype, grid, "pow2" if pow2 else "amax")
+            other = new(overflow.cast(other.detach(), encoding), other.dtype, pow2)
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         adopt(self, other)
 
@@ -121,6 +122,7 @@ class Float8Tensor(Readable):
     def is_shared(self) -> bool:
         return self.qdata.is_shared()
 
+    @compat.never_traced
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A view is saved with its root, as a plain view is saved with its whole storage."""
         base, view = self._root.data, None
@@ -134,6 +136,7 @@ class Float8Tensor(Readable):
         parts = (root, self._root.pow2, view, self.dtype, self.requires_grad, state)
         return restore, (PICKLE_VERSION, *parts)
 
+    @compat.never_traced
     def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Tensor":
         if not self.is_leaf:
             raise RuntimeError("only a graph leaf can be deep-copied; call detach() or clone()")
@@ -141,6 +144,7 @@ class Float8Tensor(Readable):
         result.grad = copy.deepcopy(self.grad, memo)
         return result
 
+    @compat.never_traced
     def _current_scale(self) -> Tensor:
         base = self._root.data
         return (
@@ -148,6 +152,7 @@ class Float8Tensor(Readable):
         )
 
     @classmethod
+    @compat.never_traced
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -156,18 +161,21 @@ class Float8Tensor(Readable):
         return dispatch.run(op, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Metadata]:
-        return ["qdata", "scale"], Metadata(self._grid, self.dtype, self._root.pow2, self._is_part)
+        root, grid, is_part = self._root, self._grid, self._is_part
+        is_transpose = is_part and permutation(root.data, geometry_of(self.qdata), grid) is not None
+        return ["qdata", "scale"], Metadata(grid, self.dtype, root.pow2, is_part, is_transpose)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], metadata: Metadata, outer_size: Any, outer_stride: Any
     ) -> "Float8Tensor":
-        guard_plain_tensors(Float8Tensor)
-        grid, dtype, pow2, is_part = metadata
+        install_overrides(Float8Tensor)
+        grid, dtype, pow2, is_part, is_transpose = metadata
         data = Scaled(inner["qdata"], inner["scale"], grid)
-        root = reassembled_root(data, pow2, is_part)
+        root = reassembled_root(data, pow2, is_part, is_transpose)
         note_input(root, data.qdata)
-        return _wrap(data, dtype, root, is_part, is_part, outer_size, outer_stride)
+        scale_is_copy = is_part and not (root.data is data and compat.is_traced(data.qdata))
+        return _wrap(data, dtype, root, is_part, scale_is_copy, outer_size, outer_stride)
 
     def _is_view(self) -> bool:
         """Dynamo asks this, and would rebuild a view from its base with sizes that it cannot
@@ -222,7 +230,7 @@ def _wrap(
 
 def new(data: Scaled, dtype: torch.dtype, pow2: bool = False) -> Float8Tensor:
     """A tensor that owns `data`: dense bytes, and a scale that nothing else refers to."""
-    guard_plain_tensors(Float8Tensor)
+    install_overrides(Float8Tensor)
     if data.grid == ():
         data = data._replace(grid=None)
     return _wrap(data, dtype, Root(data, pow2), False, False)
@@ -264,6 +272,7 @@ def adopt(t: Float8Tensor, other: Float8Tensor) -> None:
         t._root.traced_views.append(weakref.ref(t))
 
 
+@compat.never_traced
 def restore(version: int, *parts: Any) -> Float8Tensor:
     """Unpickle. Saved files refer to this function by name, so it must stay here."""
     if version != PICKLE_VERSION:

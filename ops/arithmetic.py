@@ -1,18 +1,22 @@
 """Arithmetic that needs no new rounding: changes of scale, and of sign."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8_scalar import kernels
-from float8_scalar.compat import OpOverload, nearby_frames
+from float8_scalar.compat import OpOverload, nearby_frames, require
 from float8_scalar.dispatch import rule
 from float8_scalar.formats import FORMATS, HIGH_PRECISION, scale_dtype
+from float8_scalar.kernels.scales import spread
 from float8_scalar.ops.common import aten, like, raw
+from float8_scalar.overflow import is_on_host
 from float8_scalar.tensor import Float8Tensor, decode, scaled
 
 SIGN, MAGNITUDE = 0x80, 0x7F
+_LARGE = 0x70  # the code of a finite number above 1, in every format
 _ALPHA_DROPOUT = torch.nn.functional.feature_alpha_dropout.__code__
 
 
@@ -48,12 +52,32 @@ def block_factor(t: Any, factor: Any) -> tuple[Any, torch.dtype] | None:
     return (factor.reshape(()) if t._grid is None else factor), dtype
 
 
+def rescaled(op: OpOverload, scale: Tensor, factor: Any) -> Tensor | None:
+    """`op(scale, factor)`, or None if that overflows, which would spoil a block's small values.
+
+    Where the scale cannot be read, in a graph or on a GPU, an overflow is an error.
+    """
+    result = op(scale, factor)
+    if type(factor) in (int, float) and (abs(factor) <= 1) == (op is aten.mul.Tensor):
+        return result
+    if is_on_host(result) and result.abs().sum() < math.inf:
+        return result
+    # The scale of `t * inf` or `t / 0` is infinite too, and gives the right values.
+    overflows = (result.isinf() & op(scale * 0, factor).isfinite()).any()
+    if is_on_host(result):
+        return None if overflows else result
+    require(~overflows, "a factor overflows the scale of a Float8Tensor; call dequantize() first")
+    return result
+
+
 def _rescale(op: OpOverload, t: Any, other: Any) -> Tensor:
     found = block_factor(t, other)
     if found is None:
         return NotImplemented
     factor, dtype = found
-    scale = op(t.scale.to(scale_dtype(dtype)), factor)
+    scale = rescaled(op, t.scale.to(scale_dtype(dtype)), factor)
+    if scale is None:
+        return NotImplemented
     # The bytes are copied, or a later write to `t` would change the result too.
     return like(t, t.qdata.clone(), scale, t._grid, dtype, pow2=False)
 
@@ -96,5 +120,12 @@ def abs_(op: OpOverload, t: Float8Tensor) -> Tensor:
 @rule(aten.relu.default, result="float8")
 def relu(op: OpOverload, t: Float8Tensor) -> Tensor:
     """The sign is that of the value: a scale may be negative, and NaN has none."""
-    negative = kernels.dequantize(scaled(t), scale_dtype(t.dtype)) < 0
-    return like(t, torch.where(negative, 0, raw(t)), t.scale, t._grid)
+    values = kernels.dequantize(scaled(t), scale_dtype(t.dtype))
+    codes, scale = torch.where(values < 0, 0, raw(t)), t.scale
+    if not (is_on_host(scale) and scale.abs().sum() < math.inf):
+        # An infinite scale has no code for 0. The largest finite one has, and also overflows.
+        nan_code = torch.full_like(codes, FORMATS[t.qdata.dtype].nan_code)
+        under_largest = torch.where(values > 0, _LARGE, torch.where(values < 0, 0, nan_code))
+        codes = torch.where(spread(scale.isinf(), t.shape, t._grid), under_largest, codes)
+        scale = torch.where(scale.isinf(), torch.finfo(scale.dtype).max, scale)
+    return like(t, codes, scale, t._grid)

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.blocks import Grid
 from float8_scalar.geometry import Geometry, place
-from float8_scalar.kernels import Encoding, Scaled, reference
-from float8_scalar.kernels.scales import reduce_blocks, spread
-from float8_scalar.roots import Root, geometry_of
+from float8_scalar.kernels import Scaled
+from float8_scalar.ops.rounding import rounded
+from float8_scalar.roots import Root, geometry_of, permutation
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -26,8 +25,21 @@ def root_data(t: Float8Tensor) -> Scaled:
     return t._root.data
 
 
+def whole_data(t: Tensor) -> Scaled | None:
+    """The root's data as `t` sees it, if `t` is that root or a transpose of it."""
+    if not isinstance(t, Float8Tensor):
+        return None
+    base = root_data(t)
+    if not t._is_part or t.qdata is base.qdata:
+        return base
+    dims = permutation(base, geometry_of(t.qdata), t._grid)
+    if dims is None:
+        return None
+    return Scaled(t.qdata, base.scale.permute(dims) if base.grid else base.scale, t._grid)
+
+
 def store(root: Root, target: Scaled, qdata: Tensor | None, scale: Tensor) -> None:
-    """Overwrite `target`, which is the data of `root` or a box of its blocks."""
+    """Overwrite `target`, which is the data of `root`, a transpose of it or a box of blocks."""
     if qdata is not None:
         traced = compat.is_functional(target.qdata)
         target.qdata.copy_(_in_own_buffer(qdata, target.qdata) if traced else qdata)
@@ -49,28 +61,13 @@ def _in_own_buffer(qdata: Tensor, target: Tensor) -> Tensor:
     return raw.as_strided(target.shape, target.stride()).view(target.dtype)
 
 
-def store_blocks(root: Root, target: Scaled, new: Scaled, changed: Tensor) -> None:
-    """Take from `new` each block in which an element has `changed`."""
-    touched = _any(changed, target.grid)
-    mask = spread(touched, changed.shape, target.grid)
-    raw = torch.where(mask, new.qdata.view(torch.uint8), target.qdata.view(torch.uint8))
-    store(root, target, raw.view(new.qdata.dtype), torch.where(touched, new.scale, target.scale))
-
-
-def encode(values: Tensor, encoding: Encoding) -> Scaled:
-    """Only the reference kernels take a grid with offsets."""
-    has_offsets = any(offset for _, offset in encoding.grid or ())
-    return (reference if has_offsets else kernels).quantize(values, encoding)
-
-
 class Draft:
     """A plain copy of what `targets`, which share a root, can reach. Ops edit it in place."""
 
     def __init__(self, targets: Sequence[Float8Tensor]) -> None:
         self.root, self.dtype = targets[0]._root, targets[0].dtype
         self.box = _box(root_data(targets[0]), targets)
-        self.exact = kernels.dequantize(self.box, self.box.scale.dtype)
-        self.values = self.exact.to(self.dtype, copy=True)
+        self.values = kernels.dequantize(self.box, self.dtype)
         self.cropped = self.box is not self.root.data
 
     def view(self, t: Float8Tensor) -> Tensor:
@@ -90,29 +87,9 @@ class Draft:
             sum(index * step for index, step in zip(placement.first, strides, strict=True)),
         )
 
-    def commit(self) -> None:
-        qdata, _, grid = self.box
-        before, after = self.exact.to(self.dtype), self.values
-        same = (before == after) | (before.isnan() & after.isnan())
-        merged = torch.where(same, self.exact, after.to(self.exact.dtype))
-        scale = self._scale_for(merged, _any(same & (self.exact != 0), grid))
-        store_blocks(self.root, self.box, encode(merged, Encoding(qdata.dtype, grid, scale)), ~same)
-
-    def _scale_for(self, merged: Tensor, keeps_values: Tensor) -> Tensor:
-        """A block that keeps some of its values moves its scale by a power of two, which leaves
-        those exact unless they become subnormal. Any other block gets a fresh scale."""
-        qdata, old, grid = self.box
-        largest = reference.amax(merged, grid)
-        fresh = reference.scale_from_amax(
-            largest, qdata.dtype, "pow2" if self.root.pow2 else "amax"
-        )
-        # The slack stops a rounding error in an unchanged maximum from doubling the scale.
-        moved = old * reference.ceil_pow2(fresh / old.abs() * (1 - 2.0**-12))
-        return torch.where(keeps_values & moved.isfinite() & (moved != 0), moved, fresh)
-
-
-def _any(mask: Tensor, grid: Grid) -> Tensor:
-    return reduce_blocks(mask.to(torch.uint8), grid) != 0
+    def rounded(self) -> Scaled:
+        """What the box is to hold. This raises if the values do not fit, and stores nothing."""
+        return rounded(self.box, self.values, self.root.pow2)
 
 
 def _box(data: Scaled, targets: Sequence[Float8Tensor]) -> Scaled:

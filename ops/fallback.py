@@ -11,7 +11,7 @@ from float8_scalar import compat
 from float8_scalar.compat import OpOverload, tree_leaves, tree_map_only
 from float8_scalar.dispatch import check_may_decode, rule
 from float8_scalar.ops.common import become
-from float8_scalar.ops.drafts import Draft
+from float8_scalar.ops.drafts import Draft, store
 from float8_scalar.tensor import Float8Tensor, decode
 
 # The batch norm ops change these without their schemas saying so. So do all of c10d's collectives.
@@ -57,6 +57,10 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     by_storage: dict[int, list[Float8Tensor]] = {}
     for t in targets.values():
         by_storage.setdefault(compat.storage_id(t.qdata), []).append(t)
+    if op.name().startswith("aten::_foreach_") and targets:  # a later entry reads an earlier write
+        for t in tree_leaves(args):
+            if isinstance(t, Float8Tensor) and id(t) not in targets:
+                by_storage.get(compat.storage_id(t.qdata), []).append(t)
     drafts = {key: Draft(group) for key, group in by_storage.items()}
     views = {id(t): drafts[key].view(t) for key, group in by_storage.items() for t in group}
 
@@ -64,6 +68,10 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         Float8Tensor, lambda t: views[id(t)] if id(t) in views else decode(t), (args, kwargs)
     )
     result = op(*plain_args, **plain_kwargs)
+    for tensors in written:
+        if isinstance(tensors, list | tuple) and op.namespace == "aten":
+            # Autograd leaves it to the kernel of such an op to count its writes.
+            torch.autograd.graph.increment_version(tensors)
     if not targets:
         return result
 
@@ -72,8 +80,8 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         _check_resize(op, t, views[key].shape)
     if op.namespace == "c10d":
         compat.wait_for_collective(result)
-    for draft in drafts.values():
-        draft.commit()
+    for draft, (qdata, scale, _) in [(draft, draft.rounded()) for draft in drafts.values()]:
+        store(draft.root, draft.box, qdata, scale)
     for key, t in resized.items():
         become(t, t.view(views[key].shape))  # type: ignore[arg-type]
     originals = {id(views[key]): t for key, t in targets.items()}

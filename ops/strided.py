@@ -14,12 +14,18 @@ from float8_scalar.geometry import Geometry, view_grid
 from float8_scalar.kernels import Scaled
 from float8_scalar.ops.common import aten, become, compact, per_element, register_view, view_rule
 from float8_scalar.roots import geometry_of, read_scale
-from float8_scalar.tensor import Float8Tensor, adopt, scaled, view_of
+from float8_scalar.tensor import Float8Tensor, adopt, decode, scaled, view_of
 
 
-@rule(aten.detach.default, aten.alias.default, aten.lift_fresh.default, result="view")
+@rule(aten.alias.default, aten.lift_fresh.default, result="view")
 def alias(op: OpOverload, t: Float8Tensor) -> Float8Tensor:
     return view_of(t, scaled(t), t._scale_is_copy, t._is_part)
+
+
+@rule(aten.detach.default, result="view")
+def detach(op: OpOverload, t: Float8Tensor) -> Tensor:
+    """Autograd detaches a gradient to keep it as `.grad`, where later ones are added in place."""
+    return decode(t) if compat.is_storing_gradient() else alias(op, t)
 
 
 @view_rule(aten.diagonal.default)

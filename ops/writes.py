@@ -2,23 +2,18 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from float8_scalar.blocks import is_refinement
 from float8_scalar.compat import OpOverload
 from float8_scalar.dispatch import RULES, rule
-from float8_scalar.kernels import Encoding
 from float8_scalar.kernels.scales import refine
-from float8_scalar.ops.arithmetic import block_factor
+from float8_scalar.ops.arithmetic import block_factor, rescaled
 from float8_scalar.ops.common import aten, sibling
-from float8_scalar.ops.drafts import encode, root_data, store, store_blocks
+from float8_scalar.ops.drafts import store, whole_data
 from float8_scalar.ops.fallback import run_decoded
-from float8_scalar.tensor import Float8Tensor, decode, plain
-
-
-def _is_whole(t: Tensor) -> bool:
-    return isinstance(t, Float8Tensor) and not t._is_part
+from float8_scalar.ops.rounding import rounded
+from float8_scalar.tensor import Float8Tensor, plain
 
 
 def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
@@ -32,27 +27,28 @@ def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
 
 @rule(aten.copy_.default, result="write")
 def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Tensor:
-    if not _is_whole(t) or not isinstance(source, Tensor) or source.shape != t.shape:
+    data = whole_data(t)
+    if data is None or not isinstance(source, Tensor) or source.shape != t.shape:
         return run_decoded(op, (t, source, non_blocking), {})
-    data = root_data(t)
     if isinstance(source, Float8Tensor) and _holds_exactly(t, source):
         scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
         store(t._root, data, source.qdata, scale.reshape(data.scale.shape).clone())
     elif not (t.is_meta and not source.is_meta):
-        encoding = Encoding(t.qdata.dtype, t._grid, "pow2" if t._root.pow2 else "amax")
         values = plain(source).to(t.device, t.dtype)
         # DDP, for one, copies a tensor's own values back into it. That must not round them again.
-        store_blocks(t._root, data, encode(values, encoding), values != decode(t))
+        store(t._root, data, *rounded(data, values, t._root.pow2, replace=True)[:2])
     return t
 
 
 @rule(aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar, result="write")
 def rescale_(op: OpOverload, t: Any, other: Any) -> Tensor:
-    found = block_factor(t, other) if _is_whole(t) and not t._root.pow2 else None
-    if found is None:
+    data = whole_data(t)
+    found = None if data is None or t._root.pow2 else block_factor(t, other)
+    apply = aten.mul.Tensor if op.overloadpacket is aten.mul_ else aten.div.Tensor
+    scale = None if found is None else rescaled(apply, t.scale, found[0])
+    if data is None or scale is None:
         return run_decoded(op, (t, other), {})
-    apply = torch.mul if op.overloadpacket is aten.mul_ else torch.div
-    store(t._root, root_data(t), None, apply(t.scale, found[0]))
+    store(t._root, data, None, scale)
     return t
 
 
@@ -61,10 +57,10 @@ _SIGN_OPS = {sibling(op, "_"): op for op in (aten.neg.default, aten.abs.default,
 
 @rule(*_SIGN_OPS, result="write")
 def change_sign_(op: OpOverload, t: Float8Tensor) -> Tensor:
-    if not _is_whole(t):
+    if (data := whole_data(t)) is None:
         return run_decoded(op, (t,), {})
     result = RULES[_SIGN_OPS[op]].handler(_SIGN_OPS[op], t)
-    store(t._root, root_data(t), result.qdata, result.scale)
+    store(t._root, data, result.qdata, result.scale)
     return t
 
 

@@ -18,7 +18,7 @@ FOLDERS = ["float8_scalar", "ops", "passes", "integrations"]
 LAYERS = [
     ["formats", "blocks", "geometry", "compat", "fingerprint"],
     ["kernels"],
-    ["assignment", "dispatch", "parts", "roots", "overlaps", "readable", "dtensors"],
+    ["overrides", "overflow", "dispatch", "parts", "roots", "overlaps", "readable", "dtensors"],
     ["tensor", "casts"],
     ["ops"],
     ["nn", "optim", "inference", "checkpoint", "diagnostics"],

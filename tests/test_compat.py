@@ -178,3 +178,36 @@ def test_distributed_names():
             distribute_tensor(f8.quantize(x), mesh, [Shard(0)])
     finally:
         dist.destroy_process_group()
+
+
+def test_dynamo_stays_out_of_a_function_and_its_callees():
+    def inner(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    marked = compat.never_traced(lambda x: inner(x))
+    assert (
+        torch.compile(
+            lambda x: torch.compiler.disable(marked, recursive=False)(x), backend="eager"
+        )(torch.ones(1))
+        == 1
+    )
+
+
+def test_writes_to_inference_tensors_are_read_from_the_graph(monkeypatch):
+    seen = {}
+
+    def backend(module, _):
+        with monkeypatch.context() as patch:
+            patch.setattr(compat.TRACING_TYPES[0], "is_inference", lambda _: True)
+            seen.update(
+                {len(x): compat.graph_writes_to(x) for x in compat.dynamo_inputs().values()}
+            )
+        return module
+
+    def function(a, b, c):
+        a[0].mul_(2)
+        b[0] = 1
+        return c.float() + 1
+
+    torch.compile(function, backend=backend)(*map(torch.ones, (1, 2, 3)))
+    assert seen == {1: True, 2: True, 3: False}

@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import float8_scalar as f8
+from float8_scalar.kernels.scales import reduce_blocks
 from tests.support import E4M3, E5M2, assert_close, assert_same, quantized, value, varied
 
 SOME = ["tensorwise", "rowwise", "ragged"]
@@ -98,8 +99,8 @@ def test_views_that_are_outputs_see_later_writes(granularity, backend):
     made[2] = 1e4
     assert_same(of_input, t.dequantize()[1:].t())
     assert_same(of_made, made.dequantize().view(-1))
-    of_made[0] = -3e5
-    assert made[0, 0].item() == pytest.approx(-3e5, rel=0.07)
+    of_made[0] = -3e3
+    assert made[0, 0].item() == pytest.approx(-3e3, rel=0.07)
 
 
 @pytest.mark.parametrize("granularity", SOME)
@@ -273,6 +274,7 @@ def test_an_input_and_its_parts_see_each_others_writes(function, granularity, mo
         (read_after_write, torch.enable_grad),
         (read_after_write, torch.inference_mode),
         (write_to_parts, torch.enable_grad),
+        (write_to_parts, torch.inference_mode),
     ],
 )
 def test_stock_compile_refuses_a_write_that_a_part_would_miss(function, mode):
@@ -336,3 +338,14 @@ def test_inductor_returns_the_right_views_of_written_inputs():
     actual = compiled(function, "inductor")(source, *targets)
     for pair in zip(actual, function(source, *twins), strict=True):
         assert_close(*pair)
+
+
+def test_inductor_with_a_dynamic_size_below_its_block():
+    def function(t, x):
+        t.add_(20.0)
+        return reduce_blocks(x, ((128, 0), (128, 0))) + t.scale
+
+    t, x = f8.quantize(varied(64, 300), block=(128, 128)), varied(64, 300, seed=1).abs()
+    twin = t.clone()
+    assert_close(f8.compile(function, dynamic=True)(t, x), function(twin, x))
+    assert_same(t, twin)

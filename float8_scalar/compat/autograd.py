@@ -1,6 +1,8 @@
 """The autograd engine, autocast and `torch.func`."""
 
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,7 +16,24 @@ def in_backward_formula() -> bool:
     node = torch._C._current_autograd_node()
     if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
         return False
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+    # `checkpoint` recomputes under saved-tensor hooks, but a whole pass may run under such hooks.
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is None or "torch.utils.checkpoint" not in _modules_inside_node()
+
+
+def is_storing_gradient() -> bool:
+    """Whether the op being dispatched comes from autograd setting a leaf's `.grad`, not a hook."""
+    if not isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+        return False
+    return all(name.startswith("float8_scalar.") for name in _modules_inside_node())
+
+
+def _modules_inside_node() -> Iterator[str]:
+    """The module of each Python frame between here and the autograd engine."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
+            return
+        yield frame.f_globals.get("__name__", "")
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,10 +11,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map_only
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 # Tracing wraps plain tensors in these. They are not foreign subclasses.
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
+_MAY_RETURN_SELF = ("to", "float", "double", "contiguous", "cpu", "cuda", "type_as")
+
 assume: Any = torch._check
+# Raises at once on the CPU. On a GPU it is a device-side assertion, which does not wait.
+require: Any = torch._assert_async
 
 
 def is_traced(x: Tensor) -> bool:
@@ -34,17 +40,37 @@ def functional_source(x: Tensor) -> tuple[Any, Tensor]:
     return mode, torch._from_functional_tensor(x.elem)
 
 
-def dynamo_inputs() -> dict[int, Any]:
-    """The traced values, by `id`, of the inputs that the graph being compiled uses."""
+def _dynamo_nodes() -> list[Any]:
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
     frame = dynamo and getattr(dynamo.tls, "current_tx", None)
-    nodes = frame.output.root_tracer.graph.find_nodes(op="placeholder") if frame else []
-    values = (node.meta.get("example_value") for node in nodes if node.users)
+    return frame.output.root_tracer.graph.nodes if frame else []
+
+
+def dynamo_inputs() -> dict[int, Any]:
+    """The traced values, by `id`, of the inputs that the graph being compiled uses."""
+    nodes = (node for node in _dynamo_nodes() if node.op == "placeholder" and node.users)
+    values = (node.meta.get("example_value") for node in nodes)
     return {id(value): value for value in values}
 
 
 def was_written(x: Tensor) -> bool:
     return not x.is_inference() and x._version > 0
+
+
+def graph_writes_to(x: Tensor) -> bool:
+    """Whether the graph being compiled writes to the plain input `x`. An inference tensor counts
+    no writes, so there any call on it counts that returns it, or returns nothing."""
+    if not x.is_inference():
+        return was_written(x)
+    for node in _dynamo_nodes():
+        value = node.meta.get("example_value")
+        if is_traced(value) and value.layout == torch.strided and torch._C._is_alias_of(value, x):  # type: ignore[attr-defined]
+            for user in (user for user in node.users if user.op != "output"):
+                result = user.meta.get("example_value")
+                name = getattr(user.target, "__name__", user.target)
+                if result is None or (result is value and name not in _MAY_RETURN_SELF):
+                    return True
+    return False
 
 
 def is_zero(size: int) -> bool:
@@ -104,6 +130,17 @@ def new_fake_mode() -> Any:
 
 def not_compiled(function: Callable[..., Any]) -> Any:
     return torch._disable_dynamo(function)
+
+
+def never_traced(function: F) -> F:
+    """Keep Dynamo out of `function` and its callees when compiled code calls it outside a graph.
+
+    Unlike `not_compiled`, this costs nothing per call and does not import Dynamo.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def run_while_tracing(function: Callable[..., Any]) -> Any:

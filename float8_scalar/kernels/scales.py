@@ -57,7 +57,8 @@ def reduce_blocks(
     for size, (block, offset) in zip(values.shape, grid, strict=True):
         blocks = count(size, (block, offset))
         if block is None or (block > 1 and blocks == 1):
-            block, offset = size, 0
+            # A literal 1: Inductor misindexes a symbolic count that is only guarded to be 1.
+            blocks, block, offset = 1, size, 0
         padding = [offset, blocks * block - size - offset, *padding]
         tiles += [blocks, block]
     if any(amount != 0 for amount in padding):

@@ -122,6 +122,12 @@ def checks(op, sample, granularity):
         yield gradient
 
 
+def is_refused_rightly(error, expected):
+    """e4m3 has no infinity, so a write of one must raise."""
+    results = [y for y in tree_leaves(expected) if is_data(y)]
+    return "an infinity into NaN" in str(error) and any(y.isinf().any() for y in results)
+
+
 def sweep(op):
     """The number of checks that passed, and the first wrong value or error."""
     passed, failures = 0, {}
@@ -142,6 +148,9 @@ def sweep(op):
                 except StopIteration:
                     passed += 1
                 except Exception as error:
+                    if is_refused_rightly(error, expected):
+                        passed += 1
+                        continue
                     kind = "wrong" if isinstance(error, AssertionError) else "error"
                     failures.setdefault(kind, f"{check.__name__}, {granularity}: {error!r}"[:300])
     return {"passed": passed, **failures}

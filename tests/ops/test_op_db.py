@@ -14,8 +14,6 @@ EXCEPTIONS = {
         "from torch 2.14, a subclass's gradient may go to another tied value",
     ),
     "nanquantile": ("gradient, ", "as quantile"),
-    "linalg.matrix_rank": ("out, ", "torch ignores out= when the input is any subclass"),
-    "linalg.matrix_rank.hermitian": ("out, ", "as linalg.matrix_rank"),
 }
 
 

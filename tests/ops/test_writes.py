@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import float8_scalar as f8
-from tests.support import GRANULARITIES, assert_close, assert_same, quantized, varied
+from tests.support import E4M3, E5M2, GRANULARITIES, assert_close, assert_same, quantized, varied
 
 granularities = pytest.mark.parametrize("granularity", GRANULARITIES)
 ROUNDED = {"rtol": 1 / 16, "atol": 0}
@@ -70,11 +70,12 @@ def test_mx_scales_stay_powers_of_two():
     assert (torch.frexp(t.scale).mantissa == 0.5).all()
 
 
-def test_a_non_finite_write_harms_no_neighbour():
-    t = f8.quantize(varied(6, 8))
+@pytest.mark.parametrize(("dtype", "value"), [(E4M3, math.nan), (E5M2, math.inf)])
+def test_a_non_finite_write_harms_no_neighbour(dtype, value):
+    t = f8.quantize(varied(6, 8), dtype)
     before = t.dequantize()
-    t[0, 0] = math.inf
-    assert not t[0, 0].isfinite()
+    t[0, 0] = value
+    assert_same(t[0, 0], torch.tensor(value))
     assert_same(t[1:], before[1:])
 
 

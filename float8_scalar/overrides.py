@@ -1,0 +1,52 @@
+"""Two ops that torch gets wrong for a subclass before its `__torch_dispatch__` is asked.
+
+`plain.data = float8_tensor` would give the plain tensor the wrapper's storage, which has no memory,
+and crash the process. `linalg.matrix_rank(float8_tensor, out=out)` would leave `out` unset.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import compat
+
+_library = torch.library.Library("aten", "IMPL")
+_lock = threading.Lock()
+_installed: list[type] = []
+
+
+def install_overrides(kind: type) -> None:
+    """Answer those ops from now on. Calls that involve no `kind` get torch's own answer."""
+    if _installed:
+        return
+    with _lock:
+        if not _installed:
+            _override(compat.MAY_SET_DATA, _may_set_data, kind)
+            rank = torch.ops.aten.linalg_matrix_rank
+            for name in rank.overloads():
+                if "out" in name:
+                    _override(getattr(rank, name), _decode_first, kind)
+            _installed.append(kind)
+
+
+def _override(op: compat.OpOverload, kernel: Callable[..., Any], kind: type) -> None:
+    stock = torch.library.get_kernel(op, compat.SUBCLASS_KEY).call_boxed
+    _library.impl(op, partial(kernel, kind, stock), compat.SUBCLASS_KEY, with_keyset=True)
+
+
+def _may_set_data(kind: type, stock: Any, keys: Any, target: Tensor, source: Tensor) -> bool:
+    if isinstance(source, kind) and not isinstance(target, kind):
+        raise TypeError(
+            f"the .data of a {type(target).__name__} cannot be a Float8Tensor, since an object "
+            "cannot change its class; assign module.weight = torch.nn.Parameter(t), or call "
+            "f8.quantize_(module)"
+        )
+    return stock(keys, target, source)
+
+
+def _decode_first(kind: Any, stock: Any, keys: Any, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return stock(keys, x.dequantize() if type(x) is kind else x, *args, **kwargs)

@@ -1,0 +1,200 @@
+"""Checks generated programs: eager against plain tensors, and compiled against eager.
+
+    python -m tests.fuzz.tensors --programs 5000 --backend aot_eager --seed 0
+
+Program `n` depends on `n` alone, so `--seed n --programs 1` repeats a failure.
+"""
+
+import argparse
+import collections
+import itertools
+import logging
+import re
+import sys
+import traceback
+import warnings
+
+import torch
+
+import float8_scalar as f8
+from tests.fuzz.tensor_programs import BREAK, CONTEXTS, generate, is_write, namespace, stand_in
+from tests.support import assert_same, value, varied
+
+# The errors that docs/tensor.md lists under "Limits".
+LIMITS = ["without its base", "also takes an alias", "flushed towards zero", "two graph outputs"]
+
+
+def is_limit(error, program):
+    if any(text in str(error) for text in LIMITS):
+        return True
+    # AOTAutograd miscounts the outputs of a graph that writes to a subclass which requires grad.
+    # Inductor then compiles the backward pass for the strides of other tensors.
+    strides = "_aot_stage2b_bw_compile" in _frames_of(error) or "Error in op: input" in str(error)
+    return strides and program.gradients and any(map(is_write, program.lines))
+
+
+def _frames_of(error):
+    cause = getattr(error, "inner_exception", error)
+    return [frame.name for frame in traceback.extract_tb(cause.__traceback__)]
+
+
+def storage_of(x):
+    """All the memory that `x` is a view of, with no effect on autograd when it is written."""
+    length = x.untyped_storage().nbytes() // x.element_size()
+    return x.data.as_strided([length], [1], 0)
+
+
+def assert_near(actual, expected, rtol, floor):
+    """`floor` is a tolerance relative to the largest value."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    atol = floor * expected.detach().abs().max().item()
+    torch.testing.assert_close(value(actual), value(expected), rtol=rtol, atol=atol)
+
+
+def precision(program):
+    return 0.02 if program.dtype == torch.bfloat16 else 1e-5
+
+
+def gradients(results, leaves):
+    """Two passes, so that the second adds to the gradients of the first."""
+    results = [y for y in results if y.requires_grad]
+    if results:
+        total = sum((y * varied(*y.shape, dtype=y.dtype)).sum() + y.sum() for y in results)
+        total.backward()
+        (leaves[1] * f8.quantize(torch.ones_like(leaves[1]))).sum().backward()
+    assert all(leaf.grad is None or type(leaf.grad) is torch.Tensor for leaf in leaves)
+    return [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+
+
+def follow(t, twin, program, rounds):
+    """Hold `t` to its plain twin, which then takes over its rounding."""
+    stored, wanted = value(storage_of(t)), storage_of(twin)
+    rtol, floor = precision(program), precision(program)
+    if rounds and isinstance(t, f8.Float8Tensor):
+        info = torch.finfo(t.qdata.dtype)
+        rtol += (
+            1 / 4 if rounds == "mx" else 1 / 16 if "e4m3" in str(info.dtype) else 1 / 8
+        )  # MX saturates
+        floor += 2 * info.tiny / info.max
+    assert_near(stored, wanted, rtol, floor)
+    wanted.copy_(stored)
+
+
+def _cast_in(line):
+    return "mx" if "'mx'" in line else "cast" if "quantize(" in line else None
+
+
+def check_eager(program):
+    """Line by line beside plain tensors. Returns whether a backward pass is possible."""
+    (ours, our_leaves), (plain, plain_leaves) = program.inputs(), program.inputs(stand_in)
+    follow(ours["t"], plain["t"], program, _cast_in(f"quantize{program.cast}"))
+    last = [f"r{i} = {result}" for i, result in enumerate(program.returned)]
+    for line in (line for line in program.lines + last if line != BREAK):
+        known = set(ours)
+        exec(line, namespace(), ours), exec(line, namespace(stand_in), plain)
+        for name in set(ours) - known:
+            t, twin = ours[name], plain[name]
+            if t.stride() != twin.stride() and not twin._is_view():
+                plain[name] = twin.new_empty_strided(t.shape, t.stride()).copy_(twin)
+            follow(t, plain[name], program, _cast_in(line))
+        for name in known & set(re.findall(r"\w+", line)) if set(ours) == known else ():
+            follow(ours[name], plain[name], program, "write")
+        for name in ours:
+            assert_same(ours[name], plain[name])
+    names = [line.split()[0] for line in last]
+    try:
+        expected = gradients([plain[name] for name in names], plain_leaves)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+        try:
+            gradients([ours[name] for name in names], our_leaves)
+        except RuntimeError as our_error:
+            assert "modified by an inplace operation" in str(our_error)
+            return False
+        raise AssertionError("autograd missed a write") from error
+    for pair in zip(gradients([ours[name] for name in names], our_leaves), expected, strict=True):
+        assert_near(*pair, 0, 4 * precision(program))
+    return True
+
+
+def observe(program, function, quantize, grow, backward):
+    """All that a caller can see: results, arguments, gradients, and what a later write reaches."""
+    inputs, leaves = program.inputs(quantize, grow)
+    results = function(**inputs)
+    tensors = [*results, *inputs.values()]
+    seen = [(type(x), value(x.detach()).clone()) for x in tensors]
+    seen += [(torch.Tensor, grad) for grad in gradients(results, leaves)] if backward else []
+    if program.passed == "{}":
+        inputs["t"].detach()[1].fill_(50.0)
+        seen += [(type(x), value(x.detach()).clone()) for x in tensors]
+    return seen
+
+
+def check_compiled(program, backend, backward, quantize=f8.quantize):
+    compile_ = torch.compile if program.stock else f8.compile
+    breaks = any(line == BREAK or "out=" in line for line in program.lines)
+    options = {"dynamic": program.dynamic, "fullgraph": not breaks}
+    eager = program.function(quantize)
+    compiled = compile_(program.function(quantize), backend=backend, **options)
+    for grow in (0, 2)[: 1 + program.dynamic]:
+        expected = observe(program, eager, quantize, grow, backward)
+        actual = observe(program, compiled, quantize, grow, backward)
+        for (kind, a), (wanted, e) in zip(actual, expected, strict=True):
+            assert kind is wanted
+            assert_near(a, e, precision(program), precision(program))
+
+
+def fails_on_plain_tensors(program, backend, backward, kind):
+    try:
+        check_compiled(program, backend, backward, stand_in)
+    except Exception as error:
+        return type(error) is kind
+    return False
+
+
+def check(program, backend):
+    """The outcome: "agree", "limit", or "torch" if torch fails so with no float8 tensor."""
+    with CONTEXTS[program.context](), warnings.catch_warnings(action="ignore"):
+        backward = None
+        try:
+            backward = check_eager(program)
+            if backend != "none":
+                check_compiled(program, backend, backward)
+        except Exception as error:
+            if is_limit(error, program):
+                return "limit"
+            if backward is not None and fails_on_plain_tensors(
+                program, backend, backward, type(error)
+            ):
+                return "torch"
+            error.add_note(str(program))
+            raise
+    return "agree"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--programs", type=int, default=5000, help="how many must agree")
+    parser.add_argument("--backend", default="aot_eager", help='"none" checks eager alone')
+    parser.add_argument("--seed", type=int, default=0, help="the number of the first program")
+    args, outcomes = parser.parse_args(), collections.Counter()
+    torch.set_num_threads(1)
+    torch._dynamo.config.run_gc_after_compile = False
+    logging.disable(logging.ERROR)
+    for seed in itertools.count(args.seed):
+        program = generate(seed, low_precision=args.backend != "inductor")
+        try:
+            outcomes[check(program, args.backend)] += 1
+        except Exception as error:
+            outcomes["FAIL"] += 1
+            print(f"{program}# {type(error).__name__}: {str(error)[:400]}\n", flush=True)
+        done = outcomes["agree"] + outcomes["FAIL"] >= args.programs
+        if done or outcomes.total() % 50 == 0:
+            torch.compiler.reset()
+            print(f"programs {args.seed} to {seed}: {dict(outcomes)}", flush=True)
+        if done:
+            return bool(outcomes["FAIL"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
