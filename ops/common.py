@@ -98,9 +98,12 @@ def like(
 ) -> Float8Tensor:
     """A new tensor in the format of `t`, from new bytes (float8 or uint8) and a copy of `scale`."""
     dtype = dtype or t.dtype
+    scale = scale.to(scale_dtype(dtype), copy=True, memory_format=torch.contiguous_format)
+    if compat.is_functional(qdata):
+        # Inductor drops plain copies, which would let two results share bytes or scales.
+        qdata, scale = qdata.view(torch.uint8) ^ 0, scale.neg().neg()
     if qdata.dtype == torch.uint8:
         qdata = qdata.view(t.qdata.dtype)
-    scale = scale.to(scale_dtype(dtype), copy=True, memory_format=torch.contiguous_format)
     return new(Scaled(qdata, scale, grid), dtype, pow2 and t._root.pow2)
 
 

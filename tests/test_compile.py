@@ -349,3 +349,19 @@ def test_inductor_with_a_dynamic_size_below_its_block():
     twin = t.clone()
     assert_close(f8.compile(function, dynamic=True)(t, x), function(twin, x))
     assert_same(t, twin)
+
+
+def test_inductor_results_share_neither_bytes_nor_scales():
+    def function(v, x):
+        made = f8.quantize(x, block=(1, None))
+        v[0] = 3.0
+        return v * 1.5, made * 2, made * 3, -made, made.relu()
+
+    def outcome(run):
+        v = f8.quantize(varied(4, 6).requires_grad_(), block=(1, None)).T
+        results = run(v, varied(4, 6, seed=1))
+        results[1].add_(100), results[3].add_(100)
+        return v, *results
+
+    for pair in zip(outcome(compiled(function, "inductor")), outcome(function), strict=True):
+        assert_close(*pair)

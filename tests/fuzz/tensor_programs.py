@@ -86,6 +86,7 @@ class Program:
     stock: bool  # torch.compile, or else f8.compile
     lines: list = field(default_factory=list)
     returned: list = field(default_factory=list)
+    owners: list = field(default_factory=list)  # the variables that are not views
 
     def inputs(self, quantize=f8.quantize, grow=0):
         """The arguments, and the leaves that get gradients. `grow` adds to both sizes."""
@@ -105,7 +106,7 @@ class Program:
         return names["program"]
 
     def __str__(self):
-        settings = {k: v for k, v in vars(self).items() if k not in ("lines", "returned")}
+        settings = {k: v for k, v in vars(self).items() if k not in ("lines", "returned", "owners")}
         return f"# {settings}\n{self.source()}"
 
 
@@ -189,5 +190,6 @@ def _extend(program, rng, float8):
     if new in names and (names[new].numel() == 0 or (kind == "cast" and names[new].ndim != 2)):
         return
     program.lines.append(line)
+    program.owners += [new] if kind in ("copy", "cast") else []
     if new in names and not any(part in template for part in ("{b}", "decode", "_foreach")):
         float8.append(new)

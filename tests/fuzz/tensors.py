@@ -127,6 +127,10 @@ def observe(program, function, quantize, grow, backward):
     if program.passed == "{}":
         inputs["t"].detach()[1].fill_(50.0)
         seen += [(type(x), value(x.detach()).clone()) for x in tensors]
+    for name, result in zip(program.returned, results, strict=True):
+        if name in program.owners:
+            result.detach().mul_(2).add_(1)
+            seen += [(type(x), value(x.detach()).clone()) for x in tensors]
     return seen
 
 
