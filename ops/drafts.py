@@ -68,6 +68,7 @@ class Draft:
         self.root, self.dtype = targets[0]._root, targets[0].dtype
         self.box = _box(root_data(targets[0]), targets)
         self.values = kernels.dequantize(self.box, self.dtype)
+        self.replaced = False  # whether a value that stays the same does so by chance
         self.cropped = self.box is not self.root.data
 
     def view(self, t: Float8Tensor) -> Tensor:
@@ -89,7 +90,7 @@ class Draft:
 
     def rounded(self) -> Scaled:
         """What the box is to hold. This raises if the values do not fit, and stores nothing."""
-        return rounded(self.box, self.values, self.root.pow2)
+        return rounded(self.box, self.values, self.root.pow2, self.replaced)
 
 
 def _box(data: Scaled, targets: Sequence[Float8Tensor]) -> Scaled:

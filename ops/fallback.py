@@ -62,6 +62,10 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             if isinstance(t, Float8Tensor) and id(t) not in targets:
                 by_storage.get(compat.storage_id(t.qdata), []).append(t)
     drafts = {key: Draft(group) for key, group in by_storage.items()}
+    given = tree_leaves(args) if targets else ()
+    read = {compat.storage_id(t.qdata) for t in given if isinstance(t, Float8Tensor)}
+    for key, group in by_storage.items():  # only `out` arguments are written and not positional
+        drafts[key].replaced = key not in read and not all(t._is_part for t in group)
     views = {id(t): drafts[key].view(t) for key, group in by_storage.items() for t in group}
 
     plain_args, plain_kwargs = tree_map_only(
