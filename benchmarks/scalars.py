@@ -6,6 +6,7 @@ Compile caches are off for every timed compilation, after one that pays the star
 """
 
 import argparse
+import itertools
 import logging
 import time
 import types
@@ -81,24 +82,30 @@ def scale(x: torch.Tensor, floats: list[float]) -> torch.Tensor:
     return x
 
 
-def call_time(count: int, calls: int = 200, repeats: int = 100) -> None:
+def decay(x: torch.Tensor, floats: list[float]) -> torch.Tensor:
+    for value in floats:
+        x = x * (1 - value) + 1
+    return x
+
+
+def call_time(program: Any, count: int, calls: int = 20, repeats: int = 500) -> None:
     x, floats = torch.randn(256, device=DEVICE), [1 / (i + 2) for i in range(count)]
     loops = {}
     for name, compiler in COMPILERS.items():
         # Each compiler gets its own code object, so that neither checks the other's guards.
-        function = compiler(types.FunctionType(scale.__code__.replace(co_name=name), globals()))
+        function = compiler(types.FunctionType(program.__code__.replace(co_name=name), globals()))
         for factor in (0.5, 0.7, 1.0):
             function(x, [value * factor for value in floats])
         loops[name] = lambda function=function: [function(x, floats) for _ in range(calls)]
     runs = [{name: timed(loop) for name, loop in loops.items()} for _ in range(repeats)]
     times = {name: min(run[name] for run in runs) / calls * 1e6 for name in loops}
-    report(f"a steady-state call with {count} float(s)", times, "us")
+    report(f"a steady-state call of {program.__name__} with {count} float(s)", times, "us")
 
 
 def calls() -> None:
-    for count in (1, 20):
+    for program, count in itertools.product((scale, decay), (1, 20)):
         torch.compiler.reset()
-        call_time(count)
+        call_time(program, count)
 
 
 def main() -> None:

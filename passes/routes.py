@@ -23,6 +23,7 @@ from .nodes import (
     name_of,
     subgraphs_of,
     substitute,
+    tensors_in,
     value_of,
 )
 from .numbers import any_line
@@ -114,7 +115,7 @@ class Router(Rewriter):
             return "its arithmetic has no tensor form"
         if name_of(node)[1] in probes.SHAPE_OPS or probes.decides_shape(probes.Call.of(node)):
             return "it decides a shape"
-        if self.by_decomposition(node, kernels=True) is None:
+        if not _rounds_to_integers(node) and self.by_decomposition(node, kernels=True) is None:
             return None
         try:
             call_opaquely(node, floats, lambda arg: self.scalars.tensor(arg, CPU, node))
@@ -149,8 +150,10 @@ class Router(Rewriter):
         """A float that has not yet changed is better off as a constant, in code that can fuse."""
         value = value_of(number)
         line = any_line(value)
-        changes = line.changed or line.value != line.value  # compilers trip over a constant NaN
-        if changes and isinstance(value, torch.SymFloat) and not self.ledger.is_pinned(line):
+        # Compilers trip over a constant NaN, and do not round a float to an integer as eager does.
+        tricky = line.value != line.value or _rounds_to_integers(consumer)
+        wanted = isinstance(value, torch.SymFloat) and not self.ledger.is_pinned(line)
+        if wanted and (line.changed or tricky):
             return False
         is_size = name_of(consumer)[1] in probes.SHAPE_OPS or not isinstance(value, torch.SymFloat)
         reason = SIZE if is_size else "no rule covers it"
@@ -253,6 +256,13 @@ def _unruled(node: Node) -> list[Any]:
     """Return the arguments of a call that no rule can take as tensors."""
     match = rules.match(node, node.args, node.kwargs)
     return node.all_input_nodes if match is None else list(leaves(match.fixed))
+
+
+def _rounds_to_integers(node: Node) -> bool:
+    """Whether a call on integer tensors takes a float, and gives integers all the same."""
+    tensors = tensors_in([value_of(each) for each in (node, *node.all_input_nodes)])
+    inexact = any(t.is_floating_point() or t.is_complex() for t in tensors)
+    return not inexact and any(t.dtype != torch.bool for t in tensors_in(value_of(node)))
 
 
 def _read_on_host(root: GraphModule) -> set[Line]:

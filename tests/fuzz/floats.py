@@ -7,6 +7,7 @@ Program `i` of a run has the seed `seed + i`, so `--programs 1 --seed N` repeats
 
 import argparse
 import dataclasses
+import gc
 import logging
 import math
 import random
@@ -53,7 +54,8 @@ BRANCHES = (
     "{a} if 0 <= {a} < 1 else {k} + 0.0", "sorted([{a}, 0.3])[0]",
 )  # fmt: skip
 ITEMS = ("(x[3] * {a}).item()", "(x[1] + {a}).float().item()", "x[4].item()", "held.item()")
-# `x` is a floating tensor and `n` an integer one.
+# `x` is a floating tensor and `n` an integer one. No op sums terms that could cancel, since a
+# fused multiply-add would then show.
 OPS = (
     "x * {a}", "x + {a}", "{a} - x", "x / {a}", "x * {i}", "x * {c}", "x > {a}", "x == {a}",
     "x // {a}", "x % {a}", "x.fmod({a})", "x.abs() ** {a}", "x.clamp(max={a})",
@@ -61,8 +63,9 @@ OPS = (
     "x.masked_fill(x > 0, {a})", "torch.tensor([{a}, {b}], dtype=x.dtype)", "F.leaky_relu(x, {a})",
     "F.hardshrink(x, {a})", "torch.copysign(x, {a})", "F.pad(x, (1, 0), value={a})",
     "F.elu(x, {a})", "F.celu(x, {a})", "F.softplus(x, {a})", "F.softshrink(x, {a})",
-    "F.hardtanh(x, -1.0, {a})", "F.threshold(x, {a}, {b})", "torch.lerp(x, x * x, {a})",
-    "torch.add(x, x * x, alpha={a})", "torch.addcdiv(x, x, x + 3, value={a})", "x.clamp({a}, {b})",
+    "F.hardtanh(x, -1.0, {a})", "F.threshold(x, {a}, {b})", "torch.lerp(x, 2 * x, abs({a}))",
+    "torch.add(x, x, alpha=abs({a}))", "torch.addcdiv(x, x, x + 3, value=abs({a}))",
+    "x.clamp({a}, {b})",
     "F.rms_norm(x, (5,), eps=abs({a}))", "F.huber_loss(x, x.flip(0) / 2, delta={a})",
     "torch.div({a}, x, rounding_mode='floor')", "torch.linspace({a}, {b}, 2, dtype=x.dtype)",
     "n * {a}", "n + {i}", "n > {a}", "n // {a}", "n.clamp(max={a})", "torch.full_like(n, {a})",
@@ -161,7 +164,7 @@ def run(function, program, call):
 def may_not_raise(program, error):
     """Whether eager's error is one of those that docs/scalars.md says a graph does without."""
     frames = traceback.extract_tb(error.__traceback__)
-    lines = {frame.lineno for frame in frames if frame.filename == "<program>"}
+    lines = {frame.lineno for frame in frames if frame.filename.startswith("<program")}
     too_large = "without overflow" in str(error) and "int" not in str(error)
     return too_large or not lines or bool(lines & program.from_data)
 
@@ -182,8 +185,9 @@ def check(seed, backend="aot_eager"):
     """Raise if program `seed` differs from eager. Return how many calls had results to compare."""
     program, compared = generate(seed), 0
     scope = {"math": math, "torch": torch, "F": F, "checkpoint": checkpoint, "scaled": scaled}
-    exec(compile(program.source, "<program>", "exec"), scope)
-    torch.compiler.reset()
+    exec(compile(program.source, f"<program {seed}>", "exec"), scope)
+    if seed % 50 == 0:  # not each time, since torch's caches of fake results save time
+        torch.compiler.reset()
     compiled = passes.compile(scope["program"], backend=backend, dynamic=program.dynamic)
     outcomes = []
     for call in program.calls:
@@ -225,6 +229,8 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
+    torch.compiler.reset()
+    gc.freeze()  # so that collections skip torch's modules
     failures = calls = 0
     for seed in range(options.seed, options.seed + options.programs):
         try:
