@@ -13,7 +13,7 @@ from .boundary import Inputs, Outputs
 from .ledger import ledger_of, line_of
 from .nodes import CPU, is_float_item, tensors_in, value_of
 from .rewrite import fake_mode_of
-from .routes import Router
+from .routes import Router, compilers_differ
 from .scalars import Scalars, home_of
 
 SWITCH = "FLOAT8_SCALAR_PASS"
@@ -71,7 +71,8 @@ class Backend(hooks.Traced):
         join_inner_tensors(module)
         nodes = [n for m in module.modules() if isinstance(m, GraphModule) for n in m.graph.nodes]
         env = compat.shape_env()
-        if env is None or not any(is_float_item(n) or line_of(value_of(n)) for n in nodes):
+        wanted = (is_float_item(n) or line_of(value_of(n)) or compilers_differ(n) for n in nodes)
+        if env is None or not any(wanted):
             with compat.stock_pass_satisfied():
                 return inner(module, example_inputs)
         devices = (t.device for node in nodes for t in tensors_in(value_of(node)))

@@ -126,7 +126,10 @@ def _torchs(by_torch: Callable[[], Any] | None, kind: type, value: Any) -> Any:
     """Return torch's expression for a step, unless it has lost something on the way."""
     if by_torch is None:
         return None
-    number = by_torch()
+    try:
+        number = by_torch()
+    except Exception:
+        return None  # it needs a value that tensor data decides, as for `int` of a bool
     if not isinstance(number, SYMBOLIC) or number.node.pytype is not kind:
         return None
     symbols = number.node.expr.free_symbols

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from . import compat, probes
 from .nodes import CPU, leaves, name_of, replace, tensors_in, value_of
@@ -268,11 +267,12 @@ def _rebuild(tree: Any, feed: Iterator[Any]) -> Any:
 
 
 def _describe(site: Site) -> str:
-    """Return all that tells one site from another, the same in each process."""
+    """Return all that tells one site from another. For torch's ops, each process gets the same."""
     target, call = site.call.target, site.call
     name = f"{getattr(target, '__module__', '')}.{getattr(target, '__qualname__', target)}"
-    constants = list(leaves(map_aggregate(call.arguments, lambda each: each)))
-    if any(callable(each) for each in constants):
+    if not isinstance(target, str) and not name.startswith(("torch.", "_operator.")):
+        name += f" {id(target)}"  # under `allow_in_graph`, two functions may share a name
+    if any(map(callable, leaves(call.arguments))):
         raise NotImplementedError("it takes a function")
     return repr(dataclasses.replace(site, call=dataclasses.replace(call, target=name)))
 

@@ -4,6 +4,7 @@ In order: by a rule, by torch's decomposition, as an opaque call, or as a consta
 A constant goes into the graph itself, so it is part of every compile cache's key.
 """
 
+import contextlib
 import logging
 from typing import Any
 
@@ -77,7 +78,7 @@ class Router(Rewriter):
 
     def route(self, node: Node) -> None:
         if not self.floats_of(node):
-            return
+            return self.keep_exact(node)
         unruled = _unruled(node)
         for arg in self.floats_of(node):
             line = any_line(value_of(arg))
@@ -89,6 +90,12 @@ class Router(Rewriter):
                 return
         for arg in self.floats_of(node):
             self.freeze(node, arg, str(reason))
+
+    def keep_exact(self, node: Node) -> None:
+        """Route a call with a constant float too, if a compiler would miss eager's result."""
+        if compilers_differ(node) and self.by_rule(node) is not None and _rounds_to_integers(node):
+            with contextlib.suppress(NotImplementedError):
+                call_opaquely(node, [], lambda arg: arg)
 
     def by_rule(self, node: Node) -> str | None:
         floats = self.floats_of(node)
@@ -250,6 +257,19 @@ class Router(Rewriter):
             ):
                 self.scalars.leave_to_python(node)
             super().finish()
+
+
+def compilers_differ(node: Node) -> bool:
+    """Whether a call divides by a constant float into whole parts, or rounds one to an integer."""
+    result, operands = value_of(node), (*node.args, *node.kwargs.values())
+    if not isinstance(result, torch.Tensor) or float not in map(type, operands):
+        return False
+    match = rules.match(node, node.args, node.kwargs)
+    if match is None or not all(map(compat.is_plain, tensors_in([*map(value_of, operands)]))):
+        return False
+    divides = match.rule in map(rules.RULES.get, ("floor_divide", "remainder"))
+    floors = node.kwargs.get("rounding_mode") == "floor"
+    return divides or floors or (_rounds_to_integers(node) and not match.rule.integers)
 
 
 def _unruled(node: Node) -> list[Any]:

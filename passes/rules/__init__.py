@@ -5,9 +5,10 @@ To add one, write a function in the file of its family and decorate it with `@ru
 
 from . import activations, factories, foreach, losses, norms, pointwise, products, random
 from .op import Op
-from .table import Match, match, match_name
+from .table import RULES, Match, match, match_name
 
 __all__ = [
+    "RULES",
     "Match",
     "Op",
     "activations",

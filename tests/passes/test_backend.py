@@ -184,7 +184,7 @@ def test_inductor_with_its_caches_in_two_processes(tmp_path):
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     first = json.loads(run_python(STALE_IN_STOCK, VALUES="[0.1, 0.2, 0.3]", **env))
     second = json.loads(run_python(STALE_IN_STOCK, VALUES="[0.3, 0.4, 0.2]", **env))
-    assert (first["autograd_cache_miss"], first.get("autograd_cache_bypass", 0)) == (4, 0)
+    assert (first["autograd_cache_miss"], first.get("autograd_cache_bypass", 0)) == (3, 0)
     assert second["autograd_cache_hit"] >= 2
     assert second["autograd_cache_miss"] <= 2
 

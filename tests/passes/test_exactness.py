@@ -41,7 +41,7 @@ def test_a_branch_needs_one_graph_for_each_side(test):
         lambda s: int(s * 1000) * 2654435761 % 1000,
         lambda s: int(s * 1e18) ** 2 % 997,
         lambda s: round(s, 2) + math.erf(s) + math.log(s, 3),
-        lambda s: float(s > 1) + (s < 0.4),
+        lambda s: float(s > 1) + (s < 0.4) + int(s > 2),
     ],
 )
 @pytest.mark.parametrize("where", ["argument", "item", "subgraph"])
@@ -57,7 +57,9 @@ def test_a_number_keeps_its_digits(number, where):
 def test_floor_division_under_inductor():
     def function(x, s):
         v = (x * s).item()
-        return torch.cat([x * (s // 0.1), x * (v // 0.1), x * (v % 0.1), x // s, x % s])
+        return torch.cat(
+            [x * (s // 0.1), x * (v // 0.1), x * (v % 0.1), x // s, x % s, x // 0.1, x % 0.1]
+        )
 
     compiled = passes.compile(function, fullgraph=True)
     for s in (0.75, 0.25, 1.0, 0.1, -0.3):

@@ -200,3 +200,29 @@ def test_opaque_calls_under_inductor():
     for index, s in enumerate(VALUES):
         with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
             torch.testing.assert_close(with_gradient(compiled, x, s), with_gradient(function, x, s))
+
+
+def test_inductor_is_not_left_to_round_a_float_to_an_integer():
+    def function(n, s):
+        return torch.cat([F.threshold(n, s, 7), F.threshold(n, -0.25, 7)])
+
+    n = torch.tensor([-3, 0, 7])
+    assert torch.equal(passes.compile(function)(n, -0.5), function(n, -0.5))
+
+
+def test_a_nan_on_the_first_call_is_no_constant():
+    compiled = passes.compile(lambda x, s: x.quantile(0.5) * torch.dist(x, -x, s), backend=Graphs())
+    assert compiled(make_input(), float("nan")).isnan()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(make_input(), 1.5).isfinite()
+
+
+def test_two_functions_in_the_graph_may_share_a_name():
+    def compiled_with(k):
+        inner = torch.compiler.allow_in_graph(lambda x, s: x * s + k)
+        return passes.compile(lambda x, s: inner(x, s), backend=Graphs(), fullgraph=True)
+
+    functions = {k: compiled_with(k) for k in (1, 2)}
+    for s in VALUES:
+        for k, function in functions.items():
+            assert function(torch.ones(()), s).item() == pytest.approx(s + k)
