@@ -3,11 +3,13 @@
     python benchmarks/scalars.py [optimizer] [compile] [call]
 
 Compile caches are off for every timed compilation, after one that pays the start-up costs.
+Times are CPU time, or wall time on a GPU.
 """
 
 import argparse
 import itertools
 import logging
+import os
 import time
 import types
 from collections.abc import Callable
@@ -24,12 +26,19 @@ COMPILERS: dict[str, Any] = {"stock": torch.compile, "ours": passes.compile}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def timed(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    work()
+def clock() -> float:
+    """Return CPU time, with the C++ compiler's, so that other processes matter less."""
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+        return time.perf_counter()
+    children = os.times()
+    return time.process_time() + children.children_user + children.children_system
+
+
+def timed(work: Callable[[], Any]) -> float:
+    start = clock()
+    work()
+    return clock() - start
 
 
 def report(title: str, times: dict[str, float], unit: str = "s") -> None:
@@ -115,6 +124,7 @@ def main() -> None:
     chosen = parser.parse_args().parts or list(parts)
     if unknown := set(chosen) - set(parts):
         parser.error(f"unknown part {sorted(unknown)}; choose from {list(parts)}")
+    torch._inductor.config.compile_threads = 1  # a pool's time would not be counted
     logging.disable(logging.WARNING)
     print(f"torch {torch.__version__} on {DEVICE}, {torch.get_num_threads()} thread(s)")
     one_graph(torch.compile)
