@@ -1,7 +1,9 @@
 """What layouts read and write: tensors that are described now and loaded when asked for."""
 
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 import torch
@@ -41,6 +43,18 @@ class Entry(NamedTuple):
 
 
 Entries = dict[str, Entry]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Many entries set off full garbage collections, which walk all of torch and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def layer_of(name: str) -> str:

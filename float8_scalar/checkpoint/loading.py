@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from float8_scalar.checkpoint import layouts
-from float8_scalar.checkpoint.entries import Entries
+from float8_scalar.checkpoint.entries import Entries, collector_paused
 from float8_scalar.checkpoint.filling import fill
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import unwrapped
 from float8_scalar.formats import check_high_precision
 
 
+@collector_paused()
 def load(
     path: str | os.PathLike[str],
     into: Module | None = None,

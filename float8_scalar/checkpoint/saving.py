@@ -17,6 +17,7 @@ from float8_scalar.checkpoint.configs import read_json, write_json
 from float8_scalar.checkpoint.entries import (
     Entries,
     Entry,
+    collector_paused,
     dtype_name,
     guess_role,
     roles_in,
@@ -30,6 +31,7 @@ from float8_scalar.inference.ties import identity
 from float8_scalar.tensor import Float8Tensor
 
 
+@collector_paused()
 def save(
     model_or_state_dict: Module | Mapping[str, Tensor],
     path: str | os.PathLike[str],
