@@ -84,25 +84,11 @@ class Backend(hooks.Traced):
         Router(module, Scalars(fake_mode, aten=False, host=inputs), device, ledger).run()
         ledger.take_over_guards()
         # An unused CPU input turns CUDA graphs off. On the CPU, a wrapper costs more than it.
-        select = inputs.finish(drop_unused=device != CPU)
+        inputs.finish(drop_unused=device != CPU)
         module.recompile()
         with compat.stock_pass_satisfied():
-            return _wrap(inner(module, inputs.examples(example_inputs)), select, finish)
-
-
-def _wrap(
-    compiled: Callable[..., Any],
-    select: Callable[..., Any] | None,
-    finish: Callable[..., Any] | None,
-) -> Callable[..., Any]:
-    if select is None and finish is None:
-        return compiled
-
-    def run(*args: Any) -> Any:
-        results = compiled(*(select(args) if select else args))
-        return finish(args, results) if finish else results
-
-    return run
+            run = inputs.wrap(inner(module, inputs.examples(example_inputs)))
+        return run if finish is None else lambda *args: finish(args, run(*args))
 
 
 def __getattr__(name: str) -> Backend:

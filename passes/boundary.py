@@ -80,8 +80,7 @@ class Inputs:
             elements[line].meta["example_value"] = self._fake((), device)
         return elements[line]
 
-    def finish(self, drop_unused: bool) -> Callable[..., list[Any]] | None:
-        """Return a function from Dynamo's arguments to the graph's, or None if they are equal."""
+    def finish(self, drop_unused: bool) -> None:
         for device, (vector, elements) in self.vectors.items():
             vector.meta["example_value"] = self._fake((len(elements),), device)
             compat.mark_sourceless(vector)
@@ -89,17 +88,25 @@ class Inputs:
             if (drop_unused or self.vectors) and compat.is_float_input(node) and not node.users:
                 self.graph.erase_node(node)
                 self.kept.remove(position)
+
+    def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that takes Dynamo's arguments, and calls the rewritten graph."""
         if not self.vectors and len(self.kept) == len(self.original):
-            return None
+            return compiled
         lines = [line for _, elements in self.vectors.values() for line in elements]
         given = {line: f"args[{i}].item()" for line, i in self._floats.items()}
         body = self.ledger.statements(lines, given, _integer_inputs(self.original))
-        arguments = [f"args[{i}]" for i in self.kept] + [
-            f"upload([{', '.join(line.name for line in elements)}], devices[{i}])"
-            for i, (_, elements) in enumerate(self.vectors.values())
-        ]
-        body.append(f"return [{', '.join(arguments)}]")
-        return define("args", body, upload=upload, devices=list(self.vectors))
+        arguments = [f"args[{i}]" for i in self.kept]
+        for i, (device, (_, elements)) in enumerate(self.vectors.items()):
+            floats = f"[{', '.join(line.name for line in elements)}]"
+            # A small CPU graph runs in microseconds, so `upload` is written out for it.
+            inline = f"frombuffer(array('d', {floats}), dtype=float64)"
+            arguments.append(inline if device == CPU else f"upload({floats}, devices[{i}])")
+        body.append(f"return compiled({', '.join(arguments)})")
+        scope = {"frombuffer": torch.frombuffer, "array": array.array, "float64": torch.float64}
+        return define(
+            "*args", body, compiled=compiled, upload=upload, devices=list(self.vectors), **scope
+        )
 
     def examples(self, args: Sequence[Any]) -> list[Any]:
         """Return the rewritten graph's example arguments, given Dynamo's."""
