@@ -40,14 +40,14 @@ lint: $(VENV)/.has-lint
 	cd build/typecheck && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache float8_scalar
 
-.PHONY: test-gpu bench-gpu test-cuda-build test-asan
+.PHONY: test-gpu bench-gpu bench-traffic test-cuda-build test-asan
 
 # These two use the torch that $(PYTHON) has, since a GPU machine brings its own.
 test-gpu:
 	$(PYTHON) -m pytest tests/gpu --device cuda
 
 bench-gpu:
-	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+	$(PYTHON) -m benchmarks.gpu
 
 # Needs no card, but downloads a CUDA build of torch (several GB) for its Triton.
 CUDA_TORCH ?= 2.14.1
@@ -58,9 +58,12 @@ test-cuda-build: $(CUDA_VENV)/.ready-for-cuda-checks
 	$(CUDA_CHECKS) tests/kernels/cuda_build/check_inductor.py
 	TRITON_INTERPRET=1 $(CUDA_CHECKS) tests/kernels/cuda_build/check_interpreter.py
 
+bench-traffic: $(CUDA_VENV)/.ready-for-cuda-checks
+	$(CUDA_VENV)/bin/python -m benchmarks.traffic
+
 $(CUDA_VENV)/.ready-for-cuda-checks:
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet torch==$(CUDA_TORCH) pytest ml_dtypes
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==$(CUDA_TORCH) pytest ml_dtypes torchao
 	touch $@
 
 # Runs the CPU kernels' tests on a sanitised build, in a copy so that the usual build stays.
@@ -72,7 +75,8 @@ test-asan: $(VENV)/.has-test
 		float8_scalar/kernels/csrc/*.c -lm -o build/asan/float8_scalar/kernels/cpu/_native.abi3.so
 	cd build/asan && ASAN_OPTIONS=detect_leaks=0 OMP_NUM_THREADS=1 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(abspath $(BIN))/python -m pytest -q --capture=sys tests/kernels/test_casts.py tests/kernels/test_products.py
+		$(abspath $(BIN))/python -m pytest -q --capture=sys tests/kernels/test_casts.py tests/kernels/test_products.py \
+		tests/optim -k 'not compiled'
 
 $(VENV)/.has-torch:
 	$(PYTHON) -m venv $(VENV)

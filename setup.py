@@ -13,7 +13,11 @@ setup(
             sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
             # Contraction would fuse roundings that the reference makes one by one.
-            extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"],
+            # The two "no" flags change no result; they let sqrtf and floorf vectorise.
+            extra_compile_args=[
+                *("-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"),
+                *("-fno-math-errno", "-fno-trapping-math"),
+            ],
             libraries=["m"],
             py_limited_api=True,
             optional=True,

@@ -13,8 +13,10 @@ from float8_scalar.checkpoint import load, save
 from float8_scalar.diagnostics import describe, watch
 from float8_scalar.dispatch import strict
 from float8_scalar.inference import quantize_, revert
+from float8_scalar.kernels import use_kernels
 from float8_scalar.nn.conversion import convert, large_enough
 from float8_scalar.nn.functional import linear
+from float8_scalar.nn.fusion import fuse
 from float8_scalar.nn.recipes import Cast, Recipe
 from float8_scalar.tensor import Float8Tensor
 
@@ -28,6 +30,7 @@ __all__ = [
     "compile",
     "convert",
     "describe",
+    "fuse",
     "large_enough",
     "linear",
     "load",
@@ -39,6 +42,7 @@ __all__ = [
     "revert",
     "save",
     "strict",
+    "use_kernels",
     "watch",
 ]
 

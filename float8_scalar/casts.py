@@ -8,7 +8,6 @@ from torch import Tensor
 from float8_scalar import compat, dtensors, kernels, overflow
 from float8_scalar.blocks import Block, block_of, check_block, grid_of
 from float8_scalar.dispatch import rule
-from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import check_high_precision, format_of
 from float8_scalar.kernels import SCALE_RULES, Encoding
 from float8_scalar.parts import check_usable, checked_scale
@@ -49,7 +48,7 @@ def quantize(
             None if block is None else [extent or 0 for extent in block],
             scale if isinstance(scale, Tensor) else None,
             scale if isinstance(scale, str) else "amax",
-            FINGERPRINT,
+            kernels.compile_key(),
         )
     return quantize_checked(x, dtype, block, "amax" if scale is None else scale)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from float8_scalar import compat, dispatch, kernels, overflow
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
-from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import check_high_precision, format_of
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import reduce_blocks
@@ -31,6 +30,7 @@ class Metadata(NamedTuple):
     pow2: bool
     is_part: bool
     is_transpose: bool = False  # a view that holds all of its root's bytes and scales
+    code: str = ""  # the library's source, and the kernels that it may use
 
 
 class Float8Tensor(Readable):
@@ -163,14 +163,17 @@ class Float8Tensor(Readable):
     def __tensor_flatten__(self) -> tuple[list[str], Metadata]:
         root, grid, is_part = self._root, self._grid, self._is_part
         is_transpose = is_part and permutation(root.data, geometry_of(self.qdata), grid) is not None
-        return ["qdata", "scale"], Metadata(grid, self.dtype, root.pow2, is_part, is_transpose)
+        metadata = Metadata(
+            grid, self.dtype, root.pow2, is_part, is_transpose, kernels.compile_key()
+        )
+        return ["qdata", "scale"], metadata
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], metadata: Metadata, outer_size: Any, outer_stride: Any
     ) -> "Float8Tensor":
         install_overrides(Float8Tensor)
-        grid, dtype, pow2, is_part, is_transpose = metadata
+        grid, dtype, pow2, is_part, is_transpose, _ = metadata
         data = Scaled(inner["qdata"], inner["scale"], grid)
         root = reassembled_root(data, pow2, is_part, is_transpose)
         note_input(root, data.qdata)
@@ -187,7 +190,7 @@ class Float8Tensor(Readable):
             (x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, x.requires_grad)
             for x in (self, self.qdata, self._scale)
         ]
-        return f"Float8Tensor {FINGERPRINT} {self.__tensor_flatten__()[1]} {parts}"
+        return f"Float8Tensor {self.__tensor_flatten__()[1]} {parts}"
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """The gradient of a compiled graph's float8 output is traced as a plain tensor."""

@@ -29,13 +29,13 @@ LAYERS = [
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 PUBLIC = {
-    "float8_scalar": "Cast Float8Tensor Recipe compile convert describe large_enough linear load "
-    "nn optim passes quantize quantize_ revert save strict watch",
+    "float8_scalar": "Cast Float8Tensor Recipe compile convert describe fuse large_enough linear "
+    "load nn optim passes quantize quantize_ revert save strict use_kernels watch",
     "float8_scalar.integrations.thunder": "executor flatten import_thunder jit to_fx trace_to_fx",
     "float8_scalar.integrations.torchao": "CastConfig Float8GemmConfig Float8LinearConfig "
     "Float8LinearRecipeName ScalingGranularity ScalingType _auto_filter_for_recipe from_torchao "
     "convert_to_float8_training precompute_float8_dynamic_scale_for_fsdp to_torchao",
-    "float8_scalar.nn": "Linear grouped_mm",
+    "float8_scalar.nn": "GatedMLP Linear grouped_mm",
     "float8_scalar.optim": "AdamW",
     "float8_scalar.passes": "explain tensorify_python_scalars",
     "float8_scalar.integrations.distributed": "Float8ColwiseParallel enable_float8_all_gather",

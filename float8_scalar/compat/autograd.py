@@ -50,7 +50,47 @@ def backward_pass_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def next_node_number() -> int:
+    """Each thread numbers the autograd nodes that it makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def version(x: torch.Tensor) -> int:
+    """How often `x` or a view of it was changed in place."""
+    return x._version
+
+
+def is_autocasting(device: torch.device) -> bool:
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+_NOTHING = nullcontext()
+
+
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else _NOTHING
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` does more than run its forward."""
+    everywhere = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )

@@ -1,16 +1,20 @@
-"""Which kernel each layer's products take, and why."""
+"""Which kernel each layer's products take and what is fused, and why."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from float8_scalar import kernels
-from float8_scalar.blocks import grid_of
 from float8_scalar.diagnostics.table import table
+from float8_scalar.kernels import Encoding
+from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.product import explain_product
+from float8_scalar.nn import fusion
+from float8_scalar.nn.fused_modules import Fused, GatedMLP
 from float8_scalar.nn.layers import linear_layers
 from float8_scalar.nn.modules import Float8Layer
-from float8_scalar.nn.recipes import Cast, name_of
+from float8_scalar.nn.plans import GRAD, WEIGHT, X, parse_plan, plan_text
+from float8_scalar.nn.recipes import name_of
 
 
 def describe(
@@ -19,40 +23,58 @@ def describe(
     dtype: torch.dtype | None = None,
     capability: tuple[int, int] | None = None,
 ) -> str:
-    """A table of the model's linear layers: the kernel of each product, or why it has none.
+    """A table of the model's linear layers: the kernel of each product, or why it has none. A
+    second one says what is fused, or why not.
 
     `dtype` is that of the activations, by default the weight's. `capability`, such as (9, 0),
-    asks about an NVIDIA card that need not be present.
+    asks about an NVIDIA GPU that need not be present.
     """
     rows: list[tuple[str, ...]] = []
     layers = list(linear_layers(model))
     for name, layer, obstacle in layers:
         if isinstance(layer, Float8Layer):
-            paths = _paths(layer, tokens, dtype or layer.weight.dtype, capability)
-            rows += [(name, name_of(layer.recipe), *path) for path in paths]
+            products = _products(layer, tokens, dtype or layer.weight.dtype, capability)
+            rows += [(name, name_of(layer.recipe), *product) for product in products]
         else:
             rows.append((name, "none", "all", "high precision", obstacle or "not converted"))
     converted = sum(isinstance(layer, Float8Layer) for _, layer, _ in layers)
     listing = table(("layer", "recipe", "product", "kernel", "why"), rows)
-    return f"{listing}\n{converted} of {len(layers)} layers train in float8"
+    text = f"{listing}\n{converted} of {len(layers)} layers train in float8"
+    fusions = [_fusion_row(each) for each in fusion.candidates(model)]
+    return f"{text}\n\n{table(('module', 'as', 'fused', 'why'), fusions)}" if fusions else text
 
 
-def _paths(
+def _products(
     layer: Float8Layer, tokens: int, dtype: torch.dtype, capability: Any
 ) -> Iterator[tuple[str, ...]]:
+    device = layer.weight.device
+    gpu = gpus.gpu_at(device)
+    if capability is not None:
+        device, gpu = torch.device("cuda"), gpus.nvidia(10 * capability[0] + capability[1])
     n, k = layer.weight.shape[::-1] if layer.transposed else layer.weight.shape
-    sizes = {"output": (tokens, k), "grad_input": (tokens, n), "grad_weight": (n, tokens)}
-    for product, (rows, depth) in sizes.items():
-        first, second = map(_encoding, getattr(layer.recipe, product) or (None, None))
+    casts = parse_plan(plan_text(layer.recipe), gpu).encodings
+    products = {
+        "output": (casts[X][0], _transposed(casts[WEIGHT][0]), (tokens, k, n)),
+        "grad_input": (casts[GRAD][0], casts[WEIGHT][1], (tokens, n, k)),
+        "grad_weight": (_transposed(casts[GRAD][1]), casts[X][1], (n, tokens, k)),
+    }
+    for product, (first, second, sizes) in products.items():
         if first is None and second is None:
             yield product, "high precision", "the recipe says so"
         else:
-            device = layer.weight.device
-            yield product, *kernels.plan(first, second, rows, depth, dtype, device, capability)
+            yield product, *explain_product(first, second, sizes, dtype, device, gpu)
 
 
-def _encoding(cast: Cast | None) -> kernels.Encoding | None:
-    if cast is None:
-        return None
-    rule = cast.scaling if cast.scaling in kernels.SCALE_RULES else "amax"
-    return kernels.Encoding(cast.dtype, grid_of(cast.block, 2), rule)
+def _transposed(encoding: Encoding | None) -> Encoding | None:
+    return encoding and encoding._replace(grid=encoding.grid and encoding.grid[::-1])
+
+
+def _fusion_row(candidate: fusion.Candidate) -> tuple[str, ...]:
+    name, module, kind, found, obstacle = candidate
+    if kind == fusion.SIBLINGS:
+        is_fused = all(layer._place is not None for family in found for layer in family)
+    elif is_fused := isinstance(module, (Fused, GatedMLP)):
+        obstacle = module._obstacle()
+    if is_fused and obstacle is None:
+        return name, kind, "yes", ""
+    return name, kind, "no", obstacle or "f8.fuse was not called for it"

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat
+from float8_scalar import compat, kernels
 from float8_scalar.casts import decoded
 from float8_scalar.diagnostics.report import ROLES, Report
 from float8_scalar.diagnostics.statistics import measure
 from float8_scalar.dtensors import local
-from float8_scalar.nn import delayed, operands
+from float8_scalar.nn import operands
 from float8_scalar.nn.layers import is_conv1d, linear_layers
 from float8_scalar.nn.modules import Float8Layer
-from float8_scalar.nn.plans import GRAD, WEIGHT, X, fixed_scales, given_scales, plan_of
+from float8_scalar.nn.plans import GRAD, WEIGHT, Scales, X, fixed_scales, plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe
 
 _open: list[Report] = []
@@ -83,9 +83,12 @@ def _record(
     x = _local(x)
     x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     report._note(name, ROLES[matrix], x)
-    plan, given = plan_of(recipe), given_scales(fixed_scales(recipe, lambda _, s: s), history)
-    seen = delayed.observe(x) if plan.delays(matrix) else None
+    past = None if history is None else local(history).amax(1)
+    plan, given = plan_of(recipe, x.device), Scales(fixed_scales(recipe, lambda _, s: s), past)
     for side in (0, 1):
-        if encoding := operands.resolve(plan, given, matrix, side, x, seen):
+        if encoding := operands.resolve(plan, given, matrix, side, x):
+            if encoding.rule == "delayed":
+                scale = operands.scale_for(plan, given, matrix, encoding, kernels.amax(x, None))
+                encoding = encoding._replace(scale=scale)
             report._add(name, ROLES[matrix], *measure(x, encoding))
             return

@@ -1,30 +1,36 @@
-"""Casts and products on plain tensors, each sent to the best back end for its device.
+"""Casts, products and the optimizer's step on plain tensors, each on the best kernel for it.
 
-Nothing here is differentiable or syncs with the host, and all of it traces: with fake, meta and
+`table.py` lists the kernels, and `selection.py` chooses among them. Nothing here is differentiable
+or syncs with the host after a kernel's first use, and all of it traces: with fake, meta and
 functional tensors and with symbolic sizes. Callers switch autocast off around products.
 """
 
-from float8_scalar.kernels.planning import plan, worth_float8
+from float8_scalar.kernels.casts import amax, dequantize, quantize
+from float8_scalar.kernels.computed import Computed
+from float8_scalar.kernels.operands import new_guesses, prepare
+from float8_scalar.kernels.product import linear, matmul
 from float8_scalar.kernels.reference import scale_from_amax
-from float8_scalar.kernels.routing import amax, dequantize, linear, matmul, prepare, quantize
-from float8_scalar.kernels.scaled import SCALE_RULES, Encoding, Operand, Path, Scaled
+from float8_scalar.kernels.restriction import compile_key, use_kernels
+from float8_scalar.kernels.scaled import SCALE_RULES, CastState, Encoding, Operand, Scaled
 from float8_scalar.kernels.selfcheck import Check, self_check
 
 __all__ = [
     "SCALE_RULES",
+    "CastState",
     "Check",
+    "Computed",
     "Encoding",
     "Operand",
-    "Path",
     "Scaled",
     "amax",
+    "compile_key",
     "dequantize",
     "linear",
     "matmul",
-    "plan",
+    "new_guesses",
     "prepare",
     "quantize",
     "scale_from_amax",
     "self_check",
-    "worth_float8",
+    "use_kernels",
 ]

@@ -4,11 +4,18 @@ from torch import Tensor
 
 from float8_scalar.blocks import Grid, scale_shape
 from float8_scalar.formats import format_of
-from float8_scalar.kernels.scaled import SCALE_RULES, Encoding, Operand, Scaled, data_of
+from float8_scalar.kernels.scaled import (
+    DYNAMIC_RULES,
+    SCALE_RULES,
+    Encoding,
+    Operand,
+    Scaled,
+    data_of,
+)
 
 
 def check_grid(data: Tensor, grid: Grid) -> None:
-    if grid is not None and len(grid) != data.ndim:
+    if grid is not None and len(grid) != len(data.shape):
         raise ValueError(f"grid {grid} needs one axis for each dimension of {tuple(data.shape)}")
 
 
@@ -28,7 +35,7 @@ def check_encoding(x: Tensor, encoding: Encoding) -> None:
     format_of(dtype)
     if isinstance(scale, Tensor):
         check_scale(x, scale, grid)
-    elif scale in SCALE_RULES:
+    elif scale in DYNAMIC_RULES:
         check_grid(x, grid)
     else:
         raise ValueError(f"the scale rule is {scale!r}; accepted are {', '.join(SCALE_RULES)}")

@@ -1,13 +1,17 @@
 """The private torch names that kernels use. tests/kernels/test_compat.py has their canaries."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 scaled_mm = torch._scaled_mm
+scaled_mm_v2: Any = torch.nn.functional.scaled_mm
 scaled_grouped_mm = torch._scaled_grouped_mm
 assert_async = torch._assert_async
+add_to_each = torch._foreach_add_
 
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _under_functorch = torch._C._are_functorch_transforms_active
@@ -17,21 +21,25 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _TRACEABLE = (*_PLAIN, FakeTensor, FunctionalTensor)
 
 
-def is_direct(*tensors: Tensor) -> bool:
-    """Whether a kernel may use these tensors' memory, with no tracer or mode missing the work."""
-    if _count_dispatch_modes() or _under_functorch() or _under_jit_trace():
-        return False
-    for tensor in tensors:  # noqa: SIM110  (all() costs a microsecond on a hot path)
-        if type(tensor) not in _PLAIN or tensor.is_neg():
-            return False
-    return True
+def tracer_of(*tensors: Tensor | None) -> str | None:
+    """None if a kernel may use these tensors' memory, with no tracer or mode missing the work.
 
-
-def takes_custom_ops(*tensors: Tensor) -> bool:
-    """False for vmap and for other libraries' subclasses, which know only torch's own ops."""
+    Otherwise "graph", or "transform" for vmap and for other libraries' subclasses, which know
+    only torch's own ops.
+    """
     if _under_functorch() or _under_jit_trace():
-        return False
-    return all(type(tensor) in _TRACEABLE for tensor in tensors)
+        return "transform"
+    tracer = "graph" if _count_dispatch_modes() else None
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg()):
+            if type(tensor) not in _TRACEABLE:
+                return "transform"
+            tracer = "graph"
+    return tracer
+
+
+def is_direct(*tensors: Tensor) -> bool:
+    return tracer_of(*tensors) is None
 
 
 def is_known(condition: bool) -> bool:

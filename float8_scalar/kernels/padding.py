@@ -1,6 +1,7 @@
 """Padding matrices with zeros to the sizes that GPU kernels need, and trimming them again."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,10 +9,15 @@ from torch import Tensor
 from float8_scalar.blocks import scale_shape
 from float8_scalar.kernels.compat import is_known
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
+from float8_scalar.kernels.scales import with_float_scale
 
 
 def round_up(size: int, multiple: int) -> int:
     return size if is_known(size % multiple == 0) else (size + multiple - 1) // multiple * multiple
+
+
+def padded_shape(shape: Sequence[int]) -> tuple[int, int]:
+    return round_up(shape[0], 16), round_up(shape[1], 16)
 
 
 def _has_shape(x: Tensor, shape: Sequence[int]) -> bool:
@@ -44,7 +50,7 @@ def trim_operand(operand: Operand, shape: Sequence[int]) -> Operand:
     return Scaled(trim(qdata, shape), trim(scale, scale_shape(shape, grid)), grid)
 
 
-def common_depth(a: Operand, b: Operand) -> int:
+def _common_k(a: Operand, b: Operand) -> int:
     """The summed size of `a @ b`, when one of the two may have been padded by `prepare`."""
     left, right = data_of(a).shape[1], data_of(b).shape[0]
     if is_known(left == right):
@@ -56,7 +62,15 @@ def common_depth(a: Operand, b: Operand) -> int:
     raise RuntimeError(f"matrices with {left} columns and {right} rows cannot be multiplied")
 
 
-def unpadded(a: Operand, b: Operand, shape: tuple[int, int]) -> tuple[Operand, Operand]:
-    """Operands whose product has exactly `shape`."""
-    depth = common_depth(a, b)
-    return trim_operand(a, (shape[0], depth)), trim_operand(b, (depth, shape[1]))
+def at_common_k(a: Operand, b: Operand) -> tuple[Any, Any]:
+    k = _common_k(a, b)
+    return trim_operand(a, (data_of(a).shape[0], k)), trim_operand(b, (k, data_of(b).shape[1]))
+
+
+def unpadded(a: Operand, b: Operand, shape: tuple[int, int] | None) -> tuple[Operand, Operand]:
+    """Operands with float scales, whose product has exactly `shape`."""
+    a, b = with_float_scale(a), with_float_scale(b)
+    if shape is None:
+        return a, b
+    k = _common_k(a, b)
+    return trim_operand(a, (shape[0], k)), trim_operand(b, (k, shape[1]))

@@ -11,7 +11,10 @@ from torch import Tensor
 
 from float8_scalar.blocks import Grid, scale_shape
 from float8_scalar.kernels import reference
-from float8_scalar.kernels.scaled import Encoding, Operand, Scaled
+from float8_scalar.kernels.scaled import Operand, Scaled
+from float8_scalar.kernels.scales import spread
+
+LARGE = 2**21  # elements; from here on, a kernel's tile matters more than its launch
 
 
 def normal(shape: Sequence[int], seed: int = 0) -> Tensor:
@@ -33,9 +36,17 @@ def scales(shape: Sequence[int], grid: Grid) -> Tensor:
     return normal(scale_shape(shape, grid), 2).mul(0.5).exp()
 
 
-def encoding_like(encoding: Encoding, shape: Sequence[int]) -> Encoding:
-    given = isinstance(encoding.scale, Tensor)
-    return encoding._replace(scale=scales(shape, encoding.grid)) if given else encoding
+def size_class(rows: int, columns: int) -> tuple[int, int]:
+    """A shape that takes the tiles of this one, with edges as ragged."""
+    width = min(1 << (columns - 1).bit_length(), 32768)
+    height = min(1 << (rows - 1).bit_length(), 256)
+    if rows * columns >= LARGE:
+        height = min(1 << (rows - 1).bit_length(), 4 * LARGE // width)
+    return _as_ragged(height, rows), _as_ragged(width, columns)
+
+
+def _as_ragged(bound: int, size: int) -> int:
+    return bound if size % 16 == 0 or size == 1 else max(bound, 16) - 3
 
 
 def codes(shape: Sequence[int], dtype: torch.dtype, grid: Grid) -> Scaled:
@@ -56,9 +67,11 @@ def moved(operand: Operand, device: torch.device) -> Operand:
     return Scaled(operand.qdata.to(device), operand.scale.to(device), operand.grid)
 
 
-def identical(actual: Tensor, expected: Tensor) -> bool:
+def identical(actual: Operand, expected: Operand) -> bool:
     """Equal bytes for float8, and equal values, NaN included, for the rest."""
-    actual = actual.cpu()
+    if isinstance(actual, Scaled) or isinstance(expected, Scaled):
+        return identical(actual[0], expected[0]) and identical(actual[1], expected[1])
+    actual = actual.to(expected.device)
     if actual.dtype != expected.dtype or actual.shape != expected.shape:
         return False
     if actual.element_size() == 1:
@@ -66,13 +79,23 @@ def identical(actual: Tensor, expected: Tensor) -> bool:
     return torch.allclose(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def same_cast(actual: Scaled, expected: Scaled) -> bool:
-    return identical(actual.qdata, expected.qdata) and identical(actual.scale, expected.scale)
+def within_one_code(actual: Operand, expected: Operand) -> bool:
+    """For casts of values that back ends compute a little differently."""
+    if not isinstance(actual, Scaled) or not isinstance(expected, Scaled):
+        return torch.allclose(actual, expected, rtol=1e-4, atol=0)  # type: ignore[arg-type]
+    got, wanted = (reference.dequantize(each, torch.float32) for each in (actual, expected))
+    limits = torch.finfo(expected.qdata.dtype)
+    smallest = spread(expected.scale, wanted.shape, expected.grid) * limits.smallest_normal
+    step = (
+        limits.eps * torch.maximum(wanted.abs(), smallest) + 1e-5 * wanted.nan_to_num(0).abs().max()
+    )
+    close = (got.to(wanted.device) - wanted).abs() <= 1.01 * step
+    return bool(torch.where(wanted.isfinite(), close, ~got.isfinite().to(wanted.device)).all())
 
 
 def same_product(actual: Tensor, expected: Tensor) -> bool:
     """Allows for a bfloat16 result and for tensor cores' short sums, but not for a wrong scale."""
     if actual.shape != expected.shape:
         return False
-    error = (actual.cpu().float() - expected.float()).abs().max()
+    error = (actual.to(expected.device).float() - expected.float()).abs().max()
     return bool(error <= expected.float().abs().max() / 64)

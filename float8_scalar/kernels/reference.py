@@ -39,14 +39,30 @@ def scale_from_amax(largest: Tensor, dtype: torch.dtype, rule: str = "amax") -> 
 
     "amax" maps it to the format's maximum. "pow2" rounds that scale up to a power of two. "mx"
     follows the OCP MX specification, 2 ** (floor(log2(largest)) - emax), under which the top of
-    a block may saturate. No scale is below the smallest normal number, so none is 0.
+    a block may saturate. "speculative" rounds up to a power of 4, or of 16 in e5m2, so that most
+    steps have the scale of the step before. No scale is below the smallest normal number.
     """
     limit, tiny = FORMATS[dtype].max, torch.finfo(largest.dtype).tiny
     if rule == "mx":
         return (floor_pow2(largest) * 2.0 ** -math.floor(math.log2(limit))).clamp(min=tiny)
     # CUDA turns division by a Python number into a multiplication, which rounds differently.
     scale = (largest / largest.new_full((), limit)).clamp(min=tiny)
+    if rule == "speculative":
+        return _ceil_exponent(scale, 4 if FORMATS[dtype].mantissa_bits == 2 else 2)
     return ceil_pow2(scale) if rule == "pow2" else scale
+
+
+def _ceil_exponent(x: Tensor, step: int) -> Tensor:
+    """Rounds up to a power of `2 ** step`. Both exponent biases are one short of a multiple."""
+    integer, _ = _EXPONENT_FIELD[x.dtype]
+    one = 2**23 if integer == torch.int32 else 2**52
+    return (((x.view(integer) + (one * (step + 1) - 1)) & -(one * step)) - one).view(x.dtype)
+
+
+def delayed_scale(past: Tensor | None, present: Tensor, margin: int, dtype: torch.dtype) -> Tensor:
+    """With no history, as on the first step, the present amax stands in for it."""
+    largest = present if past is None else torch.where(past > 0, past.to(present.dtype), present)
+    return scale_from_amax((largest * 2.0**margin).clamp(max=torch.finfo(present.dtype).max), dtype)
 
 
 def encode(x: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ from float8_scalar.blocks import Grid
 
 # How a scale follows from a block's largest finite magnitude; see `reference.scale_from_amax`.
 SCALE_RULES = ("amax", "pow2", "mx")
+DYNAMIC_RULES = (*SCALE_RULES, "speculative")
 
 
 class Scaled(NamedTuple):
@@ -26,32 +27,37 @@ class Scaled(NamedTuple):
 
 
 class Encoding(NamedTuple):
-    """A cast to make. The grid has no offsets. `scale` is one of `SCALE_RULES`, or the scale."""
+    """A cast to make. The grid has no offsets. `scale` is a rule's name, or the scale."""
 
     dtype: torch.dtype
     grid: Grid
     scale: str | Tensor = "amax"
 
+    @property
+    def rule(self) -> str:
+        return self.scale if isinstance(self.scale, str) else "given"
+
 
 Operand = Scaled | Tensor
 
 
-class Product(NamedTuple):
-    """`a @ b + bias`, as `matmul` describes it. The operands may be padded beyond `shape`."""
+class CastState(NamedTuple):
+    """What a cast knows from earlier steps."""
 
-    a: Operand
-    b: Operand
-    dtype: torch.dtype
-    bias: Tensor | None
-    shape: tuple[int, int]
-    fast_accum: bool
+    guess: Tensor | None = None  # for "speculative": a row of `new_guesses`, which kernels update
+    past: Tensor | None = None  # for "delayed": the largest magnitude in the history, or 0
+    margin: int = 0
 
 
-class Path(NamedTuple):
-    """The kernel that a product takes, and why."""
+NO_STATE = CastState()
 
-    name: str
-    reason: str
+
+class Prepared(NamedTuple):
+    """A matrix, cast for a product that sums along its rows and for one along its columns."""
+
+    rows: Scaled | None
+    columns: Scaled | None
+    amax: Tensor | None  # of a delayed cast: the largest magnitude, or inf if any is not finite
 
 
 def data_of(operand: Operand) -> Tensor:
@@ -71,7 +77,8 @@ def tensors_of(*things: Operand | Encoding | None) -> list[Tensor]:
 
 
 def same_encoding(first: Encoding | None, second: Encoding | None) -> bool:
-    if first is None or second is None or first[:2] != second[:2]:
-        return False
-    both_rules = isinstance(first.scale, str) and isinstance(second.scale, str)
-    return first.scale is second.scale or (both_rules and first.scale == second.scale)
+    if first is None or second is None or first is second:
+        return first is not None and second is not None
+    return first[:2] == second[:2] and (
+        first.scale is second.scale or first.rule == second.rule != "given"
+    )

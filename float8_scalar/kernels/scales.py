@@ -1,12 +1,16 @@
 """Moving scales between grids, and reducing values over blocks."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from float8_scalar.blocks import EACH, WHOLE, Axes, Axis, Grid, count
-from float8_scalar.kernels.compat import is_direct
+from float8_scalar.kernels.compat import tracer_of
+from float8_scalar.kernels.scaled import Operand, Scaled
+
+T = TypeVar("T", bound=Operand)
 
 
 def refine_dim(scale: Tensor, dim: int, size: int, old: Axis, new: Axis) -> Tensor:
@@ -21,7 +25,7 @@ def refine_dim(scale: Tensor, dim: int, size: int, old: Axis, new: Axis) -> Tens
     repeats[dim + 1] = old[0] // new[0]
     # Inductor's CPU code skips the last n % k steps of a loop over n that reads at `i // k`.
     # Repeating in reverse gives the same values by an index that it does not mistreat.
-    reverse = scale.is_cpu and not is_direct(scale)
+    reverse = scale.is_cpu and tracer_of(scale) is not None
     source = scale.flip(dim) if reverse else scale
     repeated = source.unsqueeze(dim + 1).expand(repeats).flatten(dim, dim + 1)
     repeated = repeated.flip(dim) if reverse else repeated
@@ -73,3 +77,17 @@ def to_exponents(scale: Tensor) -> Tensor:
 
 def from_exponents(exponents: Tensor) -> Tensor:
     return (exponents.int() << 23).view(torch.float32)
+
+
+def with_exponent_scale(scaled: Scaled) -> Scaled:
+    """Stores scales that are powers of two as their exponent bytes.
+
+    The MX kernel can take no other scale, and the dtype shows that these qualify without a sync.
+    """
+    return scaled._replace(scale=to_exponents(scaled.scale))
+
+
+def with_float_scale(operand: T) -> T:
+    if isinstance(operand, Scaled) and operand.scale.dtype == torch.uint8:
+        return cast(T, operand._replace(scale=from_exponents(operand.scale)))
+    return operand

@@ -1,22 +1,27 @@
-"""Which kernels a device uses, and whether they agree with the reference."""
+"""Running each work on a device, to see which kernels take it and whether they are right."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from float8_scalar.blocks import grid_of
-from float8_scalar.kernels import probes, reference, routing
-from float8_scalar.kernels.cpu import extension
-from float8_scalar.kernels.cuda import cards, trust
-from float8_scalar.kernels.planning import plan
-from float8_scalar.kernels.scaled import Encoding, Scaled
+from float8_scalar.kernels import adamw, adamw_reference, casts, probes, reference, verdicts
+from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.operands import prepare
+from float8_scalar.kernels.product import matmul
+from float8_scalar.kernels.restriction import use_kernels
+from float8_scalar.kernels.scaled import Encoding
+from float8_scalar.kernels.selection import run
+from float8_scalar.kernels.signatures import AdamWSignature
 
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 # The encodings of an input and of a weight.
 _RECIPES = {
     "tensorwise": (Encoding(_E5M2, None), Encoding(_E4M3, None)),
+    "speculative": (Encoding(_E5M2, None, "speculative"), Encoding(_E4M3, None, "speculative")),
     "rowwise": (Encoding(_E4M3, grid_of((1, None), 2), "pow2"),) * 2,
     "blockwise": (Encoding(_E4M3, grid_of((1, 128), 2)), Encoding(_E4M3, grid_of((128, 128), 2))),
     "mxfp8": (Encoding(_E4M3, grid_of((1, 32), 2), "mx"),) * 2,
@@ -26,56 +31,60 @@ _RECIPES = {
 
 class Check(NamedTuple):
     name: str
-    kernel: str
+    kernel: str  # those that ran
     ok: bool
 
 
-def _cast_kernel(device: torch.device) -> str:
-    if card := cards.card_of(torch.empty(0, device=device)):
-        return "Triton" if card.triton else "torch ops (Triton is not at hand)"
-    if device.type != "cpu":
-        return "torch ops"
-    if extension.native is None:
-        return "torch ops (the C extension is not built; reinstall with a C compiler present)"
-    threads = "threaded" if extension.native.THREADED else "one thread"
-    return f"C extension ({extension.native.INSTRUCTIONS}, {threads})"
-
-
-def _casts_match(encoding: Encoding, device: torch.device) -> bool:
+def _casts_match(encodings: list[Encoding], device: torch.device) -> bool:
     x = probes.values((200, 300), torch.bfloat16)
-    actual = routing.quantize(x.to(device), encoding)
-    expected = reference.quantize(x, encoding)
-    decoded = routing.dequantize(actual, torch.float32)
-    return probes.same_cast(actual, expected) and probes.identical(
-        decoded, reference.dequantize(expected, torch.float32)
-    )
+    for encoding in encodings:
+        actual, expected = casts.quantize(x.to(device), encoding), reference.quantize(x, encoding)
+        decoded = casts.dequantize(actual, x.dtype), reference.dequantize(expected, x.dtype)
+        if not probes.identical(actual, expected) or not probes.identical(*decoded):
+            return False
+    return True
 
 
-def _product_check(name: str, rows: int, device: torch.device) -> Check:
-    encodings, dtype = _RECIPES[name], torch.bfloat16
+def _product_matches(encodings: list[Encoding | None], rows: int, device: torch.device) -> bool:
+    dtype, here, there = torch.bfloat16, [], []
     matrices = probes.normal((rows, 512), 1).to(dtype), probes.normal((200, 512), 2).to(dtype)
-    here, there = [], []
     for matrix, encoding in zip(matrices, encodings, strict=True):
-        prepared: Scaled | None = routing.prepare(matrix.to(device), encoding, None)[0]
-        there.append(prepared or matrix.to(device))
+        there.append(prepare(matrix.to(device), encoding, None).rows or matrix.to(device))
         here.append(reference.quantize(matrix, encoding) if encoding else matrix)
-    actual = routing.matmul(there[0], there[1].t(), dtype, shape=(rows, 200))
-    ok = probes.same_product(actual, reference.matmul(here[0], here[1].t(), dtype))
-    path = plan(encodings[0], encodings[1], rows, 512, dtype, device)
-    return Check(f"{name} product of {rows} rows", path.name, ok)
+    actual = matmul(there[0], there[1].t(), dtype, shape=(rows, 200))
+    return probes.same_product(actual, reference.matmul(here[0], here[1].t(), dtype))
+
+
+def _adamw_matches(device: torch.device) -> bool:
+    work, dtype = adamw.ADAMW, torch.bfloat16
+    signature = AdamWSignature(device, gpus.gpu_at(device), None, dtype, dtype, True)
+    expected = adamw_reference.run(signature, *work.probe(signature))
+    return work.agree(signature, run(work, signature, *work.probe(signature)), expected)
+
+
+def _check(name: str, matches: Callable[[], bool], *works: str) -> Check:
+    with use_kernels() as ran:
+        ok = matches()
+    return Check(name, ", ".join(k for work in works for k in sorted(ran.get(work, ()))), ok)
 
 
 def _checks(device: torch.device) -> Iterator[Check]:
-    for name, encodings in _RECIPES.items():
+    gpu = gpus.gpu_at(device)
+    for name, pair in _RECIPES.items():
+        encodings = [e and e._replace(dtype=gpus.native_format(e.dtype, gpu)) for e in pair]
         if encodings[0] is not None:
-            ok = all(_casts_match(encoding, device) for encoding in encodings if encoding)
-            yield Check(f"{name} casts", _cast_kernel(device), ok)
-        yield _product_check(name, 7 if encodings[0] is None else 100, device)
-    for (where, kernel, _), why in list(trust.verdicts.items()):
+            matches = partial(_casts_match, list(filter(None, encodings)), device)
+            yield _check(f"{name} casts", matches, "cast", "decode")
+        rows = 7 if encodings[0] is None else 100
+        matches = partial(_product_matches, encodings, rows, device)
+        works = ("product",) if gpu is None else ("operand cast", "product")
+        yield _check(f"{name} product of {rows} rows", matches, *works)
+    yield _check("AdamW step", partial(_adamw_matches, device), "AdamW")
+    for (where, kernel, _), why in list(verdicts.faults.items()):
         if why is not None and where.type == device.type:
             yield Check(f"{kernel} on {where}", f"not used: it {why}", ok=False)
 
 
 def self_check(device: torch.device | str) -> list[Check]:
     """Runs each recipe's casts and product on `device`, and compares them with the reference."""
-    return list(_checks(torch.device(device)))
+    return list(_checks(torch.empty(0, device=device).device))

@@ -24,27 +24,35 @@ def shape_mismatch(x: Any, weight: Any, bias: Any) -> str | None:
     return None
 
 
+def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+    """Raise if these are not a linear layer's operands. Returns the dtype of its output."""
+    refuse_transforms()
+    if mismatch := shape_mismatch(x, weight, bias):
+        raise ValueError(mismatch)
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    check_devices(operands, "input, weight and bias")
+    return output_dtype(operands, "input, weight and bias")
+
+
 def check_devices(tensors: Sequence[Tensor], names: str) -> None:
-    if any(t.device != tensors[0].device for t in tensors):
+    if len({t.device for t in tensors}) > 1:
         devices = ", ".join(str(t.device) for t in tensors)
         raise ValueError(f"{names} are on {devices}; move them to one device")
 
 
-def in_output_dtype(operands: Sequence[Tensor], names: str) -> Tensor:
-    """The input, which comes first. Under autocast the weight is rounded from its own dtype."""
-    x, weight = operands[:2]
-    check_high_precision(x.dtype, "the dtype of the input")
-    check_high_precision(weight.dtype, "the dtype of the weight")
-    dtypes, kind = [t.dtype for t in operands], x.device.type
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    if autocast and torch.float64 not in dtypes:
-        return x.to(torch.get_autocast_dtype(kind))
+def output_dtype(operands: Sequence[Tensor], names: str) -> torch.dtype:
+    """The input comes first, and takes this dtype. The weight is rounded from its own."""
+    dtypes = [t.dtype for t in operands]
+    check_high_precision(dtypes[0], "the dtype of the input")
+    check_high_precision(dtypes[1], "the dtype of the weight")
+    if compat.is_autocasting(operands[0].device) and torch.float64 not in dtypes:
+        return torch.get_autocast_dtype(operands[0].device.type)
     if len(set(dtypes)) > 1:
         raise TypeError(
             f"{names} have dtypes {', '.join(map(str, dtypes))}; give them one dtype, or run "
             "under torch.autocast"
         )
-    return x
+    return dtypes[0]
 
 
 def refuse_transforms() -> None:

@@ -5,12 +5,16 @@ from typing import Any, TypeVar
 
 from torch.nn import Module
 
-from float8_scalar import kernels
+from float8_scalar.nn.fusion import MARKS, unfuse_reverted
 from float8_scalar.nn.layers import Filter, Found, filtered, is_conv1d, linear_layers, listed
 from float8_scalar.nn.modules import Float8Layer, check_shards, float8_class
 from float8_scalar.nn.recipes import Recipe, as_recipe
 
 M = TypeVar("M", bound=Module)
+
+# Per token, float8 saves time in proportion to in * out, and casts cost in proportion to in + out.
+# An H100's rates put the break-even ratio near 600; the rest allows for weights and launches.
+_BREAK_EVEN = 1024
 
 
 def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None = None) -> M:
@@ -55,9 +59,10 @@ def unconvert(model: M, filter: Filter | None = None) -> M:
     for _, layer, _ in chosen:
         if isinstance(layer, Float8Layer):
             del layer._buffers["amax_history"]
-            for name in ("_recipe", "_probe", "_amax_groups", "_rank_order"):
+            for name in ("_recipe", "_probe", "_guesses", "_amax_groups", "_rank_order", *MARKS):
                 vars(layer).pop(name, None)
             layer.__class__ = layer.plain_class
+    unfuse_reverted(model)
     return model
 
 
@@ -65,4 +70,4 @@ def large_enough(module: Module, name: str) -> bool:
     """A filter for `convert`: whether the layer is large enough to be faster in float8 on a GPU."""
     weight: Any = module.weight
     out_features, in_features = weight.shape[::-1] if is_conv1d(module) else weight.shape
-    return kernels.worth_float8(in_features, out_features)
+    return in_features * out_features >= _BREAK_EVEN * (in_features + out_features) > 0

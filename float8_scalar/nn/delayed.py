@@ -2,11 +2,10 @@
 
 Forward and backward only read a layer's history. What they see leaves as the gradient of a
 *probe*, a leaf tensor of the layer's, and joins the history when the backward pass ends. So a
-recomputed forward or a second use of the layer gets the same scales, evaluation changes nothing,
-and compiled graphs hold no mutation.
+second use of the layer gets the same scales, evaluation changes nothing, and compiled graphs hold
+no mutation. `in_flight.py` looks after a forward that is recomputed later.
 """
 
-import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -15,34 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, kernels
+from float8_scalar import compat
 from float8_scalar.dtensors import local
+from float8_scalar.nn.in_flight import remember
 
 # Autograd adds the gradients of a probe that is used n times. The root of a sum of eighth powers
 # is their maximum to within n ** (1 / 8), and float64 has the range for it.
 POWER = 8
 
 
-def observe(x: Tensor) -> Tensor:
-    """The largest finite magnitude, and 1 if anything is not finite, else 0."""
-    largest = kernels.amax(x, None)
-    if compat.is_zero(x.numel()):
-        return torch.stack([largest, largest])
-    finite = torch.stack(torch.aminmax(x)).isfinite().all()
-    return torch.stack([largest, (~finite).to(largest.dtype)])
-
-
-def expected_amax(past: Tensor, now: Tensor, margin: int) -> Tensor:
-    """With no history, as on the first step, the present stands in for it."""
-    largest = torch.where(past > 0, past.to(now.dtype), now) * 2.0**margin
-    return largest.clamp(max=torch.finfo(now.dtype).max)
-
-
-def report(seen: Sequence[Tensor | None], device: torch.device) -> Tensor:
-    """The probe's gradient, from what `observe` gave for the input, weight and gradient."""
-    nothing = torch.zeros(2, dtype=torch.float64, device=device)
-    table = torch.stack([nothing if row is None else row.double() for row in seen])
-    return torch.where(table[:, 1] > 0, math.inf, table[:, 0] ** POWER)
+def report(amaxes: Sequence[Tensor | None], device: torch.device) -> Tensor:
+    """The probe's gradient, from the amaxes of the input, weight and gradient. One is inf if its
+    matrix was not finite, and None if its cast is not delayed."""
+    zero = torch.zeros((), dtype=torch.float64, device=device)
+    return torch.stack([zero if amax is None else amax for amax in amaxes]).double() ** POWER
 
 
 def new_history(length: int, device: torch.device) -> Tensor:
@@ -120,8 +105,10 @@ def _hand_to_outer_pass(reports: dict[Any, Tensor]) -> bool:
 def _commit(batch: _Reports, groups: tuple[str, ...]) -> None:
     """A pass that overflowed anywhere is forgotten everywhere: a loss scaler discards it too."""
     seen = compat.all_max(torch.stack([seen for _, seen in batch]), groups)
-    # Tensor parallelism wraps buffers in DTensors.
-    histories = [local(layer.amax_history) for layer, _ in batch]
+    # Tensor parallelism wraps buffers in DTensors. To autograd, `.data` leaves them unchanged.
+    histories = [local(layer.amax_history).data for layer, _ in batch]
     old = torch.stack(histories)
+    for row, history in enumerate(histories):
+        remember(history, old, row)
     moved = torch.cat([(seen ** (1 / POWER)).float().unsqueeze(2), old[:, :, :-1]], dim=2)
     compat.copy_each(histories, torch.where(seen.isfinite().all(), moved, old).unbind())

@@ -1,28 +1,31 @@
 """`linear`, and the op that stands for it in graphs."""
 
-import math
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from float8_scalar import compat
+from float8_scalar import compat, kernels
 from float8_scalar.casts import LIBRARY
 from float8_scalar.dtensors import is_dtensor
-from float8_scalar.fingerprint import FINGERPRINT
+from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import checks, sharded
+from float8_scalar.nn.in_flight import past_of
 from float8_scalar.nn.plans import (
     Fixed,
     Plan,
+    Scales,
     fixed_scales,
-    given_scales,
     parse_plan,
     plan_of,
     plan_text,
 )
-from float8_scalar.nn.products import Float8Linear
+from float8_scalar.nn.products import Call, Float8Linear
 from float8_scalar.nn.recipes import Recipe, as_recipe
+from float8_scalar.nn.sharing import Sibling
+
+_NONE_FIXED = (None,) * 6
 
 
 def linear(
@@ -45,6 +48,11 @@ def stateless(recipe: Recipe | str) -> Recipe:
     return recipe
 
 
+def is_recording() -> bool:
+    """Whether Dynamo or export wants one op for a call, which AOTAutograd then traces through."""
+    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+
+
 def stateful_linear(
     x: Tensor,
     weight: Tensor,
@@ -52,19 +60,30 @@ def stateful_linear(
     recipe: Recipe,
     history: Tensor | None,
     probe: Tensor | None,
+    guesses: Tensor | None = None,
+    place: tuple[int, int] | None = None,
 ) -> Tensor:
-    fixed = fixed_scales(recipe, lambda _, scale: _as_argument(scale, x.device))
-    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
-        op = torch.ops.float8_scalar.linear
-        return op(x, weight, bias, fixed, history, probe, plan_text(recipe), FINGERPRINT)
-    return _linear(x, weight, bias, fixed, history, probe, plan_of(recipe))
+    """`place` is the layer's among its siblings, and their number; see `sharing.py`."""
+    if is_recording():
+        state = *fixed_arguments(recipe, x.device), history, guesses, probe
+        op, text = torch.ops.float8_scalar.linear, plan_text(recipe)
+        return op(x, weight, bias, state, place, text, kernels.compile_key())
+    plan = plan_of(recipe, x.device)
+    fixed = fixed_arguments(recipe, x.device) if plan.has_fixed else _NONE_FIXED
+    sibling = place and Sibling(*place, id(recipe) if plan.has_fixed else plan)
+    return _linear(x, weight, bias, fixed, history, guesses, probe, plan, sibling)
 
 
-def _as_argument(scale: Tensor | float, device: torch.device) -> Tensor:
-    """A float enters a graph as a tensor, so that it can change."""
-    if isinstance(scale, Tensor):
-        return scale.detach()
-    return torch.full((), scale, dtype=torch.float64, device=device)
+def fixed_arguments(recipe: Recipe, device: torch.device) -> list[Tensor | None]:
+    """A float enters a graph as a tensor, so that it can change. A tensor is copied, so that
+    backward has the value that forward had."""
+
+    def argument(_: int, scale: Any) -> Tensor:
+        if isinstance(scale, Tensor):
+            return scale.detach().clone()
+        return torch.full((), scale, dtype=torch.float64, device=device)
+
+    return fixed_scales(recipe, argument)
 
 
 def _linear(
@@ -73,47 +92,45 @@ def _linear(
     bias: Tensor | None,
     fixed: Fixed,
     history: Tensor | None,
+    guesses: Tensor | None,
     probe: Tensor | None,
     plan: Plan,
+    sibling: Sibling | None = None,
 ) -> Tensor:
-    x = _checked_input(x, weight, bias)
+    dtype = checks.check_linear(x, weight, bias)
     if is_dtensor(x) or is_dtensor(weight):
-        local_linear = partial(_linear, fixed=fixed, history=history, probe=probe)
-        return sharded.linear(x, weight, bias, plan, fixed, local_linear)
-    if hasattr(weight, "as_plain"):  # marked for an all-gather, but not sharded
-        weight = weight.as_plain()
-    needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    given = given_scales(fixed, history)
+        local_linear = partial(_linear, fixed=fixed, history=history, guesses=guesses, probe=probe)
+        return sharded.linear(x.to(dtype), weight, bias, plan, fixed, local_linear)
+    weight, enabled = as_plain(weight), torch.is_grad_enabled()
+    keep_input = enabled and weight.requires_grad
+    if not (keep_input or (enabled and x.requires_grad)):
+        probe = None
+    given = Scales(fixed, None if history is None else past_of(history), usable(guesses, x))
     with compat.no_autocast(x.device):
-        output = Float8Linear.apply(
-            x.reshape(math.prod(x.shape[:-1]), x.shape[-1]),
-            weight,
-            bias,
-            probe if needs_grad else None,
-            plan,
-            given,
-            needs_grad and weight.requires_grad,
+        return Float8Linear.apply(
+            x, weight, bias, probe, Call(plan, given, dtype, keep_input, sibling)
         )
-    return compat.unsafe_view(output, (*x.shape[:-1], weight.shape[0]))
 
 
-def _checked_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    checks.refuse_transforms()
-    if mismatch := checks.shape_mismatch(x, weight, bias):
-        raise ValueError(mismatch)
-    operands = [x, weight] if bias is None else [x, weight, bias]
-    checks.check_devices(operands, "input, weight and bias")
-    return checks.in_output_dtype(operands, "input, weight and bias")
+def as_plain(weight: Any) -> Tensor:
+    """A weight that is marked for an all-gather, but not sharded, computes as a plain one."""
+    return weight.as_plain() if hasattr(type(weight), "as_plain") else weight
 
 
-def _linear_op(*args: Any) -> Tensor:
-    x, weight, bias, fixed, history, probe, plan, _ = args
-    return _linear(x, weight, bias, fixed, history, probe, parse_plan(plan))
+def usable(guesses: Tensor | None, x: Tensor) -> Tensor | None:
+    """Guesses only save time, so those that were left on another device are just not used."""
+    return guesses if guesses is not None and guesses.device == x.device else None
 
 
-# Dynamo records this op and does not look inside; AOTAutograd then traces through it.
+def _linear_op(*arguments: Any) -> Tensor:
+    x, weight, bias, state, place, text, _ = arguments
+    plan = parse_plan(text, gpus.gpu_at(x.device))
+    sibling = None if place is None or plan.has_fixed else Sibling(place[0], place[1], plan)
+    return _linear(x, weight, bias, state[:6], state[6], state[7], state[8], plan, sibling)
+
+
 LIBRARY.define(
-    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor?[] fixed, Tensor? history, "
-    "Tensor? probe, str plan, str code) -> Tensor"
+    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor?[] state, int[]? place, str plan, "
+    "str code) -> Tensor"
 )
 LIBRARY.impl("linear", _linear_op, "CompositeImplicitAutograd")

@@ -8,7 +8,6 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE
 from float8_scalar.casts import LIBRARY
-from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.kernels import Encoding
 from float8_scalar.kernels.grouped import grouped_matmul
 from float8_scalar.nn import checks
@@ -25,7 +24,7 @@ def grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     tokens. Rows after the last offset give zeros.
     """
     if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
-        return torch.ops.float8_scalar.grouped_mm(x, weights, offsets, FINGERPRINT)
+        return torch.ops.float8_scalar.grouped_mm(x, weights, offsets, kernels.compile_key())
     return _grouped_mm(x, weights, offsets)
 
 
@@ -46,7 +45,7 @@ def _check(x: Tensor, weights: Tensor, offsets: Tensor) -> None:
 
 def _grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     _check(x, weights, offsets)
-    x = checks.in_output_dtype([x, weights], "x and weights")
+    x = x.to(checks.output_dtype([x, weights], "x and weights"))
     keep_input = torch.is_grad_enabled() and weights.requires_grad
     with compat.no_autocast(x.device):
         return _Grouped.apply(x, weights, offsets, keep_input)

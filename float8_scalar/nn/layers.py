@@ -14,6 +14,16 @@ Filter = Callable[[Module, str], bool]
 Found = tuple[str, Any, str | None]  # a name, a module, and why it cannot be converted, if so
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model is a {type(model).__name__}; accepted is a torch.nn.Module")
+
+
+def check_filter(filter: object) -> None:
+    if filter is not None and not callable(filter):
+        raise TypeError(f"filter is {filter!r}; accepted is a function (module, name) -> bool")
+
+
 def is_conv1d(module: Module) -> bool:
     return _conv1d_class(module) is not None
 
@@ -26,8 +36,7 @@ def _conv1d_class(module: Module) -> Any:
 
 def linear_layers(model: Module) -> Iterator[Found]:
     """Each module that holds a linear product, with the reason it cannot be converted, if any."""
-    if not isinstance(model, Module):
-        raise TypeError(f"model is a {type(model).__name__}; accepted is a torch.nn.Module")
+    check_model(model)
     inside_attention = set()
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.MultiheadAttention):
@@ -63,8 +72,7 @@ def _obstacle(module: Module) -> str | None:
 
 def filtered(layers: Iterable[Found], filter: Filter | None) -> list[Found]:
     """Worked out in full first, so that a filter which raises leaves the model as it was."""
-    if filter is not None and not callable(filter):
-        raise TypeError(f"filter is {filter!r}; accepted is a function (module, name) -> bool")
+    check_filter(filter)
     chosen = []
     for name, module, obstacle in layers:
         # A filter expects a linear layer, so the output projection speaks for its attention.

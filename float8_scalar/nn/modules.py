@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat
+from float8_scalar import compat, kernels
 from float8_scalar.dtensors import from_local, group_names, is_dtensor, local
 from float8_scalar.nn import delayed, sharded
 from float8_scalar.nn.functional import stateful_linear
@@ -19,7 +19,11 @@ from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
 
 _created = itertools.count()
 _joined: weakref.WeakSet[Any] = weakref.WeakSet()
-_LOCAL = ("_probe", "_amax_groups")  # a copy or a pickle of a layer starts without these
+_LOCAL = (
+    "_probe",
+    "_amax_groups",
+    "_guesses",
+)  # a copy or a pickle of a layer starts without these
 
 
 class Float8Layer(torch.nn.Module):
@@ -32,6 +36,9 @@ class Float8Layer(torch.nn.Module):
     transposed = False  # the weight is (in_features, out_features), as in GPT-2's Conv1D
 
     _probe: Tensor | None = None
+    _guesses: Tensor | None = None  # the last speculative scales. No result depends on them
+    _place: tuple[int, int] | None = None  # among the siblings that share casts; set by `fuse`
+    _joined_with: tuple["Float8Layer", ...] = ()  # gate and up, whose weights `fuse` casts as one
     _amax_groups: tuple[str, ...] = ()  # the process groups that share one history
     _gatherer: Any = None  # set by `enable_float8_all_gather`
     _rank_order: int  # gives the layers the same order on every rank
@@ -49,6 +56,7 @@ class Float8Layer(torch.nn.Module):
             self._set_history(None)
         elif history is None or history.shape[1] != self._recipe.history:
             self._set_history(delayed.new_history(self._recipe.history, self.weight.device))
+        self._place_guesses()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Sharding shows in what torch assigns. That tells which ranks share the history, and lets
@@ -61,6 +69,18 @@ class Float8Layer(torch.nn.Module):
         elif name in ("weight", "recipe") and is_dtensor(self.weight):
             groups = group_names(self.weight.device_mesh)  # type: ignore[attr-defined]
             self._amax_groups = tuple(dict.fromkeys(self._amax_groups + groups))
+        if name == "weight" and "_recipe" in vars(self) and value is not None:
+            self._place_guesses()
+
+    def _place_guesses(self) -> None:
+        """They follow the weight's device. They are no buffer, as they are not to be saved."""
+        guesses = None
+        if self._recipe.is_speculative:
+            guesses, device = self._guesses, self.weight.device
+            if guesses is None or guesses.device != device:
+                with torch.inference_mode(False):
+                    guesses = kernels.new_guesses(3, device)
+        vars(self)["_guesses"] = guesses
 
     def _set_history(self, history: Tensor | None) -> None:
         self._buffers["amax_history"] = history
@@ -70,10 +90,16 @@ class Float8Layer(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight.t() if self.transposed else self.weight
-        probe = self._probe if self.training else None
-        if probe is not None:
+        history, probe = self._history_and_probe()
+        state = history, probe, self._guesses, self._place
+        return stateful_linear(input, weight, self.bias, self._recipe, *state)
+
+    def _history_and_probe(self) -> tuple[Tensor | None, Tensor | None]:
+        if self._probe is None:
+            return None, None
+        if self.training:
             join_ddp()
-        return stateful_linear(input, weight, self.bias, self._recipe, self.amax_history, probe)
+        return self.amax_history, self._probe if self.training else None
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"recipe={name_of(self._recipe)}"]))
@@ -87,6 +113,7 @@ class Float8Layer(torch.nn.Module):
             if history.device != before.device:
                 before = history if before.is_meta else history.copy_(local(before))
             self._set_history(before)
+        self._place_guesses()
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -107,6 +134,7 @@ class Float8Layer(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._set_history(self.amax_history)
+        self._place_guesses()
 
 
 def check_shards(layer: Any, recipe: Recipe, transposed: bool) -> None:

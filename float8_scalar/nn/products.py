@@ -1,6 +1,7 @@
-"""The three products of a linear layer, as one autograd function on matrices."""
+"""The three products of a linear layer, and the autograd function that runs them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,29 +9,98 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Operand, Scaled
+from float8_scalar.kernels.computed import Matrix, evaluate
 from float8_scalar.kernels.scales import from_exponents, to_exponents
-from float8_scalar.nn import delayed
+from float8_scalar.nn import delayed, sharing
 from float8_scalar.nn.checks import refuse_double_backward, refuse_forward_mode
 from float8_scalar.nn.operands import cast, weight_for_backward
-from float8_scalar.nn.plans import GRAD, SLOTS, WEIGHT, Plan, Scales, X
+from float8_scalar.nn.plans import GRAD, WEIGHT, Plan, Scales, X
 from float8_scalar.tensor import Float8Tensor, plain
 
 
-def _pack(operand: Operand, is_mx: bool) -> tuple[Tensor, Tensor | None, Any]:
-    """Two tensors to save, and how to read them. An MX scale is kept as its exponent byte."""
-    if not isinstance(operand, Scaled):
-        return operand, None, None
-    qdata, scale, grid = operand
-    if is_mx and scale.dtype == torch.float32:
-        return qdata, to_exponents(scale), (grid, True)
-    return qdata, scale, (grid, False)
+class CastInput(NamedTuple):
+    """A layer's input, for the forward product and as backward keeps it."""
+
+    rows: Operand
+    shape: tuple[int, int]
+    kept: tuple[Tensor | None, ...]  # the data, its scale, and the amax for the history
+    grid: Any
+    is_exponent: bool  # an MX scale is kept as its exponent byte
 
 
-def _unpack(data: Tensor, scale: Tensor | None, how: Any) -> Operand:
-    if scale is None:
-        return data
-    grid, is_exponent = how
-    return Scaled(data, from_exponents(scale) if is_exponent else scale, grid)
+def cast_input(plan: Plan, given: Scales, x: Matrix, keep: bool) -> CastInput:
+    rows, columns, amax = cast(plan, given, X, x, True, keep)
+    if not keep or not isinstance(columns, Scaled):
+        return CastInput(rows, x.shape, (columns if keep else None, None, amax), None, False)  # type: ignore[arg-type]
+    qdata, scale, grid = columns
+    is_mx = not isinstance(x, Float8Tensor) and "mx" in (plan.encodings[X][1] or ())
+    packs = is_mx and scale.dtype == torch.float32
+    kept = qdata, to_exponents(scale) if packs else scale, amax
+    return CastInput(rows, x.shape, kept, grid, packs)  # type: ignore[arg-type]
+
+
+def as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.ndim != 2:
+        x = x.flatten(0, -2) if x.ndim > 2 else x.unsqueeze(0)
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+class Products(NamedTuple):
+    """What the backward of one linear product knows, beside the tensors that were saved for it."""
+
+    plan: Plan
+    given: Scales
+    dtype: torch.dtype  # of the activations. The weight's gradient has it too, as under autocast
+    sizes: tuple[int, int, int]  # M, N and K
+    grid: Any
+    is_exponent: bool
+
+    def backward(
+        self, saved: Sequence[Any], weight: Matrix, grad: Matrix, needs: Sequence[bool]
+    ) -> tuple[Any, ...]:
+        """The gradients of the input, weight, bias and probe, as far as `needs` asks for them."""
+        plan, given, dtype, (m, n, k), grid, is_exponent = self
+        data, scale, x_amax, weight_scale = saved
+        needs_x, needs_weight, needs_bias, needs_probe = needs
+        grad_x = grad_weight = grad_bias = report = w_amax = None
+        g_rows, g_columns, g_amax = cast(plan, given, GRAD, grad, needs_x, needs_weight)
+        if needs_x or (needs_probe and plan.delays[WEIGHT]):
+            w_columns, w_amax = weight_for_backward(plan, given, weight, weight_scale)
+        if needs_x:
+            grad_x = kernels.matmul(g_rows, w_columns, dtype, None, (m, k))
+        if needs_weight:
+            if scale is not None:
+                data = Scaled(data, from_exponents(scale) if is_exponent else scale, grid)
+            grad_weight = kernels.matmul(g_columns.t(), data, dtype, None, (n, k))
+        if needs_bias:
+            grad_bias = evaluate(grad).sum(0, dtype=scale_dtype(dtype))
+        if needs_probe:
+            report = delayed.report([x_amax, w_amax, g_amax], grad.device)
+        return grad_x, grad_weight, grad_bias, report
+
+
+def forward_product(
+    plan: Plan, given: Scales, x: CastInput, weight: Matrix, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Products, tuple[Tensor | None, ...]]:
+    """The output, what backward needs to know, and the four tensors to save for it. The caller
+    saves the weight, not its cast: that costs no memory, and FSDP can free it meanwhile."""
+    (m, k), n = x.shape, weight.shape[0]
+    rounded = cast(plan, given, WEIGHT, weight, True, False)[0]
+    keeps_scale = plan.keeps_weight_scale and not isinstance(weight, Float8Tensor)
+    bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)
+    output = kernels.matmul(x.rows, rounded.t(), dtype, bias, (m, n), plan.fast_accum)
+    products = Products(plan, given, dtype, (m, n, k), x.grid, x.is_exponent)
+    return output, products, (*x.kept, rounded.scale if keeps_scale else None)
+
+
+class Call(NamedTuple):
+    """The arguments of `Float8Linear` that have no gradient."""
+
+    plan: Plan
+    given: Scales
+    dtype: torch.dtype
+    keep_input: bool
+    sibling: sharing.Sibling | None
 
 
 class Float8Linear(torch.autograd.Function):
@@ -40,51 +110,25 @@ class Float8Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        probe: Tensor | None,
-        plan: Plan,
-        given: Scales,
-        keep_input: bool,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, probe: Tensor | None, call: Call
     ) -> Tensor:
-        shape = x.shape[0], weight.shape[0]
-        x_rows, x_columns, x_seen = cast(plan, given, X, x, True, keep_input)
-        w_rows, _, _ = cast(plan, given, WEIGHT, weight, True, False)
-        is_mx = not isinstance(x, Float8Tensor) and "mx" in (plan.encoding(X, 1) or ())
-        data, scale, ctx.packing = _pack(x_columns, is_mx) if keep_input else (None, None, None)
-        # The weight is kept, not its cast: that costs no memory, and FSDP can free it meanwhile.
-        ctx.save_for_backward(weight, data, scale, x_seen, given.past, *given.fixed)
-        ctx.plan, ctx.sizes = plan, (*shape, x.shape[1])
-        ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
-        ctx.shared = [given.fixed[a] is given.fixed[b] for a, b in SLOTS.values()]
-        bias = None if bias is None else bias.to(x.dtype)
-        return kernels.matmul(x_rows, w_rows.t(), x.dtype, bias, shape, plan.fast_accum)
+        plan, given, dtype, keep, sibling = call
+        if sibling is None or None in plan.encodings[X]:  # a plain input is shared as it is
+            rounded = cast_input(plan, given, as_rows(x, dtype), keep)
+        else:
+            rounded = sharing.shared(
+                x, sibling, (dtype, keep), lambda: cast_input(plan, given, as_rows(x, dtype), keep)
+            )
+        output, ctx.products, saved = forward_product(plan, given, rounded, weight, bias, dtype)
+        ctx.save_for_backward(weight, *saved)
+        ctx.shape = x.shape
+        return compat.unsafe_view(output, (*x.shape[:-1], weight.shape[0]))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         refuse_double_backward()
-        weight, data, scale, x_seen, past, *fixed = ctx.saved_tensors
-        for (first, second), shared in zip(SLOTS.values(), ctx.shared, strict=True):
-            fixed[second] = fixed[first] if shared else fixed[second]
-        plan, given, (m, n, k) = ctx.plan, Scales(fixed, past), ctx.sizes
-        needs_x, needs_weight, needs_bias, needs_probe = ctx.needs_input_grad[:4]
-        grad = plain(grad)
-        grad_x = grad_weight = grad_bias = report = w_seen = None
+        weight, *saved = ctx.saved_tensors
         with compat.no_autocast(grad.device):
-            g_rows, g_columns, g_seen = cast(plan, given, GRAD, grad, needs_x, needs_weight)
-            if needs_x or (needs_probe and plan.delays(WEIGHT)):
-                w_columns, w_seen = weight_for_backward(plan, given, weight)
-            if needs_x:
-                grad_x = kernels.matmul(g_rows, w_columns, ctx.dtypes[0], None, (m, k))
-            if needs_weight:
-                x_columns = _unpack(data, scale, ctx.packing)
-                # The product is in the activations' dtype, as autocast's is.
-                product = kernels.matmul(g_columns.t(), x_columns, ctx.dtypes[0], None, (n, k))
-                grad_weight = product.to(ctx.dtypes[1])
-            if needs_bias:
-                grad_bias = grad.sum(0, dtype=scale_dtype(grad.dtype)).to(ctx.dtypes[2])
-            if needs_probe:
-                report = delayed.report([x_seen, w_seen, g_seen], grad.device)
-        return grad_x, grad_weight, grad_bias, report, None, None, None
+            grad = as_rows(plain(grad), grad.dtype)
+            grad_x, *rest = ctx.products.backward(saved, weight, grad, ctx.needs_input_grad[:4])
+        return None if grad_x is None else grad_x.view(*ctx.shape), *rest, None

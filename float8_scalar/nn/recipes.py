@@ -12,7 +12,7 @@ from float8_scalar.formats import format_of
 from float8_scalar.kernels import SCALE_RULES
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-SCALINGS = (*SCALE_RULES, "delayed")
+SCALINGS = (*SCALE_RULES, "speculative", "delayed")
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Cast:
 
     `block` is None for one scale, or (extent along the dimension that the product keeps, extent
     along the one that it sums over). `scale` is "amax", "pow2" or "mx" as in `quantize`,
-    "delayed", or the scale itself: a float or a one-element tensor.
+    "speculative", "delayed", or the scale itself: a float or a one-element tensor.
     """
 
     dtype: torch.dtype = E4M3
@@ -125,6 +125,10 @@ class Recipe:
     def is_delayed(self) -> bool:
         return any(cast is not None and cast.scaling == "delayed" for cast in self.casts)
 
+    @property
+    def is_speculative(self) -> bool:
+        return any(cast is not None and cast.scaling == "speculative" for cast in self.casts)
+
 
 def as_recipe(recipe: "Recipe | str") -> Recipe:
     return recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
@@ -141,6 +145,7 @@ _ROW = Cast(block=(1, None), scale="pow2")
 _STRIP, _TILE = Cast(block=(1, 128)), Cast(block=(128, 128))
 # The specification's scale can clip a block's largest value, which would bias gradients.
 _MX, _MX_UP = Cast(block=(1, 32), scale="mx"), Cast(block=(1, 32), scale="pow2")
+_COARSE, _COARSE_GRAD = Cast(scale="speculative"), Cast(E5M2, scale="speculative")
 
 NAMED = {
     "tensorwise": Recipe(),
@@ -149,4 +154,5 @@ NAMED = {
     "blockwise": Recipe((_STRIP, _TILE), (_STRIP, _TILE), (_STRIP, _STRIP), fast_accum=False),
     "mxfp8": Recipe((_MX, _MX), (_MX_UP, _MX), (_MX_UP, _MX), recast_weight=True, fast_accum=False),
     "delayed": Recipe.delayed(),
+    "speculative": Recipe((_COARSE, _COARSE), (_COARSE_GRAD, _COARSE), (_COARSE_GRAD, _COARSE)),
 }

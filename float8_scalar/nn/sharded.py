@@ -57,7 +57,7 @@ def linear(
     check_blocks(plan, weight)
 
     if split == (N,) and _can_gather_bytes(x, weight, plan):
-        encoding = plan.encoding(X, 0)
+        encoding = plan.encodings[X][0]
         assert encoding is not None
         if encoding.scale == "fixed":
             encoding = encoding._replace(scale=fixed[0])  # type: ignore[arg-type]
@@ -90,7 +90,7 @@ def check_blocks(plan: Plan, weight: Any, transposed: bool = False) -> None:
     """Raise if tensor parallelism has cut `weight` through a block of any cast."""
     for dim, name, other in ((0, "output", GRAD), (1, "input", X)):
         users = [(WEIGHT, dim), (other, 1)]
-        encodings = [(plan.encoding(matrix, side), d) for matrix, d in users for side in (0, 1)]
+        encodings = [(plan.encodings[matrix][side], d) for matrix, d in users for side in (0, 1)]
         blocks = {e.grid[d][0] or 1 for e, d in encodings if e is not None and e.grid}
         stored = 1 - dim if transposed else dim
         size, cuts = weight.shape[stored], cuts_of(weight, stored)
@@ -105,12 +105,12 @@ def check_blocks(plan: Plan, weight: Any, transposed: bool = False) -> None:
 
 def _can_gather_bytes(x: Any, weight: Any, plan: Plan) -> bool:
     """Whether each rank can cast its own tokens and send those, with no change to any result."""
-    on, rows = x.placements[0], plan.encoding(X, 0)
+    on, rows = x.placements[0], plan.encodings[X][0]
     if not on.is_shard() or on.dim == x.ndim - 1 or x.shape[on.dim] % x.device_mesh.size():
         return False
     if rows is None or rows.scale == "delayed" or isinstance(x.to_local(), Float8Tensor):
         return False
-    if torch.is_grad_enabled() and weight.requires_grad and plan.encoding(X, 1) != rows:
+    if torch.is_grad_enabled() and weight.requires_grad and plan.encodings[X][1] != rows:
         return False
     return rows.grid is None or rows.grid[0][0] == 1
 

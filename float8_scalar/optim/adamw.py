@@ -6,20 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8_scalar import kernels
+from float8_scalar.blocks import scale_shape
 from float8_scalar.dtensors import local, map_local
-from float8_scalar.fingerprint import FINGERPRINT
 from float8_scalar.formats import check_high_precision, scale_dtype
-from float8_scalar.optim import moments
+from float8_scalar.kernels.adamw_reference import FORMAT, encode_moment, moment_grid
 from float8_scalar.optim.update import update
 from float8_scalar.tensor import Float8Tensor, new
 
 STATE_VERSION = 1
+_STATE = ("exp_avg", "exp_avg_rms", "step")
 
 
 class AdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW` with about a quarter of its state.
 
     Per parameter it keeps `step`, `exp_avg`, and `exp_avg_rms`, the root of `exp_avg_sq`.
+    Parameters in bfloat16 or float16 are rounded stochastically, so that small steps add up.
     `load_state_dict` also takes the state of `torch.optim.AdamW`.
     """
 
@@ -57,8 +60,8 @@ class AdamW(torch.optim.Optimizer):
                 _check_parameter(param)
                 self.state[param].update(
                     step=torch.zeros((), dtype=torch.int64, device=param.device),
-                    exp_avg=map_local(param, moments.zeros_like),
-                    exp_avg_rms=map_local(param, moments.zeros_like),
+                    exp_avg=map_local(param, _zero_moment),
+                    exp_avg_rms=map_local(param, _zero_moment),
                 )
             params.append(param)
             grads.append(param.grad)
@@ -73,12 +76,12 @@ class AdamW(torch.optim.Optimizer):
             for group, params, grads in work:
                 self._init_group(group, params, grads)
             apply = torch.ops.float8_scalar.adamw_ if torch.compiler.is_compiling() else update
-            for group, params, grads in work:
-                settings = {d: _settings(group, d) for d in {param.device for param in params}}
-                for param, grad in zip(params, grads, strict=True):
-                    state = self.state[param]
-                    tensors = state["exp_avg"], state["exp_avg_rms"], state["step"]
-                    apply(param, grad, *tensors, settings[param.device], FINGERPRINT)
+            for group, params, _ in work:
+                for device in dict.fromkeys(param.device for param in params):
+                    here = [param for param in params if param.device == device]
+                    states = [[self.state[param][name] for param in here] for name in _STATE]
+                    grads = [param.grad for param in here]
+                    apply(here, grads, *states, _settings(group, device), kernels.compile_key())
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -153,11 +156,17 @@ def _loaded(param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
     }
 
 
+def _zero_moment(param: Tensor) -> Float8Tensor:
+    grid, dtype = moment_grid(param.shape), scale_dtype(param.dtype)
+    scale = param.new_ones(scale_shape(param.shape, grid), dtype=dtype)
+    return new(kernels.Scaled(param.new_zeros(param.shape, dtype=FORMAT), scale, grid), dtype)
+
+
 def _as_moment(x: Tensor, positive: bool) -> Tensor:
-    grid, wide = moments.moment_grid(x.shape), scale_dtype(x.dtype)
+    grid, wide = moment_grid(x.shape), scale_dtype(x.dtype)
     x = x.to(wide, copy=True)
     if isinstance(x, Float8Tensor):
-        if x._grid == grid and x.qdata.dtype == moments.DTYPE:
+        if x._grid == grid and x.qdata.dtype == FORMAT and x.is_contiguous():
             return x
         x = x.dequantize()
-    return new(moments.encode(x, grid, 0.5, positive), wide)
+    return new(encode_moment(x.contiguous(), grid, 0.5, positive), wide)

@@ -17,13 +17,14 @@ from float8_scalar.blocks import EACH, WHOLE, Grid, count, grid_of, scale_shape
 from float8_scalar.dtensors import group_names, local, shard_size
 from float8_scalar.formats import scale_dtype
 from float8_scalar.integrations.distributed.weight import MasterWeight
-from float8_scalar.kernels import SCALE_RULES, Encoding, Scaled, reference
+from float8_scalar.kernels import Encoding, Scaled, reference
+from float8_scalar.kernels.scaled import DYNAMIC_RULES
 from float8_scalar.kernels.scales import from_exponents, refine_dim, to_exponents
-from float8_scalar.nn.plans import stored_scale
+from float8_scalar.nn.plans import WEIGHT, plan_of, stored_scale
 from float8_scalar.tensor import new, scaled
 
 
-def weight_encoding(layer: Any, name: str) -> Encoding:
+def weight_encoding(layer: Any, name: str, device: torch.device | None = None) -> Encoding:
     """The forward cast of the stored weight, if backward can do with that alone."""
     recipe = layer.recipe
     forward, backward = recipe.casts[1], recipe.casts[3]
@@ -33,7 +34,8 @@ def weight_encoding(layer: Any, name: str) -> Encoding:
         reason = "needs the unrounded weight in backward"
     else:
         block = forward.block and (forward.block[::-1] if layer.transposed else forward.block)
-        return Encoding(forward.dtype, grid_of(block, 2), forward.scaling)
+        native: Any = plan_of(recipe, device).encodings[WEIGHT][0]
+        return Encoding(native.dtype, grid_of(block, 2), forward.scaling)
     raise ValueError(
         f"the recipe of {name or 'the model'} {reason}, so its weight cannot be sent as float8; "
         "leave the layer out with filter, or use a named recipe or recast_weight=True"
@@ -90,11 +92,13 @@ class Gatherer:
                 self.sent = set()
             self.sent.add(layer)
 
-        encoding = weight_encoding(layer, "a layer")
+        encoding = weight_encoding(layer, "a layer", shard.device)
         shard = shard.reshape(len(shard), size[1]).to(dtype or shard.dtype)
         rows = shard_size(size[0], mesh.size())
-        if layer not in self.amaxes and encoding.scale in SCALE_RULES:
+        if layer not in self.amaxes and encoding.scale in DYNAMIC_RULES:
             qdata, scale, _ = kernels.quantize(shard.contiguous(), encoding)
+            if mesh.size() == 1:  # FSDP then passes on the first part alone
+                return (qdata.view(torch.uint8),), partial(_receive, encoding, size, scale)
             packed = encoding.scale != "amax" and scale.dtype == torch.float32
             parts = qdata.view(torch.uint8), to_exponents(scale) if packed else scale.contiguous()
             return parts, partial(_receive, encoding, size, None)
@@ -112,7 +116,7 @@ class Gatherer:
             return stored_scale(layer.recipe.casts[1].scale, shard)
         assert isinstance(encoding.scale, str)
         # Rounding is monotonic, so this is the amax of the weight in FSDP's param_dtype.
-        largest = self.amaxes[layer].to(shard.dtype).to(scale_dtype(shard.dtype))
+        largest = _used_here(self.amaxes[layer]).to(shard.dtype).to(scale_dtype(shard.dtype))
         return kernels.scale_from_amax(largest, encoding.dtype, encoding.scale)
 
     def _agree(self) -> None:
@@ -122,7 +126,7 @@ class Gatherer:
             if isinstance(weight, DTensor) and isinstance(local(weight), MasterWeight):
                 self.shards[layer] = weight
             encoding = weight_encoding(layer, name)
-            if layer in self.shards and encoding.scale in SCALE_RULES:
+            if layer in self.shards and encoding.scale in DYNAMIC_RULES:
                 amax, groups = _contribution(self.shards[layer], encoding.grid)
                 for group in groups:
                     self.amaxes[layer] = amax
@@ -133,6 +137,10 @@ class Gatherer:
             pieces = joined.split([part.numel() for part in parts])
             for layer, piece, part in zip(layers, pieces, parts, strict=True):
                 self.amaxes[layer] = piece.view(part.shape)
+        for layer, amax in list(self.amaxes.items()):
+            pair = [self.amaxes.get(each) for each in layer._joined_with]
+            if amax.ndim == 0 and pair and all(x is not None and x.ndim == 0 for x in pair):
+                self.amaxes[layer] = torch.maximum(*pair)  # type: ignore[arg-type]
 
 
 def _contribution(weight: DTensor, grid: Grid) -> tuple[Any, list[tuple[int, str]]]:
@@ -151,12 +159,13 @@ def _contribution(weight: DTensor, grid: Grid) -> tuple[Any, list[tuple[int, str
     # FSDP takes scales beside the bytes only where no shard needs padding.
     if axes[0] == EACH and len(groups) == 1 and even and height % mesh.size(fsdp) == 0:
         return None, []
-    shard = local(weight).plain
+    # An offloaded shard is measured on the accelerator, which is far faster, copy included.
+    shard = local(weight).plain.to(mesh.device_type, non_blocking=mesh.device_type != "cpu")
     if grid is None or axes[0] == WHOLE:
-        return kernels.amax(shard, grid).to(mesh.device_type), groups
+        return kernels.amax(shard, grid), groups
     block = axes[0][0] or 1
     start = shard_size(height, mesh.size(fsdp)) * mesh.get_local_rank(fsdp)
-    own = reference.amax(shard, ((block, start % block), axes[1])).to(mesh.device_type)
+    own = reference.amax(shard, ((block, start % block), axes[1]))
     whole = own.new_zeros(count(height, axes[0]), own.shape[1])
     if len(shard):
         whole[start // block : start // block + len(own)] = own
@@ -172,6 +181,14 @@ def _own_scale(
     return (EACH, grid[1]), refine_dim(scale, 0, height, grid[0], EACH)[start : start + rows]
 
 
+def _used_here(x: Tensor) -> Tensor:
+    """FSDP casts shards on a stream of its own. Without this mark, the allocator could hand the
+    memory of `x` out again on that stream while the current one still has to read it."""
+    if x.is_cuda:
+        x.record_stream(torch.cuda.current_stream(x.device))
+    return x
+
+
 def _receive(
     encoding: Encoding,
     size: torch.Size,
@@ -183,6 +200,8 @@ def _receive(
     """The bytes stay in FSDP's buffer, which it frees and fills again between uses."""
     if scale is None:
         scale = from_exponents(parts[1]) if parts[1].dtype == torch.uint8 else parts[1]
+    else:
+        scale = _used_here(scale)
     if out is not None:
         t = local(out)
         if (t.qdata.dtype, scaled(t).grid) != (encoding.dtype, encoding.grid):

@@ -11,34 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from float8_scalar import casts, compat, passes, tensor
 from float8_scalar.integrations.thunder.flat import Slot, rebuild, take_apart
-from float8_scalar.kernels import Encoding, Scaled, reference
-from float8_scalar.kernels.cuda.operands import with_float_scale
-from float8_scalar.kernels.padding import unpadded
-from float8_scalar.kernels.registered import grid_from, operand_from, prepare_kernel
-
-_kernels = torch.ops.float8_kernels
-
-
-def _matmul(*arguments: Any) -> Tensor:
-    operands = operand_from(*arguments[:3]), operand_from(*arguments[3:6])
-    a, b = (with_float_scale(x) if isinstance(x, Scaled) else x for x in operands)
-    dtype, bias, shape, _ = arguments[6:]
-    return reference.matmul(*unpadded(a, b, tuple(shape)), dtype, bias)
-
+from float8_scalar.kernels.custom_ops import DECOMPOSITIONS
 
 _TO_ATEN: dict[Any, Any] = {
-    _kernels.amax.default: lambda x, grid: reference.amax(x, grid_from(grid)),
-    _kernels.quantize.default: lambda x, dtype, grid, rule: reference.quantize(
-        x, Encoding(dtype, grid_from(grid), rule)
-    )[:2],
-    _kernels.encode.default: lambda x, dtype, grid, scale: reference.encode(
-        x, scale, grid_from(grid), dtype
-    ),
-    _kernels.dequantize.default: lambda qdata, scale, grid, dtype: reference.dequantize(
-        Scaled(qdata, scale, grid_from(grid)), dtype
-    ),
-    _kernels.matmul.default: _matmul,
-    _kernels.prepare.default: prepare_kernel,  # plain ops, when it is traced
+    **DECOMPOSITIONS,
     # These two keys stop `compat.record_call` from hiding the ops behind a Python call.
     casts.quantize_checked: None,
     tensor.assemble: None,

@@ -18,6 +18,7 @@ from float8_scalar.integrations.distributed.gather import Gatherer
 from float8_scalar.integrations.thunder import symbols
 from float8_scalar.integrations.thunder.floats import unknown_floats
 from float8_scalar.nn.functional import stateful_linear, stateless
+from float8_scalar.nn.fused_modules import runs_fused
 from float8_scalar.nn.modules import join_ddp
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
 
@@ -30,6 +31,7 @@ def install() -> None:
     # These two ask what a tensor holds, which a trace can do only as it runs.
     table[quantize_input] = interpreter.interpreter_needs_wrap(symbols.quantize_input)
     table[decoded] = interpreter.interpreter_needs_wrap(symbols.decoded)
+    table[runs_fused] = _lookaside(lambda *_: False)  # thunder traces the module's own forward
     table[join_ddp] = _lookaside(join_ddp)
     # FSDP gathers all weights of a traced model at once, so the next gather starts a new pass.
     table[Gatherer.end_pass] = _lookaside(lambda *_: None)
@@ -89,7 +91,9 @@ def _linear(x: Any, weight: Any, bias: Any = None, recipe: Any = "tensorwise") -
     return _stateful_linear(x, weight, bias, recipe, None, None)
 
 
-def _stateful_linear(x: Any, weight: Any, bias: Any, recipe: Any, history: Any, probe: Any) -> Any:
+def _stateful_linear(
+    x: Any, weight: Any, bias: Any, recipe: Any, history: Any, probe: Any, *_: Any
+) -> Any:
     def scale_tensor(index: int) -> Any:
         return unwrap(interpreter._interpret_call(_scale_at, recipe, wrap_const(index)))
 

@@ -14,27 +14,28 @@ from float8_scalar import compat, kernels
 from float8_scalar.casts import decoded
 from float8_scalar.inference.modules import as_matrix
 from float8_scalar.kernels import Operand, Scaled
+from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import delayed, operands
-from float8_scalar.nn.plans import GRAD, Fixed, given_scales, parse_plan
+from float8_scalar.nn.plans import GRAD, Fixed, Plan, Scales, parse_plan
 from float8_scalar.tensor import Float8Tensor, new, scaled
 
 
 def cast(
-    x: Tensor, matrix: int, columns: bool, plan: str, fixed: Fixed, history: Tensor | None
+    x: Tensor, matrix: int, columns: bool, plan: str, fixed: Fixed, past: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`x` as a matrix, rounded along rows and along columns, and what delayed scaling saw."""
     flat = as_matrix(decoded(x) if matrix == GRAD else x)
-    given = given_scales(fixed, history)
-    first, second, seen = operands.cast(parse_plan(plan), given, matrix, flat, True, columns)
-    return _carried(first, flat), _carried(second, flat), seen
+    first, second, seen = operands.cast(
+        _plan(plan, x), Scales(fixed, past), matrix, flat, True, columns
+    )
+    return _carried(first, flat), _carried(second if columns else flat, flat), seen
 
 
 def recast_weight(
-    weight: Tensor, plan: str, fixed: Fixed, history: Tensor | None
+    weight: Tensor, plan: str, fixed: Fixed, past: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The weight for the input's gradient. As in eager, forward does not keep its cast."""
-    given = given_scales(fixed, history)
-    operand, seen = operands.weight_for_backward(parse_plan(plan), given, weight)
+    operand, seen = operands.weight_for_backward(_plan(plan, weight), Scales(fixed, past), weight)
     return _carried(operand, weight), seen
 
 
@@ -66,6 +67,10 @@ def dequantize(x: Tensor) -> Tensor:
             "cannot follow; call float() instead"
         )
     return x.dequantize()
+
+
+def _plan(text: str, x: Tensor) -> Plan:
+    return parse_plan(text, gpus.gpu_at(x.device))
 
 
 def _carried(operand: Any, source: Tensor) -> Tensor:

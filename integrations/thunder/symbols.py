@@ -21,6 +21,7 @@ from float8_scalar.formats import HIGH_PRECISION, scale_dtype
 from float8_scalar.inference import modules
 from float8_scalar.integrations.thunder import steps
 from float8_scalar.nn.checks import shape_mismatch
+from float8_scalar.nn.in_flight import past_of
 from float8_scalar.nn.plans import GRAD, WEIGHT, X, fixed_scales, parse_plan, plan_text
 from float8_scalar.nn.recipes import Recipe, name_of
 
@@ -37,12 +38,12 @@ def _like(x: Any, **changes: Any) -> Any:
 
 
 def _seen(x: Any, matrix: int, plan: str) -> Any:
-    if not parse_plan(plan).delays(matrix):
+    if not parse_plan(plan).delays[matrix]:
         return None
-    return _like(x, shape=(2,), dtype=dtypes.to_dtype(scale_dtype(torch_dtype(x))))
+    return _like(x, shape=(), dtype=dtypes.to_dtype(scale_dtype(torch_dtype(x))))
 
 
-def _cast_meta(x: Any, matrix: int, columns: bool, plan: str, fixed: Any, history: Any) -> Any:
+def _cast_meta(x: Any, matrix: int, columns: bool, plan: str, fixed: Any, past: Any) -> Any:
     shape = math.prod(x.shape[:-1]), x.shape[-1]
     return _like(x, shape=shape), _like(x, shape=shape), _seen(x, matrix, plan)
 
@@ -51,7 +52,7 @@ _cast = _operator("float8_cast", steps.cast, _cast_meta)
 _recast_weight = _operator(
     "float8_recast_weight",
     steps.recast_weight,
-    lambda weight, plan, fixed, history: (_like(weight), _seen(weight, WEIGHT, plan)),
+    lambda weight, plan, fixed, past: (_like(weight), _seen(weight, WEIGHT, plan)),
 )
 _product = _operator(
     "float8_product",
@@ -60,6 +61,9 @@ _product = _operator(
         a, shape=tuple(shape), dtype=dtypes.to_dtype(dtype)
     ),
 )
+# Backward gets these two results, not the tensors that they were read from, which may change.
+_past_of = _operator("float8_past_of", past_of, lambda history: _like(history, shape=(3,)))
+_copy = _operator("float8_copy", torch.clone, lambda scale: _like(scale))
 _report = _operator("float8_report", steps.report, lambda probe, *seen: _like(probe))
 quantize = _operator("float8_quantize", casts.quantize, lambda x, dtype, block, scale: _like(x))
 dequantize = _operator("float8_dequantize", steps.dequantize, lambda x: _like(x))
@@ -87,10 +91,10 @@ def torch_dtype(x: Any) -> torch.dtype:
 
 
 def _forward(
-    x: Any, weight: Any, bias: Any, plan: str, fixed: Any, history: Any, keep: bool
+    x: Any, weight: Any, bias: Any, plan: str, fixed: Any, past: Any, keep: bool
 ) -> tuple[Any, Any, Any]:
-    rows, columns, seen = _cast(x, X, keep, plan, fixed, history)
-    rounded = _cast(weight, WEIGHT, False, plan, fixed, history)[0]
+    rows, columns, seen = _cast(x, X, keep, plan, fixed, past)
+    rounded = _cast(weight, WEIGHT, False, plan, fixed, past)[0]
     shape, fast_accum = (*x.shape[:-1], weight.shape[0]), parse_plan(plan).fast_accum
     return _product(rows, rounded, bias, "nt", shape, torch_dtype(x), fast_accum), columns, seen
 
@@ -99,16 +103,20 @@ def float8_linear(
     x: Any, weight: Any, bias: Any, plan: str, fixed: Any, history: Any, probe: Any, recipe: str
 ) -> Any:
     """`recipe` is a name, for reports."""
-    return _forward(x, weight, bias, plan, fixed, history, False)[0]
+    past = None if history is None else _past_of(history)
+    return _forward(x, weight, bias, plan, fixed, past, False)[0]
 
 
 def linear_with_gradients(
     x: Any, weight: Any, bias: Any, plan: str, fixed: Any, history: Any, probe: Any, recipe: str
 ) -> Any:
-    output, x_columns, x_seen = _forward(x, weight, bias, plan, fixed, history, True)
+    past = None if history is None else _past_of(history)
+    copies = {id(scale): _copy(scale) for scale in fixed if scale is not None}
+    fixed = tuple(copies.get(id(scale)) for scale in fixed)
+    output, x_columns, x_seen = _forward(x, weight, bias, plan, fixed, past, True)
     grad, dtype = prims.get_grad(output), torch_dtype(x)
-    rows, columns, grad_seen = _cast(grad, GRAD, True, plan, fixed, history)
-    rounded, weight_seen = _recast_weight(weight, plan, fixed, history)
+    rows, columns, grad_seen = _cast(grad, GRAD, True, plan, fixed, past)
+    rounded, weight_seen = _recast_weight(weight, plan, fixed, past)
     prims.put_grad(x, _product(rows, rounded, None, "nn", tuple(x.shape), dtype, False))
     grad_weight = _product(columns, x_columns, None, "tn", tuple(weight.shape), dtype, False)
     prims.put_grad(weight, _as(grad_weight, torch_dtype(weight)))

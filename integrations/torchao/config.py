@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from float8_scalar.kernels.cuda import cards
+from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn.recipes import E4M3, E5M2, Cast, Product, Recipe
 
 
@@ -91,8 +91,8 @@ def choice(value: Any, kind: type[Enum], setting: str) -> Any:
 
 def _formats() -> tuple[torch.dtype, ...]:
     """The default e4m3 and e5m2. As in torchao, a card with other variants gets its own."""
-    is_amd = torch.version.hip and torch.cuda.is_available()
-    return (cards.card_at(0).formats if is_amd else ()) or (E4M3, E5M2)
+    gpu = gpus.gpu_at(torch.device("cuda", 0)) if torch.version.hip else None
+    return gpus.native_format(E4M3, gpu), gpus.native_format(E5M2, gpu)
 
 
 def recipe_of(config: Any) -> Recipe:

@@ -14,7 +14,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -398,3 +398,26 @@ def thunder_inside_wrappers(rank, ranks, folder):
     ):
         with pytest.raises(ValueError, match="compile first and wrap the result"):
             refused()
+
+
+def fsdp_with_fused_modules(rank, ranks, folder):
+    def made(recipe):
+        torch.manual_seed(0)
+        blocks = [nn.Sequential(nn.RMSNorm(48), f8.nn.GatedMLP(48, 128)) for _ in range(2)]
+        blocks[0][1].up_proj.weight.data *= 3  # so that its own scale would not be gate's
+        return f8.fuse(f8.convert(nn.Sequential(*blocks), RECIPES[recipe]), compact=True)
+
+    for recipe, float8 in [("tensorwise", False), *((recipe, True) for recipe in RECIPES)]:
+        model = shard(made(recipe), float8)
+        data_parallel(model, made(recipe), rank, ranks, steps=1)
+        assert "gated MLP  yes" in f8.describe(model)
+    with pytest.warns(UserWarning, match="has hooks"):
+        model = made("rowwise")
+        fully_shard(model[0][1].down_proj)
+        f8.fuse(model)
+
+
+def fsdp_with_offloading(rank, ranks, folder):
+    for recipe in ("tensorwise", "rowwise", "blockwise"):
+        model = shard(make(recipe), offload_policy=CPUOffloadPolicy(pin_memory=False))
+        data_parallel(model, make(recipe), rank, ranks, steps=1)

@@ -39,7 +39,7 @@ def launch(ranks, names, folder):
 def test_two_ranks_and_their_checkpoint_on_one_and_three(tmp_path):
     serving = ["evaluation_in_inference_mode", "quantized_tensor_parallel"]
     launch(2, [*EVERYWHERE, *serving, "fsdp_options", "tied_weights", "save", "resume"], tmp_path)
-    launch(1, ["resume"], tmp_path)
+    launch(1, ["resume", "fsdp_with_every_recipe"], tmp_path)
     launch(3, [*EVERYWHERE, "fsdp_from_meta_and_state_dicts", "resume"], tmp_path)
 
 
@@ -47,7 +47,7 @@ def test_two_ranks_and_their_checkpoint_on_one_and_three(tmp_path):
     ("ranks", "names"),
     [
         (4, [*EVERYWHERE, "fsdp_with_tensor_parallel"]),
-        (2, ["compiled"]),
+        (2, ["compiled", "fsdp_with_fused_modules", "fsdp_with_offloading"]),
         (2, ["fsdp_with_each_feature", "thunder_inside_wrappers"]),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from float8_scalar.kernels.cuda import trust
+from float8_scalar.kernels import verdicts
 
 
 def pytest_addoption(parser):
@@ -21,7 +21,7 @@ def device(request):
     if chosen is None and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
     yield torch.device(chosen or "cuda")
-    refused = {variant: why for variant, why in trust.verdicts.items() if why is not None}
+    refused = {variant: why for variant, why in verdicts.faults.items() if why is not None}
     for variant in refused:
-        del trust.verdicts[variant]
+        del verdicts.faults[variant]
     assert not refused

@@ -12,7 +12,16 @@ from torch.utils.checkpoint import checkpoint
 import float8_scalar as f8
 from float8_scalar.integrations import thunder as f8_thunder
 from tests.integrations.thunder_support import Block, mlp, results, traced_products, twins
-from tests.support import E4M3, E5M2, GRANULARITIES, assert_close, assert_same, quantized, varied
+from tests.support import (
+    E4M3,
+    E5M2,
+    GRANULARITIES,
+    assert_close,
+    assert_same,
+    quantized,
+    relative_error,
+    varied,
+)
 
 thunder = f8_thunder.import_thunder()
 RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
@@ -327,3 +336,19 @@ def test_watch_says_what_a_trace_hid(traced_before):
         assert_same(jitted(x), expected)
     assert "Not seen: 0, 2." in str(report) and "thunder.jit with no recipe" in str(report)
     assert_same(jitted(x), expected)
+
+
+def test_each_batch_in_flight_keeps_its_delayed_scales():
+    model, eager = twins(f8.convert(mlp(), "delayed"))
+    for call in (f8_thunder.jit(model), eager):
+        for loss in [call(varied(8, 16, seed=i) * 3**i).square().sum() for i in range(3)]:
+            loss.backward()
+    assert_all_close(*([p.grad for p in each.parameters()] for each in (model, eager)))
+
+
+def test_a_fused_model_is_traced_as_its_own_forward():
+    model = nn.Sequential(nn.RMSNorm(16), f8.nn.GatedMLP(16, 32, recipe="mxfp8"))
+    model, eager = twins(f8.fuse(model))
+    x = varied(8, 16)
+    pairs = zip(results(f8_thunder.jit(model), model, x), results(eager, eager, x), strict=True)
+    assert max(relative_error(*pair) for pair in pairs) < 5e-3

@@ -7,7 +7,8 @@ import torch
 
 from float8_scalar.blocks import grid_of, scale_shape
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import SCALE_RULES, Encoding, Scaled, probes, reference
+from float8_scalar.kernels import Encoding, Scaled, probes, reference
+from float8_scalar.kernels.scaled import DYNAMIC_RULES
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -113,7 +114,7 @@ def random_cast(seed, dtypes=DTYPES):
     size = 1 if wide == torch.float16 else rng.choice((1, 1, 1e-20, 1e-38, 1e34))
     x = random_view(rng, lambda s: (probes.values(s, torch.float32) * size).to(wide), shape)
     grid = random_grid(rng, len(shape))
-    scale = rng.choice((*SCALE_RULES, random_scale(rng, shape, grid)))
+    scale = rng.choice((*DYNAMIC_RULES, random_scale(rng, shape, grid)))
     return x, Encoding(rng.choice(list(FORMATS)), grid, scale)
 
 

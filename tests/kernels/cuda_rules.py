@@ -1,15 +1,15 @@
 """The rules of torch's CUDA float8 products, which the CPU and meta kernels do not enforce.
 
 They follow aten/src/ATen/native/cuda/ScaledBlas.cpp and cuBLAS's layouts. Each function checks
-its arguments as the card would, then computes the product from the layout that it was given.
+its arguments as the GPU would, then computes the product from the layout that it was given.
 """
 
 import math
 
 import torch
 
-from float8_scalar.kernels import compat
-from float8_scalar.kernels.cuda import cards, trust
+from float8_scalar.kernels import compat, selection, verdicts
+from float8_scalar.kernels.cuda import block_casts, folded_casts, gpus, tensor_casts
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -63,9 +63,9 @@ def kind_and_scales(data, scale):
     return "128x128", scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :depth]
 
 
-def check_operands(a, b):
-    require(a.dtype in (E4M3, E5M2) and b.dtype in (E4M3, E5M2), "NVIDIA's formats")
-    require(E4M3 in (a.dtype, b.dtype), "not e5m2 by e5m2")
+def check_operands(gpu, a, b):
+    require(a.dtype in gpu.formats and b.dtype in gpu.formats, "the GPU's formats")
+    require(gpu.formats[0] in (a.dtype, b.dtype), "not e5m2 by e5m2")
     require(a.shape[-1] == b.shape[-2] and a.shape[-1] % 16 == b.shape[-1] % 16 == 0, "K, N by 16")
     require(
         a.stride(-1) == 1 and a.stride(-2) % 16 == 0 and a.stride(-2) >= a.shape[-1], "A row-major"
@@ -76,9 +76,9 @@ def check_operands(a, b):
     )
 
 
-def scaled_mm(card, calls, a, b, scale_a, scale_b, *, bias, out_dtype, use_fast_accum):
-    require(card.sm >= 89 and a.ndim == b.ndim == 2, "matrices on SM 8.9 or later")
-    check_operands(a, b)
+def scaled_mm(gpu, calls, a, b, scale_a, scale_b, *, bias, out_dtype, use_fast_accum):
+    require(a.ndim == b.ndim == 2, "matrices")
+    check_operands(gpu, a, b)
     require_aligned(a, b, scale_a, scale_b)
     require(a.device == b.device == scale_a.device == scale_b.device, "one device")
     require(out_dtype in (torch.float32, torch.bfloat16, torch.float16), "a known result dtype")
@@ -88,13 +88,18 @@ def scaled_mm(card, calls, a, b, scale_a, scale_b, *, bias, out_dtype, use_fast_
     )
     kinds = {left, right}
     if kinds == {"rowwise"}:
-        require(b.dtype == E4M3 and out_dtype != torch.float32, "rowwise: e4m3 B, a half result")
-        require(card.cutlass or (card.sm == 90 and card.cuda >= (12, 9)), "a rowwise kernel")
+        in_cublas = gpu.sm == 90 and gpu.cuda >= (12, 9)
+        require(b.dtype == gpu.formats[0], "rowwise: e4m3 B")
+        require(
+            out_dtype != torch.float32 or in_cublas or torch.__version__ >= "2.14", "a half result"
+        )
+        require(gpu.sm or out_dtype == torch.bfloat16, "bfloat16 on ROCm")
+        require(gpu.cutlass or in_cublas, "a rowwise kernel")
     elif kinds == {"1x32"}:
-        require(card.sm >= 100, "MX on SM 10.0 or later")
+        require(gpu.sm >= 100, "MX on SM 10.0 or later")
     elif kinds != {"tensorwise"}:
         require(kinds in ({"1x128"}, {"1x128", "128x128"}), f"{left} does not pair with {right}")
-        require(card.sm == 90 and card.cuda >= (12, 9), "blocks on SM 9.0 with cuBLAS 12.9")
+        require(gpu.sm == 90 and gpu.cuda >= (12, 9), "blocks on SM 9.0 with cuBLAS 12.9")
         require(not use_fast_accum, "no fast accumulation with blocks")
     product = (a.double() * left_scales) @ (b.t().double() * right_scales).t()
     if bias is not None:
@@ -106,16 +111,35 @@ def scaled_mm(card, calls, a, b, scale_a, scale_b, *, bias, out_dtype, use_fast_
     return product.to(out_dtype)
 
 
-def scaled_grouped_mm(card, calls, a, b, scale_a, scale_b, *, offs, out_dtype):
-    """Rows that no group covers are left uninitialised on a card, and are NaN here."""
-    require(card.sm == 90 and a.dtype == b.dtype == E4M3, "e4m3 on SM 9.0")
-    require(card.cutlass, "a build with the grouped kernel")
+def scaled_mm_v2(gpu, calls, a, b, scale_a, kind_a, scale_b, kind_b, *, output_dtype):
+    """Only its block scales. Those of 128x128 are (K / 128 padded to 4, rows / 128), K adjacent."""
+    require(gpu.sm == 90 and gpu.cuda >= (12, 9), "blocks on SM 9.0 with cuBLAS 12.9")
+    check_operands(gpu, a, b)
+    require_aligned(a, b, scale_a, scale_b)
+    values = []
+    for data, scale, kind in ((a, scale_a, kind_a), (b.t(), scale_b, kind_b)):
+        (rows, k), blocks = data.shape, math.ceil(data.shape[1] / 128)
+        if kind == torch.nn.functional.ScalingType.BlockWise128x128:
+            padded = math.ceil(blocks / 4) * 4
+            require(has_layout(scale, (padded, math.ceil(rows / 128)), (1, padded)), "128x128")
+            scale = scale.t().repeat_interleave(128, 0)[:rows]
+        else:
+            require(has_layout(scale, (rows, blocks), (1, rows)) and rows % 4 == 0, "1x128")
+        values.append(data.double() * scale.repeat_interleave(128, 1)[:, :k])
+    calls.append("padded blockwise")
+    return (values[0] @ values[1].t()).to(output_dtype)
+
+
+def scaled_grouped_mm(gpu, calls, a, b, scale_a, scale_b, *, offs, out_dtype):
+    """Rows that no group covers are left uninitialised on a GPU, and are NaN here."""
+    require(gpu.sm == 90 and a.dtype == b.dtype == E4M3, "e4m3 on SM 9.0")
+    require(gpu.cutlass, "a build with the grouped kernel")
     require(out_dtype == torch.bfloat16 and a.ndim == 2, "a bfloat16 result")
     require(offs.dtype == torch.int32 and offs.is_contiguous(), "dense int32 offsets")
     require(len(offs) < 1024, "fewer than 1024 groups")
     require(scale_a.dtype == scale_b.dtype == torch.float32, "float32 scales")
     require(scale_a.is_contiguous() and scale_b.is_contiguous(), "dense scales")
-    check_operands(a, b)
+    check_operands(gpu, a, b)
     require_aligned(a, b, scale_a, scale_b)
     groups, (m, _), n = len(offs), a.shape, b.shape[-1]
     spans = list(zip([0, *offs.tolist()], offs.tolist(), strict=False))
@@ -136,12 +160,29 @@ def scaled_grouped_mm(card, calls, a, b, scale_a, scale_b, *, offs, out_dtype):
     return (products * scale_a.view(groups, m, 1) * scale_b.view(groups, 1, n)).to(out_dtype)
 
 
-def pretend(monkeypatch, card):
-    """Sends CPU tensors down `card`'s paths, as on a first use of it.
+def forget(monkeypatch):
+    monkeypatch.setattr(verdicts, "faults", {})
+    monkeypatch.setattr(verdicts, "seconds", {})
+    monkeypatch.setattr(selection, "chosen", {})
+    for plans in (tensor_casts._plan, block_casts._plan, folded_casts._launcher):
+        plans.cache_clear()
+
+
+def assume_sound(monkeypatch):
+    """For tensors that have no values to compare."""
+    forget(monkeypatch)
+    monkeypatch.setattr(selection, "_matches", lambda *_: True)
+    monkeypatch.setattr(selection, "_fastest", lambda work, signature, kernels: kernels[0])
+    monkeypatch.setattr(verdicts, "in_own_thread", lambda device, function: function())
+    monkeypatch.setattr(gpus, "is_capturing", lambda device: False)
+
+
+def pretend(monkeypatch, gpu):
+    """Sends CPU tensors down `gpu`'s paths, as on a first use of it.
 
     Returns the list of the library kernels called, other than by comparisons with the reference.
     """
-    calls, compare = [], trust.compare
+    calls, compare = [], verdicts.in_own_thread
 
     def unlisted(*arguments):
         before = len(calls)
@@ -150,11 +191,12 @@ def pretend(monkeypatch, card):
         finally:
             del calls[before:]
 
-    monkeypatch.setattr(trust, "verdicts", {})
-    monkeypatch.setattr(trust, "compare", unlisted)
-    monkeypatch.setattr(cards, "card_of", lambda x: card)
-    monkeypatch.setattr(compat, "scaled_mm", lambda *a, **k: scaled_mm(card, calls, *a, **k))
+    forget(monkeypatch)
+    monkeypatch.setattr(verdicts, "in_own_thread", unlisted)
+    monkeypatch.setattr(compat, "scaled_mm_v2", lambda *a, **k: scaled_mm_v2(gpu, calls, *a, **k))
+    monkeypatch.setattr(gpus, "gpu_at", lambda device: gpu)
+    monkeypatch.setattr(compat, "scaled_mm", lambda *a, **k: scaled_mm(gpu, calls, *a, **k))
     monkeypatch.setattr(
-        compat, "scaled_grouped_mm", lambda *a, **k: scaled_grouped_mm(card, calls, *a, **k)
+        compat, "scaled_grouped_mm", lambda *a, **k: scaled_grouped_mm(gpu, calls, *a, **k)
     )
     return calls

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,10 +8,14 @@ from torch.profiler import ProfilerActivity, profile
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, Scaled, probes, reference, registered
+from float8_scalar.kernels import Encoding, Scaled, casts, layout, probes, reference
 from float8_scalar.kernels.cpu import extension
 from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, assert_identical
+
+THROUGH_OPS = SimpleNamespace(
+    amax=casts.AMAX.as_op, quantize=casts.CAST.as_op, dequantize=casts.DECODE.as_op
+)
 
 
 @pytest.fixture(params=["reference", "vector", "portable", "custom ops", "custom ops unbuilt"])
@@ -19,9 +24,9 @@ def backend(request, monkeypatch):
     assert native is not None, "build the C extension first: pip install --editable ."
     if request.param in ("reference", "custom ops unbuilt"):
         monkeypatch.setattr(extension, "native", None)
-    native.use_portable(request.param == "portable")
-    yield registered if "custom" in request.param else kernels
-    native.use_portable(False)
+    native.limit_instructions(0 if request.param == "portable" else 9)
+    yield THROUGH_OPS if "custom" in request.param else kernels
+    native.limit_instructions(9)
 
 
 @pytest.fixture
@@ -65,7 +70,7 @@ def test_many_tiles_on_many_threads(block, three_threads):
 def test_the_scale_rules_have_their_stated_values(backend):
     x = torch.tensor([[1000.0, -3.0], [0.0, 0.0], [float("inf"), 448.0]])
     tiny = torch.finfo().tiny
-    for rule, top in (("amax", 1000 / 448), ("pow2", 4.0), ("mx", 2.0)):
+    for rule, top in (("amax", 1000 / 448), ("pow2", 4.0), ("mx", 2.0), ("speculative", 4.0)):
         scale = backend.quantize(x, Encoding(E4M3, grid_of((1, None), 2), rule)).scale
         assert_identical(scale, torch.tensor([[top], [tiny], [1.0]]))
 
@@ -144,3 +149,10 @@ def test_every_code_decodes_alike_under_any_scale(dtype):
     scaled = Scaled(probes.codes((400, 300), dtype, None).qdata, scale, grid_of((1, None), 2))
     for wide in DTYPES:
         assert_identical(kernels.dequantize(scaled, wide), reference.dequantize(scaled, wide))
+
+
+def test_a_folding_knows_the_layout_of_empty_like():
+    for seed in range(2000):
+        rng = random.Random(seed)
+        x = contract.random_view(rng, torch.empty, contract.random_shape(rng))
+        assert layout.fold(x.shape, x.stride(), None).result_strides == torch.empty_like(x).stride()

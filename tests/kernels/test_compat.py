@@ -9,21 +9,21 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from float8_scalar.kernels import compat
 
 
-def answers(x):
-    return compat.is_direct(x), compat.takes_custom_ops(x)
-
-
-def test_plain_tensors_and_parameters_are_direct():
-    assert answers(torch.ones(2)) == answers(torch.nn.Parameter(torch.ones(2))) == (True, True)
+def test_plain_tensors_and_parameters_have_no_tracer():
+    assert (
+        compat.tracer_of(torch.ones(2))
+        is compat.tracer_of(torch.nn.Parameter(torch.ones(2)))
+        is None
+    )
 
 
 def test_traced_tensors_take_custom_ops():
-    assert answers(FakeTensorMode().from_tensor(torch.ones(2))) == (False, True)
+    assert compat.tracer_of(FakeTensorMode().from_tensor(torch.ones(2))) == "graph"
     x, seen = torch.ones(2), []
     with FunctionalTensorMode():
-        seen.append(answers(FunctionalTensor.to_functional(x)))
-    make_fx(lambda t: seen.append(answers(t)))(x)
-    assert seen == [(False, True)] * 2
+        seen.append(compat.tracer_of(FunctionalTensor.to_functional(x)))
+    make_fx(lambda t: seen.append(compat.tracer_of(t)))(x)
+    assert seen == ["graph"] * 2
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -31,10 +31,12 @@ def test_the_rest_take_plain_ops():
     class Foreign(torch.Tensor):
         pass
 
-    seen = [answers(torch.ones(2).as_subclass(Foreign))]
-    torch.vmap(lambda t: seen.append(answers(t)) or t)(torch.ones(2))
-    torch.jit.trace(lambda t: seen.append(answers(t)) or t + 1, torch.ones(2), check_trace=False)
-    assert seen == [(False, False)] * 3
+    seen = [compat.tracer_of(torch.ones(2).as_subclass(Foreign))]
+    torch.vmap(lambda t: seen.append(compat.tracer_of(t)) or t)(torch.ones(2))
+    torch.jit.trace(
+        lambda t: seen.append(compat.tracer_of(t)) or t + 1, torch.ones(2), check_trace=False
+    )
+    assert seen == ["transform"] * 3
 
 
 def test_is_known_adds_no_guard():

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.kernels import compat, probes
-from float8_scalar.kernels.cuda import cards
+from float8_scalar.kernels.cuda import gpus
 from tests.kernels import contract, cuda_rules
 from tests.kernels.test_tracing import inputs, products_of, targets
 
@@ -18,7 +18,7 @@ FAULTS = ["does not match", "failed to build or run"]
 
 
 def break_scaled_mm(monkeypatch, fault, applies=lambda a, scale_a: True):
-    calls = cuda_rules.pretend(monkeypatch, cards.nvidia(100, triton=False))
+    calls = cuda_rules.pretend(monkeypatch, gpus.nvidia(100, triton=False))
     sound = compat.scaled_mm
 
     def faulty(a, b, scale_a, scale_b, **options):
@@ -64,7 +64,7 @@ def test_a_kernel_that_passes_its_probe_and_refuses_a_size(monkeypatch, warned):
 
 
 def test_a_kernel_that_writes_nothing_cannot_pass_on_an_earlier_answer(monkeypatch, warned):
-    cuda_rules.pretend(monkeypatch, cards.nvidia(100, triton=False))
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(100, triton=False))
     sound, memory = compat.scaled_mm, {}
 
     def idle_when_fast(a, b, *scales, **options):
@@ -108,7 +108,7 @@ def test_torch_compile_falls_back_too(monkeypatch, warned):
 
 def test_a_comparison_is_hidden_from_selective_checkpointing(monkeypatch, warned):
     expected, seen = step(f8.linear), {False: [], True: []}
-    cuda_rules.pretend(monkeypatch, cards.nvidia(100, triton=False))
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(100, triton=False))
 
     def policy(context, op, *arguments, **options):
         seen[context.is_recompute].extend(t.shape for t in arguments if isinstance(t, torch.Tensor))

@@ -11,16 +11,17 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.kernels import Encoding, Scaled, compat, probes, reference
-from float8_scalar.kernels.cuda import cards, scaled_mm
+from float8_scalar.kernels.cuda import gpus, scaled_mm
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import DTYPES, E4M3, E5M2, RECIPES, assert_product
+from tests.support import relative_error
 
 pytestmark = pytest.mark.filterwarnings("error:float8_scalar's")
 
 
 @pytest.fixture
 def on_card(monkeypatch):
-    return lambda sm, **k: cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False, **k))
+    return lambda sm, **k: cuda_rules.pretend(monkeypatch, gpus.nvidia(sm, triton=False, **k))
 
 
 @pytest.mark.parametrize("sm", [80, 89, 90, 100])
@@ -30,7 +31,8 @@ def test_7_tokens_and_50_features_in_all_three_products(on_card, sm, recipe, dty
     calls = on_card(sm)
     contract.check_linear(kernels, recipe, (7, 40, 50), dtype)
     if sm > 80 and recipe in ("tensorwise", "rowwise"):
-        fused = dtype == torch.bfloat16 and cards.nvidia(sm).cutlass
+        has_float32 = sm == 90 or torch.__version__ >= "2.14"
+        fused = gpus.nvidia(sm).cutlass and (has_float32 or dtype != torch.float32)
         assert calls == [recipe if fused else "tensorwise"] * 3
     else:
         assert set(calls) == ({"1x32"} if (sm, recipe) == (100, "mxfp8") else set())
@@ -49,6 +51,21 @@ def test_block_scales_use_cublas_where_it_has_them(on_card, cuda, kinds):
     calls = on_card(90, cuda=cuda)
     contract.check_linear(kernels, "blockwise", (250, 512, 510), torch.bfloat16)
     assert set(calls) == kinds
+
+
+def test_128x128_scales_are_padded_where_k_is_no_multiple_of_512(on_card):
+    calls = on_card(90)
+    contract.check_linear(kernels, "blockwise", (250, 384, 640), torch.bfloat16)
+    assert calls == ["padded blockwise", "padded blockwise", "1x128"]
+
+
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx950", "gfx1200", "gfx1201"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "speculative", "rowwise"])
+def test_amd_gpus_get_the_formats_that_they_multiply(monkeypatch, architecture, recipe):
+    expected = linear_results(recipe, torch.bfloat16)
+    calls = cuda_rules.pretend(monkeypatch, gpus.amd(architecture, triton=False))
+    actual = linear_results(recipe, torch.bfloat16)
+    assert len(calls) == 3 and max(map(relative_error, actual, expected)) < 0.1
 
 
 @pytest.mark.parametrize(
@@ -73,7 +90,7 @@ def test_the_rowwise_kernel_is_called_only_where_it_is_known_to_be_safe(
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         patch.setattr(torch, "__version__", TorchVersion(version))
-        card = cards.nvidia(sm, cuda, triton=False)
+        card = gpus.nvidia(sm, cuda, triton=False)
     calls = cuda_rules.pretend(monkeypatch, card)
     contract.check_linear(kernels, "rowwise", (7, 40, 50), torch.bfloat16)
     assert calls == [kind] * 3
@@ -99,7 +116,7 @@ def test_mx_scales_are_ordered_as_torchao_orders_them(shape):
 def test_mx_kernel_is_not_given_scales_that_are_not_powers_of_two(on_card):
     calls = on_card(100)
     x = probes.normal((32, 64))
-    scaled, _ = kernels.prepare(x, Encoding(E4M3, grid_of((1, 32), 2), "amax"), None)
+    scaled, _, _ = kernels.prepare(x, Encoding(E4M3, grid_of((1, 32), 2), "amax"), None)
     assert_product(kernels.matmul(scaled, scaled.t(), x.dtype), scaled, scaled.t(), x.dtype)
     assert not calls
 
@@ -166,9 +183,9 @@ def test_the_checker_refuses_what_cuda_refuses(change):
     valid = {"a": torch.ones(7, 32).to(E4M3), "b": torch.ones(48, 32).to(E4M3).t()}
     valid |= {"scale_a": torch.ones(()), "scale_b": torch.ones(()), "bias": None}
     valid |= {"out_dtype": torch.float32, "use_fast_accum": False}
-    assert (cuda_rules.scaled_mm(cards.nvidia(90), [], **valid) == 32).all()
+    assert (cuda_rules.scaled_mm(gpus.nvidia(90), [], **valid) == 32).all()
     with pytest.raises(cuda_rules.Refused):
-        cuda_rules.scaled_mm(cards.nvidia(90), [], **valid | change)
+        cuda_rules.scaled_mm(gpus.nvidia(90), [], **valid | change)
 
 
 @pytest.mark.parametrize(
@@ -184,16 +201,16 @@ def test_the_checker_refuses_what_cuda_refuses(change):
         ("mxfp8", (10, 0), "scaled_mm_mx"),
     ],
 )
-def test_plan(recipe, capability, name):
-    x, w, _ = RECIPES[recipe]
-    assert kernels.plan(x, w, 4096, 4096, torch.bfloat16, "cuda", capability).name == name
+def test_describe_answers_for_an_absent_gpu(recipe, capability, name):
+    layer = f8.nn.Linear(4096, 4096, device="meta", dtype=torch.bfloat16, recipe=recipe)
+    rows = f8.describe(layer, capability=capability).splitlines()[1:4]
+    assert [row.split()[2] for row in rows] == [name] * 3
 
 
-def test_plan_for_plain_inputs_depends_on_their_rows():
-    weight = RECIPES["rowwise"][1]
-    names = [
-        kernels.plan(None, weight, m, 4096, torch.bfloat16, "cuda", (9, 0)).name for m in (1, 512)
-    ]
+def test_the_kernel_for_plain_inputs_depends_on_their_rows():
+    recipe = f8.Recipe(output=(None, f8.Cast(block=(1, None))))
+    layer = f8.nn.Linear(4096, 4096, device="meta", dtype=torch.bfloat16, recipe=recipe)
+    names = [f8.describe(layer, m, capability=(9, 0)).splitlines()[1].split()[2] for m in (1, 512)]
     assert names == ["triton_weight_only", "decode"]
 
 
@@ -213,4 +230,4 @@ def test_linear_gives_the_cpu_results_on_a_card(on_card, recipe, sm):
         linear_results(recipe, torch.bfloat16), expected, rtol=0.016, atol=0.03
     )
     if recipe in ("tensorwise", "rowwise"):
-        assert calls == [recipe if cards.nvidia(sm).cutlass else "tensorwise"] * 3
+        assert calls == [recipe if gpus.nvidia(sm).cutlass else "tensorwise"] * 3

@@ -1,9 +1,11 @@
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.formats import FORMATS
@@ -77,7 +79,11 @@ def test_bad_products_raise():
 def test_self_check_passes_and_names_the_kernels():
     checks = kernels.self_check("cpu")
     assert all(check.ok for check in checks)
-    assert "C extension" in checks[0].kernel and "threaded" in checks[0].kernel
+    assert checks[0].kernel == "cpu_cast, cpu_decode" and checks[-1].kernel == "cpu_adamw"
+    with f8.use_kernels("reference"):
+        assert {name for c in kernels.self_check("cpu") for name in c.kernel.split(", ")} == {
+            "reference"
+        }
 
 
 def test_self_check_notices_a_wrong_kernel(monkeypatch):
@@ -86,16 +92,17 @@ def test_self_check_notices_a_wrong_kernel(monkeypatch):
     assert "mxfp8 casts" in failed and "tensorwise casts" not in failed
 
 
-def test_without_the_extension_plan_says_how_to_get_it(monkeypatch):
+def test_without_the_extension_describe_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(extension, "native", None)
-    path = kernels.plan(None, Encoding(E4M3, None), 1, 576, torch.float32, "cpu")
-    assert path.name == "decode" and "C compiler" in path.reason
+    text = f8.describe(f8.nn.Linear(576, 576), tokens=1)
+    assert "reference" in text and "C compiler" in text
     assert all(check.ok for check in kernels.self_check("cpu"))
 
 
-def test_worth_float8():
-    assert kernels.worth_float8(4096, 14336) and kernels.worth_float8(4096, 4096)
-    assert not any(kernels.worth_float8(*size) for size in ((2048, 1024), (576, 49152), (0, 0)))
+def test_large_enough():
+    sizes = (4096, 14336), (4096, 4096), (2048, 1024), (576, 49152), (0, 0)
+    layers = [SimpleNamespace(weight=torch.empty(size, device="meta")) for size in sizes]
+    assert [f8.large_enough(layer, "") for layer in layers] == [True, True, False, False, False]
 
 
 @pytest.mark.parametrize("leading", [(), (1,), (2, 3), (0, 3), (7, 9)], ids=str)

@@ -6,7 +6,7 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.kernels import Encoding, compat, probes, reference
-from float8_scalar.kernels.cuda import cards, trust
+from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.cuda.scaled_mm import aligned
 from float8_scalar.nn.grouped import grouped_mm
 from tests.kernels import cuda_rules
@@ -54,11 +54,11 @@ def test_a_cpu_trace_holds_the_custom_ops_and_replays(recipe, mode):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_symbolic_gpu_trace_replays_at_other_sizes(recipe, monkeypatch):
-    card, products = cards.nvidia(100, triton=False), products_of(recipe)
+    card, products = gpus.nvidia(100, triton=False), products_of(recipe)
     expected = products(*inputs(133))
     with monkeypatch.context() as patch:
-        patch.setattr(cards, "card_of", lambda x: card)
-        patch.setattr(trust, "is_trusted", lambda variant, matches: True)
+        patch.setattr(gpus, "gpu_at", lambda device: card)
+        cuda_rules.assume_sound(patch)
         graph = make_fx(products, tracing_mode="symbolic")(*inputs(200, "cpu"))
     calls = cuda_rules.pretend(monkeypatch, card)
     for node in graph.graph.find_nodes(
@@ -71,7 +71,7 @@ def test_a_symbolic_gpu_trace_replays_at_other_sizes(recipe, monkeypatch):
 
 
 def test_a_gpu_trace_holds_only_ops_that_inductor_knows(monkeypatch):
-    monkeypatch.setattr(cards, "card_of", lambda x: cards.nvidia(90))
+    monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.nvidia(90))
     graph = make_fx(products_of("rowwise"), tracing_mode="fake")(*inputs(7, "meta"))
     assert targets(graph).count("aten._scaled_mm.default") == 3
     assert not any("float8_kernels" in name or "local_scalar" in name for name in targets(graph))
@@ -83,10 +83,10 @@ def test_a_gpu_trace_holds_only_ops_that_inductor_knows(monkeypatch):
 def test_inductor_gets_no_cast_that_triton_has_no_type_for(sm, dtype, given, mode, monkeypatch):
     def casts(x, scale):
         encoding = Encoding(dtype, grid_of((1, None), 2), scale if given else "amax")
-        made = (kernels.quantize(x, encoding), *kernels.prepare(x, encoding, encoding))
+        made = (kernels.quantize(x, encoding), *kernels.prepare(x, encoding, encoding)[:2])
         return [t for each in made for t in (*each[:2], kernels.dequantize(each, x.dtype))]
 
-    cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False))
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(sm, triton=False))
     x, scale = probes.normal((7, 40)), probes.normal((7, 1)).abs()
     graph = make_fx(casts, tracing_mode=mode)(x, scale)
     assert not {"aten._to_copy.default", "aten.clone.default"} & {
@@ -118,7 +118,7 @@ def test_inductor_keeps_the_copy_that_aligns(shape):
     ids=str,
 )
 def test_a_grouped_product_that_syncs_stays_out_of_cuda_graphs(sm, dtype, syncs, monkeypatch):
-    monkeypatch.setattr(cards, "card_of", lambda x: cards.nvidia(sm, triton=False))
+    monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.nvidia(sm, triton=False))
     arguments = torch.ones(7, 32, dtype=dtype), torch.ones(2, 16, 32, dtype=dtype)
     graph = make_fx(grouped_mm, tracing_mode="symbolic")(*arguments, torch.tensor([3, 7]))
     (op,) = (node.target for node in graph.graph.nodes if "grouped_matmul" in str(node.target))
@@ -155,7 +155,7 @@ def test_vmap_takes_plain_ops():
 
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 def test_padding_does_not_recompile_for_each_token_count(recipe, monkeypatch):
-    monkeypatch.setattr(cards, "card_of", lambda x: cards.nvidia(100))
+    monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.nvidia(100))
     torch.compiler.reset()
     graphs = []
 

@@ -19,7 +19,10 @@ def rounded(matrix, cast):
         for j in range(0, matrix.shape[1], width):
             block = matrix[i : i + height, j : j + width]
             largest = np.abs(block).max() or np.float32(1)
+            base = 16.0 if limit > 448 else 4.0
             scale = {
+                "speculative": base
+                ** np.ceil(np.log2(np.float64(largest / limit)) / np.log2(base)),
                 "pow2": 2 ** np.ceil(np.log2(np.float64(largest / limit))),
                 "mx": 2 ** (np.floor(np.log2(np.float64(largest))) - np.floor(np.log2(limit))),
                 "fixed": float(cast.scale) if cast.scaling == "fixed" else None,

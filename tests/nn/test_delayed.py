@@ -155,3 +155,67 @@ def test_reentrant_checkpoints_are_one_pass(compiled, overflow):
     actual = run(lambda f, x: checkpoint(f, x, use_reentrant=True))
     torch.testing.assert_close(actual, run(lambda f, x: f(x)))
     assert actual[-1][0].count_nonzero() == (1 if overflow else 2)
+
+
+def nested(layer, x):
+    return checkpoint(lambda h: checkpoint(layer, h + 0, use_reentrant=True), x, use_reentrant=True)
+
+
+def compiled_inside(layer):
+    def function(x):
+        return checkpoint(layer, x, use_reentrant=False)
+
+    return f8.compile(function, backend="aot_eager", fullgraph=True)
+
+
+RECOMPUTATIONS = {
+    "plain": lambda layer: lambda x: checkpoint(layer, x, use_reentrant=False),
+    "reentrant": lambda layer: lambda x: checkpoint(layer, x, use_reentrant=True),
+    "nested": lambda layer: lambda x: nested(layer, x),
+    "in a graph": compiled_inside,
+    "around a graph": lambda layer: RECOMPUTATIONS["plain"](f8.compile(layer, backend="aot_eager")),
+    "reentrant around a graph": lambda layer: RECOMPUTATIONS["reentrant"](
+        f8.compile(layer, backend="aot_eager")
+    ),
+}
+
+
+def pipelined(model, call, schedule="0 0 1 2 1 3 2 4 5 5 3 4"):
+    """A number is a batch's forward the first time, and its backward the second."""
+    flying, found = {}, []
+    for batch in map(int, schedule.split()):
+        if batch not in flying:
+            x = (X * 3.0**batch).requires_grad_()
+            flying[batch] = x, call(x)
+        else:
+            x, y = flying.pop(batch)
+            model.zero_grad()
+            y.backward(GRAD * 3.0**batch)
+            found += [x.grad, *(p.grad for p in model.parameters())]
+    return found
+
+
+@pytest.mark.parametrize("how", RECOMPUTATIONS)
+@pytest.mark.parametrize("fused", [False, True])
+def test_each_batch_in_flight_is_recomputed_with_the_scales_that_it_had(how, fused):
+    plain = f8.nn.GatedMLP(16, 32, recipe="delayed") if fused else nn.Sequential(make(), make())
+    recomputed = copy.deepcopy(plain)
+    actual = pipelined(recomputed, RECOMPUTATIONS[how](recomputed))
+    torch.testing.assert_close(actual, pipelined(plain, plain))
+
+
+def test_a_forward_too_old_to_recompute_is_refused():
+    layer = make()
+    y = checkpoint(layer, X, use_reentrant=False)
+    for _ in range(65):
+        step(layer)
+    with pytest.raises(RuntimeError, match="fewer batches in flight"):
+        y.backward(GRAD)
+
+
+def test_backward_has_the_fixed_scale_of_its_forward():
+    scale = torch.tensor(1e-3)
+    layer = f8.convert(make(), f8.Recipe.fixed(grad=scale))
+    expected, y = step(layer)[2], layer(X)
+    scale.mul_(1e-3)
+    assert_same(torch.autograd.grad(y, layer.weight, GRAD)[0], expected)

@@ -3,7 +3,7 @@ import torch
 
 import float8_scalar as f8
 from float8_scalar.kernels import probes
-from float8_scalar.kernels.cuda import cards, trust
+from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn.grouped import grouped_mm
 from tests.kernels import cuda_rules
 
@@ -66,8 +66,7 @@ def test_a_nan_token_spoils_only_its_own_expert():
 def test_obeys_the_cuda_rules(counts, sm, monkeypatch):
     inputs = problem(counts, torch.bfloat16, spare=3)
     expected = results(grouped_mm, *inputs)
-    monkeypatch.setattr(trust, "verdicts", {})
-    calls = cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False))
+    calls = cuda_rules.pretend(monkeypatch, gpus.nvidia(sm, triton=False))
     results(grouped_mm, *inputs)  # the first use also compares the kernel with the reference
     calls.clear()
     torch.testing.assert_close(results(grouped_mm, *inputs), expected)

@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 
 import float8_scalar as f8
 from float8_scalar import kernels
-from float8_scalar.kernels.cuda import cards
+from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn.recipes import NAMED
 from tests.kernels import cuda_rules
 from tests.nn import oracle
@@ -62,7 +62,7 @@ def test_the_three_products_match_the_oracle(name, tokens, k, n):
 @recipes
 @pytest.mark.parametrize("sm", [89, 90, 100])
 def test_7_tokens_and_50_outputs_satisfy_the_cuda_rules(name, sm, monkeypatch):
-    calls = cuda_rules.pretend(monkeypatch, cards.nvidia(sm, triton=False))
+    calls = cuda_rules.pretend(monkeypatch, gpus.nvidia(sm, triton=False))
     layer = layer_for(name, 100, bias=False, dtype=torch.bfloat16)
     x, grad = varied(7, 100).bfloat16(), varied(7, 50, seed=2).bfloat16()
     expected = oracle.linear(x, layer.weight, grad, layer.recipe)

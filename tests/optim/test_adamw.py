@@ -7,8 +7,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import float8_scalar as f8
-from float8_scalar.optim import update
-from tests.support import assert_close, assert_same, relative_error, varied
+from float8_scalar.kernels import adamw_reference
+from float8_scalar.kernels.cpu import extension
+from tests.support import assert_close, assert_same, relative_error, value, varied
 
 SHAPES = [(), (5,), (0, 4), (700,), (6, 300), (8, 20, 3, 3)]
 
@@ -101,9 +102,68 @@ def test_slow_decay_does_not_stall():
 
 def test_a_large_parameter_is_updated_in_pieces_with_the_same_result(monkeypatch):
     shapes = [(40, 300), (300, 8)]
-    whole = run(f8.optim.AdamW(parameters(shapes)), 3)
-    monkeypatch.setattr(update, "PIECE", 1000)
-    assert_close(run(f8.optim.AdamW(parameters(shapes)), 3), whole)
+    with f8.use_kernels("reference"):
+        whole = run(f8.optim.AdamW(parameters(shapes, torch.bfloat16)), 3)
+        monkeypatch.setattr(adamw_reference, "PIECE", 1000)
+        assert_same(run(f8.optim.AdamW(parameters(shapes, torch.bfloat16)), 3), whole)
+
+
+def everything(optimizer):
+    states = [(p.detach(), s["exp_avg"], s["exp_avg_rms"]) for p, s in optimizer.state.items()]
+    return [x for state in states for x in state]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_cpu_kernel_follows_the_reference_on_every_instruction_set(dtype):
+    shapes = [*SHAPES, (70, 200), (300, 8), (130, 1000)]
+
+    def stepped(*kernels):
+        params = parameters(shapes, dtype)
+        params.append(torch.nn.Parameter(varied(40, 130, dtype=dtype).t()))
+        optimizer = f8.optim.AdamW(params, lr=0.01)
+        with f8.use_kernels("reference"):
+            run(optimizer, 2)
+        params[3].grad[[5, 200]] = torch.tensor([torch.inf, torch.nan], dtype=dtype)
+        params[4].grad *= 1e-30
+        with f8.use_kernels(*kernels) as ran:
+            optimizer.step()
+        assert ran["AdamW"] == set(kernels)
+        return everything(optimizer)
+
+    try:
+        results = []
+        for level in range(3):
+            extension.native.limit_instructions(level)
+            results.append(stepped("cpu_adamw"))
+    finally:
+        extension.native.limit_instructions(9)
+    for *ours, wanted in zip(*results, stepped("reference"), strict=True):
+        assert_same(ours[0], ours[1]), assert_same(ours[0], ours[2])
+        # torch's square root may be an ulp off, which can flip a rounding.
+        close = torch.isclose(value(ours[0]), value(wanted), rtol=1e-6, atol=1e-8, equal_nan=True)
+        assert (~close).sum() <= wanted.numel() // 5000
+
+
+@pytest.mark.parametrize("kernel", ["cpu_adamw", "reference"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_small_steps_add_up_in_16_bit_parameters(kernel, dtype):
+    moving, still = (torch.nn.Parameter(torch.ones(64, 128, dtype=dtype)) for _ in range(2))
+    optimizer = f8.optim.AdamW([moving, still], lr=1e-4, weight_decay=0)
+    moving.grad, still.grad = torch.ones_like(moving), torch.zeros_like(still)
+    optimizer.param_groups[0]["eps"] = 1e-6
+    with f8.use_kernels(kernel):
+        for _ in range(100):
+            optimizer.step()
+    assert abs(1 - moving.float().mean() - 0.01) < 3e-4 and (still == 1).all()
+    assert moving.float().std() < 0.007  # that of independent roundings
+
+
+def test_autograd_notices_a_step():
+    (param,) = parameters([(4,)])
+    loss = (param * param).sum()
+    run(f8.optim.AdamW([param]), 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,79 +1,70 @@
-"""Casts on the C extension. What it does not cover, such as float64, goes to the reference."""
+"""Casts on the C extension."""
 
 import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid
-from float8_scalar.kernels import reference
 from float8_scalar.kernels.cpu import extension
-from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS, RULE_GIVEN, RULE_IDS
-from float8_scalar.kernels.layout import Folded, fold
+from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS, RULE_IDS
+from float8_scalar.kernels.layout import Folded, fold, folded_input
 from float8_scalar.kernels.scaled import Encoding, Scaled
+from float8_scalar.kernels.signatures import UNSUITED, CastSignature
 
 
-def _covers(x: Tensor, dtype: torch.dtype, scale: Tensor | str) -> bool:
-    return (
-        extension.native is not None
-        and dtype in DTYPE_IDS
-        and (isinstance(scale, str) or scale.dtype == torch.float32)
-        and x.numel() > 0
-    )
+def refusal(signature: CastSignature) -> str | None:
+    if signature.gpu is not None or signature.device.type != "cpu":
+        return UNSUITED
+    if extension.native is None:
+        return extension.NOT_BUILT
+    if signature.tracer:  # even a call that ends in the reference beats Inductor's float8 code
+        return None
+    if signature.dtype not in DTYPE_IDS or signature.format not in FORMAT_IDS:
+        return "it has no float64"
+    if not isinstance(signature.rule, str) and signature.rule != torch.float32:
+        return "it takes only float32 scales"
+    if 0 in signature.shape or fold(signature.shape, signature.strides, signature.grid) is None:
+        return "the tensor is empty, or its blocks need more than three dimensions"
+    return None
+
+
+def _folded(signature: CastSignature, x: Tensor) -> tuple[Tensor, Folded]:
+    folded = fold(signature.shape, signature.strides, signature.grid)
+    assert folded is not None
+    return folded_input(x, folded), folded
 
 
 def _run(
-    kind: int,
-    source: Tensor,
-    result: Tensor,
-    scale: Tensor,
-    dtype: torch.dtype,
-    float8: torch.dtype,
-    rule: int,
-    folded: Folded,
+    kind: int, signature: CastSignature, rule: str, folded: Folded, *source_result_scale: Tensor
 ) -> None:
     batch, rows, columns = folded[:3]
     extension.native.cast(
-        *(kind, source.data_ptr(), result.data_ptr(), scale.data_ptr()),
-        *(DTYPE_IDS[dtype], FORMAT_IDS[float8], rule, torch.get_num_threads()),
-        *(batch.size, batch.stride, rows.stride, *rows[:3], *columns[:3]),
+        *(kind, *map(Tensor.data_ptr, source_result_scale)),
+        *(DTYPE_IDS[signature.dtype], FORMAT_IDS[signature.format], RULE_IDS[rule]),
+        *(torch.get_num_threads(), batch.size, batch.stride, rows.stride, *rows[:3], *columns[:3]),
     )
 
 
-def amax(x: Tensor, grid: Grid) -> Tensor:
-    if _covers(x, x.dtype, "amax"):
-        x, folded = fold(x, x, grid)
-        if folded is not None:
-            largest = x.new_empty(folded.scale_shape, dtype=torch.float32)
-            unused = torch.float8_e4m3fn
-            _run(extension.AMAX, x, largest, largest, x.dtype, unused, RULE_GIVEN, folded)
-            return largest if folded.order is None else folded.restored(largest)
-    return reference.amax(x, grid)
+def amax(signature: CastSignature, x: Tensor, grid: Grid) -> Tensor:
+    x, folded = _folded(signature, x)
+    largest = x.new_empty(folded.scale_shape, dtype=torch.float32)
+    _run(extension.AMAX, signature, "given", folded, x, largest, largest)
+    return folded.restored(largest)
 
 
-def quantize(x: Tensor, encoding: Encoding) -> Scaled:
+def quantize(signature: CastSignature, x: Tensor, encoding: Encoding) -> Scaled:
     dtype, grid, scale = encoding
-    if not _covers(x, x.dtype, scale):
-        return reference.quantize(x, encoding)
-    qdata = torch.empty_like(x, dtype=dtype)
-    x, folded = fold(x, qdata, grid)
-    if folded is None:
-        return reference.quantize(x, encoding)
+    qdata, (x, folded) = torch.empty_like(x, dtype=dtype), _folded(signature, x)
     if isinstance(scale, Tensor):
-        ordered = folded.ordered(scale)
-        _run(extension.QUANTIZE, x, qdata, ordered, x.dtype, dtype, RULE_GIVEN, folded)
+        _run(extension.QUANTIZE, signature, "given", folded, x, qdata, folded.ordered(scale))
         return Scaled(qdata, scale, grid)
     found = x.new_empty(folded.scale_shape, dtype=torch.float32)
-    _run(extension.QUANTIZE, x, qdata, found, x.dtype, dtype, RULE_IDS[scale], folded)
-    return Scaled(qdata, found if folded.order is None else folded.restored(found), grid)
+    _run(extension.QUANTIZE, signature, scale, folded, x, qdata, found)
+    return Scaled(qdata, folded.restored(found), grid)
 
 
-def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
-    qdata, scale, grid = scaled
-    if not _covers(qdata, dtype, scale) or qdata.dtype not in FORMAT_IDS:
-        return reference.dequantize(scaled, dtype)
-    result = torch.empty_like(qdata, dtype=dtype)
-    qdata, folded = fold(qdata, result, grid)
-    if folded is None:
-        return reference.dequantize(scaled, dtype)
-    ordered = folded.ordered(scale)
-    _run(extension.DEQUANTIZE, qdata, result, ordered, dtype, qdata.dtype, RULE_GIVEN, folded)
+def dequantize(signature: CastSignature, scaled: Scaled, dtype: torch.dtype) -> Tensor:
+    result = torch.empty_like(scaled.qdata, dtype=dtype)
+    qdata, folded = _folded(signature, scaled.qdata)
+    scale = folded.ordered(scaled.scale)
+    _run(extension.DEQUANTIZE, signature, "given", folded, qdata, result, scale)
     return result

@@ -4,7 +4,8 @@ import importlib
 import warnings
 from typing import Any
 
-INTERFACE = 1
+INTERFACE = 2
+NOT_BUILT = "the C extension is not built; reinstall with a C compiler present"
 AMAX, QUANTIZE, DEQUANTIZE = range(3)  # the kinds of cast in csrc/module.c
 
 

@@ -1,5 +1,4 @@
-/* AVX2 pieces shared by the casts and the products. Only functions marked AVX2 use these
- * instructions, so the extension loads on any x86-64 processor. */
+/* AVX2 pieces shared by the casts and the products. */
 #ifndef FLOAT8_AVX2_H
 #define FLOAT8_AVX2_H
 
@@ -7,15 +6,9 @@
 
 #include "scalar.h"
 
-#define AVX2 __attribute__((target("avx2,fma,f16c")))
 #define SPLAT(bits) _mm256_set1_epi32((int)(bits))
 #define AS_INT _mm256_castps_si256
 #define AS_FLOAT _mm256_castsi256_ps
-
-/* A prefetch never faults, but C allows no pointer beyond an array, so the sum is an integer. */
-INLINE void prefetch(const void *base, int64_t bytes) {
-    __builtin_prefetch((const void *)((uintptr_t)base + bytes), 0, 2);
-}
 
 void avx2_decode(const uint8_t *q, const Format *, char *out, Dtype, int64_t n, RunScales);
 

@@ -70,7 +70,9 @@ static RunScales scales_at(const Tiling *t, Tile tile, int64_t row) {
 static void apply_rule(const Cast *c, float *values, int64_t count) {
     if (c->rule == RULE_GIVEN) return;
     float max = c->format->max, inverse_top = 1.0f / float_of(bits_of(max) & INF_BITS);
-    uint32_t round_up = c->rule == RULE_POW2 ? 0x7FFFFF : 0;
+    uint32_t round_up = c->rule == RULE_POW2 ? 0x7FFFFF : 0, one = 0;
+    if (c->rule == RULE_SPECULATIVE) /* the exponent's bias is one short of a multiple of the step */
+        one = 1 << 23, round_up = (c->format->mantissa_bits == 2 ? 4 : 2) * one - 1;
     if (c->rule == RULE_MX)
         for (int64_t i = 0; i < count; i++) {
             float scale = float_of(bits_of(values[i]) & INF_BITS) * inverse_top;
@@ -79,7 +81,7 @@ static void apply_rule(const Cast *c, float *values, int64_t count) {
     else
         for (int64_t i = 0; i < count; i++) {
             float scale = values[i] / max;
-            values[i] = float_of((bits_of(MAX(scale, FLT_MIN)) + round_up) & ~round_up);
+            values[i] = float_of(((bits_of(MAX(scale, FLT_MIN)) + one + round_up) & ~round_up) - one);
         }
 }
 

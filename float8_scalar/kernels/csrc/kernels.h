@@ -11,13 +11,18 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
+/* Only functions with these marks use the instructions, so the extension loads on any processor. */
+#define AVX2 __attribute__((target("avx2,fma,f16c")))
+#define AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,fma,f16c")))
+typedef enum { PORTABLE, WITH_AVX2, WITH_AVX512 } Instructions;
+
 #define SIGN_BIT 0x80000000u
 #define INF_BITS 0x7F800000u /* also the mask of the exponent field */
 
-/* The numbers of these three enums are shared with kernels/cpu/extension.py. */
+/* The numbers of these three enums are shared with kernels/ids.py. */
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, DTYPE_COUNT } Dtype;
 typedef enum { E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, FORMAT_COUNT } FormatId;
-typedef enum { RULE_AMAX, RULE_POW2, RULE_MX, RULE_GIVEN, RULE_COUNT } Rule;
+typedef enum { RULE_AMAX, RULE_POW2, RULE_MX, RULE_GIVEN, RULE_SPECULATIVE, RULE_COUNT } Rule;
 
 typedef struct {
     FormatId id;
@@ -38,7 +43,6 @@ typedef struct {
 
 /* Work on one run of adjacent elements. There is one table per instruction set. */
 typedef struct {
-    const char *name;
     /* Raises out[b] to the bits of block b's largest finite magnitude. */
     void (*amax)(const char *x, Dtype, int64_t n, int64_t first, int64_t block, uint32_t *out);
     void (*encode)(const char *x, Dtype, uint8_t *q, const Format *, int64_t n, RunScales);
@@ -82,6 +86,29 @@ typedef struct {
     Axis k, n;
 } Product;
 
+/* A dense parameter of `size` elements, with `columns` in its last dimension. Its moments are runs
+ * of `run` elements, cut into blocks that each have a scale. Every field has 64 bits. */
+typedef struct {
+    char *param;
+    const char *grad;
+    uint8_t *mean;
+    float *mean_scale;
+    uint8_t *rms;
+    float *rms_scale;
+    int64_t size, run, block, columns;
+} AdamWTensor;
+
+typedef struct {
+    const AdamWTensor *tensors;
+    int64_t count;
+    const int64_t *steps;
+    const float *factors; /* seven for each tensor */
+    Dtype dtype, grad_dtype;
+    int threads;
+} AdamW;
+
+bool adamw_step(const AdamW *, Instructions); /* false when out of memory */
+
 extern const Runs portable_runs;
 #if defined(__x86_64__)
 extern const Runs avx2_runs;
@@ -92,6 +119,11 @@ bool avx2_product(const Product *); /* false when out of memory */
 void parallel_for(int64_t count, int64_t work, int threads, void (*task)(const void *, int64_t),
                   const void *context);
 bool find_thread_pool(void);
+
+/* A prefetch never faults, but C allows no pointer beyond an array, so the sum is an integer. */
+INLINE void prefetch(const void *base, int64_t bytes) {
+    __builtin_prefetch((const void *)((uintptr_t)base + bytes), 0, 2);
+}
 
 INLINE int64_t size_of(Dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
 INLINE int64_t scale_index(Axis axis, int64_t i) { return (i + axis.offset) / axis.block; }

@@ -7,10 +7,18 @@
 
 #include "kernels.h"
 
-#define INTERFACE 1 /* kernels/cpu/extension.py refuses a build with another number */
+#define INTERFACE 2 /* kernels/cpu/extension.py refuses a build with another number */
 #define ADDRESS(value) ((void *)(intptr_t)(value))
 
-static const Runs *best_runs = &portable_runs, *runs = &portable_runs;
+static const char *const INSTRUCTION_NAMES[] = {"portable", "avx2", "avx512"};
+static Instructions best = PORTABLE, instructions = PORTABLE;
+
+static const Runs *runs(void) {
+#if defined(__x86_64__)
+    if (instructions != PORTABLE) return &avx2_runs;
+#endif
+    return &portable_runs;
+}
 
 static bool require(bool condition, const char *message) {
     if (!condition) PyErr_Format(PyExc_ValueError, "float8 CPU kernel: %s", message);
@@ -63,7 +71,7 @@ static PyObject *cast(PyObject *self, PyObject *const *args, Py_ssize_t count) {
                  "only decoding takes offsets") ||
         !check_memory(a.source && a.scale && (a.result || a.kind == AMAX)))
         return NULL;
-    Cast c = {runs, ADDRESS(a.source), ADDRESS(a.result), ADDRESS(a.scale), a.dtype,
+    Cast c = {runs(), ADDRESS(a.source), ADDRESS(a.result), ADDRESS(a.scale), a.dtype,
               &formats[a.format], a.rule, (int)a.threads, a.batch, a.batch_stride, a.row_stride,
               a.rows, a.columns};
     Py_BEGIN_ALLOW_THREADS
@@ -83,7 +91,7 @@ typedef struct {
 static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     ProductArguments a;
     if (!read_integers(args, count, (int64_t *)&a, sizeof a / sizeof(int64_t)) ||
-        !require(best_runs != &portable_runs, "the fused product needs AVX2") ||
+        !require(best != PORTABLE, "the fused product needs AVX2") ||
         !require(a.out_dtype < DTYPE_COUNT && a.x_dtype < DTYPE_COUNT && a.bias_dtype < DTYPE_COUNT &&
                      a.format < FORMAT_COUNT, "unknown dtype or format") ||
         !require(a.m > 0 && a.m <= PRODUCT_MAX_ROWS, "too many or too few rows") ||
@@ -103,15 +111,43 @@ static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count
     Py_RETURN_NONE;
 }
 
-static PyObject *use_portable(PyObject *self, PyObject *flag) {
-    runs = flag == Py_True ? &portable_runs : best_runs;
+typedef struct {
+    int64_t tensors, count, steps, factors, dtype, grad_dtype, threads;
+} AdamWArguments;
+
+static PyObject *adamw(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    AdamWArguments a;
+    if (!read_integers(args, count, (int64_t *)&a, sizeof a / sizeof(int64_t)) ||
+        !require(a.dtype < DTYPE_COUNT && a.grad_dtype < DTYPE_COUNT, "unknown dtype") ||
+        !check_memory(a.tensors && a.count && a.steps && a.factors))
+        return NULL;
+    AdamW step = {ADDRESS(a.tensors), a.count, ADDRESS(a.steps), ADDRESS(a.factors), a.dtype,
+                  a.grad_dtype, (int)a.threads};
+    for (const AdamWTensor *t = step.tensors; t < step.tensors + step.count; t++)
+        if (t->size && (!require(t->block > 0 && t->block < 256, "a block has 1 to 255 elements") ||
+                        !check_memory(t->param && t->grad && t->mean && t->mean_scale && t->rms &&
+                                      t->rms_scale)))
+            return NULL;
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    done = adamw_step(&step, instructions);
+    Py_END_ALLOW_THREADS
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+static PyObject *limit_instructions(PyObject *self, PyObject *level) {
+    long limit = PyLong_AsLong(level);
+    if (PyErr_Occurred()) return NULL;
+    instructions = MIN((long)best, MAX(limit, 0));
     Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
     {"cast", (PyCFunction)(void (*)(void))cast, METH_FASTCALL, "Measure, encode or decode."},
     {"product", (PyCFunction)(void (*)(void))product, METH_FASTCALL, "Multiply by float8 weights."},
-    {"use_portable", use_portable, METH_O, "Cast as other processors do; for tests."},
+    {"adamw", (PyCFunction)(void (*)(void))adamw, METH_FASTCALL, "Update parameters and moments."},
+    {"limit_instructions", limit_instructions, METH_O, "Work as lesser processors do; for tests."},
     {NULL, NULL, 0, NULL},
 };
 
@@ -122,12 +158,16 @@ PyMODINIT_FUNC PyInit__native(void) {
     fill_format_tables();
 #if defined(__x86_64__)
     /* Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) runs = best_runs = &avx2_runs;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) best = WITH_AVX2;
+    if (best == WITH_AVX2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq"))
+        best = WITH_AVX512;
+    instructions = best;
 #endif
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntConstant(module, "INTERFACE", INTERFACE) ||
                    PyModule_AddIntConstant(module, "THREADED", find_thread_pool()) ||
-                   PyModule_AddStringConstant(module, "INSTRUCTIONS", best_runs->name)))
+                   PyModule_AddStringConstant(module, "INSTRUCTIONS", INSTRUCTION_NAMES[best])))
         Py_CLEAR(module);
     return module;
 }

@@ -71,4 +71,4 @@ static void decode(const uint8_t *q, const Format *format, char *out, Dtype dtyp
     WITH_DTYPE(dtype, decode_as, q, format, out, n, scales);
 }
 
-const Runs portable_runs = {"portable", amax, encode, decode};
+const Runs portable_runs = {amax, encode, decode};

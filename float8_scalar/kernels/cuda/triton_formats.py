@@ -9,6 +9,8 @@ import triton.language as tl
 Int: TypeAlias = tl.tensor
 
 INF_BITS = tl.constexpr(0x7F800000)
+AMAX, POW2, MX, GIVEN, SPECULATIVE, DELAYED = (tl.constexpr(i) for i in range(6))
+LOOSE_AMAX = tl.constexpr(6)  # for an activation, which is only held to within one code
 
 
 @triton.jit
@@ -39,13 +41,16 @@ def finite_magnitude(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_from_amax(largest: tl.tensor, FORMAT: tl.constexpr, RULE: tl.constexpr) -> tl.tensor:
     """`reference.scale_from_amax`, from the bits of the largest magnitude."""
-    if RULE == 2:
+    if RULE == MX:
         bits = (largest & INF_BITS) - ((15 if FORMAT % 2 else 7 if FORMAT == 2 else 8) << 23)
     else:
         bits = bits_of(tl.div_rn(float_of(largest), limit_of(FORMAT)))
     bits = tl.maximum(bits, 1 << 23)
-    if RULE == 1:
+    if RULE == POW2:
         bits = (bits + 0x7FFFFF) & INF_BITS
+    if RULE == SPECULATIVE:
+        STEP: tl.constexpr = (4 if FORMAT % 2 else 2) << 23
+        bits = ((bits + (STEP + 0x7FFFFF)) & -STEP) - (1 << 23)
     return float_of(bits)
 
 
@@ -65,20 +70,76 @@ def round_with_integers(quotient: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """`reference.encode`, as bytes. Plain `/` is approximate in Triton, so it is not used."""
-    quotient = tl.div_rn(x, tl.where(scale == 0, 1.0, scale))
+def spread(scales: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """One value for each element of a tile, from one for each of its equal parts."""
+    if len(scales.shape) == 0:
+        result = scales
+    else:
+        DOWN: tl.constexpr = scales.shape[0]
+        ACROSS: tl.constexpr = scales.shape[1]
+        if (DOWN == 1 or DOWN == ROWS) and (ACROSS == 1 or ACROSS == COLUMNS):
+            result = scales
+        else:
+            parts = scales[:, None, :, None]
+            parts = tl.broadcast_to(parts, (DOWN, ROWS // DOWN, ACROSS, COLUMNS // ACROSS))
+            result = tl.reshape(parts, (ROWS, COLUMNS))
+    return result
+
+
+@triton.jit
+def divide(
+    x: tl.tensor, scales: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RULE: tl.constexpr
+) -> tl.tensor:
+    """`x / scale`, rounded as a division rounds, at one division for each scale. NaN for an inf.
+
+    The product with the reciprocal can be an ulp off. One FMA gives its exact remainder, and
+    another corrects it (Markstein). A power of two first brings the scale near 1, so that the
+    remainder cannot underflow. Plain `/` is approximate in Triton, so it is not used.
+    """
+    one = tl.full(scales.shape, 1.0, tl.float32)
+    if RULE == POW2 or RULE == MX or RULE == SPECULATIVE:  # noqa: SIM109  (Triton has no `in`)
+        inverse = float_of((254 << 23) - bits_of(scales))
+        quotient = tl.fma(x, 0.0, x * spread(inverse, ROWS, COLUMNS))
+    elif RULE == LOOSE_AMAX:
+        quotient = tl.fma(x, 0.0, x * spread(tl.div_rn(one, scales), ROWS, COLUMNS))
+    else:
+        scales = tl.where(scales == 0, one, scales)
+        factor = tl.where(tl.abs(scales) < 2.0**-48, one * 2.0**96, one)
+        factor = tl.where(tl.abs(scales) > 2.0**48, one * 2.0**-96, factor)
+        factor = tl.where(scales < 0, factor * -1.0, factor)
+        is_infinite = (bits_of(scales) & 0x7FFFFFFF) == INF_BITS
+        divisor = tl.where(is_infinite, one, scales * factor)
+        inverse = spread(tl.div_rn(one, divisor), ROWS, COLUMNS)
+        moved = x * spread(tl.where(is_infinite, factor * 0.0, factor), ROWS, COLUMNS)
+        if RULE != AMAX:  # the scale may be far too small, and finite overflow must saturate
+            bounded = tl.minimum(tl.maximum(moved, -(2.0**70)), 2.0**70)
+            moved = tl.where(tl.abs(x) < float("inf"), bounded, x)
+        quotient = moved * inverse
+        excess = tl.fma(quotient, spread(divisor, ROWS, COLUMNS), moved * -1.0)
+        quotient = tl.fma(excess * -1.0, inverse, quotient)
+    return quotient
+
+
+@triton.jit
+def encode(
+    x: tl.tensor, scales: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr, NATIVE: tl.constexpr, RULE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`reference.encode` of a tile, as bytes. `scales` is a scalar, or has one for each part."""
+    quotient = divide(x, scales, ROWS, COLUMNS, RULE)
     if NATIVE:
         code = quotient.to(tl.float8e5 if FORMAT == 1 else tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         code = round_with_integers(quotient, FORMAT)
-    infinite = (bits_of(x) & 0x7FFFFFFF) == INF_BITS
-    nan = quotient != quotient
+    if FORMAT != 0 or not NATIVE:  # an FMA's NaN is positive, and e4m3 has one such code
+        code = tl.where(quotient != quotient, 0x80 if FORMAT >= 2 else 0x7F, code)
     if FORMAT == 1:
-        code = tl.where(infinite, ((bits_of(quotient) >> 24) & 0x80) | 0x7C, code)
-    else:
-        nan = nan | infinite
-    return tl.where(nan, 0x80 if FORMAT >= 2 else 0x7F, code).to(tl.uint8)
+        kept = x
+        if RULE == GIVEN:
+            signs = tl.where(tl.abs(scales) < float("inf"), tl.where(scales < 0, -1.0, 1.0), 0.0)
+            kept = x * spread(signs, ROWS, COLUMNS)
+        code = tl.where(tl.abs(kept) == float("inf"), ((bits_of(kept) >> 24) & 0x80) | 0x7C, code)
+    return code.to(tl.uint8)
 
 
 @triton.jit

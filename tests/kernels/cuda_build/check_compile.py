@@ -1,18 +1,23 @@
-"""Compiles each kernel for real cards, as the library's own launches specialise it."""
+"""Compiles each kernel for real GPUs, as the library's own launches specialise it."""
 
 import re
+import subprocess
 
 import pytest
 import torch
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
+from triton.runtime.jit import JITFunction
 
+import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, probes
-from float8_scalar.kernels.cuda import cards, triton_product, trust
-from tests.kernels import contract
+from float8_scalar.kernels import CastState, Computed, Encoding, probes, reference
+from float8_scalar.kernels.computed import COMPACT_GRID
+from float8_scalar.kernels.cuda import gpus, launching
+from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import E4M3, E5M2, RECIPES
 
 # The least that a block may use on SM 8.0 and later, which is SM 8.6's and 8.9's limit.
@@ -23,51 +28,136 @@ class Compiler:
     """Stands in for Triton's driver, and keeps each launch's instructions without running it."""
 
     def __init__(self, sm):
-        self.card, self.ptx = cards.nvidia(sm), []
+        self.gpu, self.ptx = gpus.nvidia(sm), []
 
     def get_current_target(self):
-        return GPUTarget("cuda", self.card.sm, 32)
+        return GPUTarget("cuda", self.gpu.sm, 32)
 
     def get_current_device(self):
-        return self.card.sm  # Triton keeps one cache per device
+        return self.gpu.sm  # Triton keeps one cache per device
 
     def get_current_stream(self, device):
         return 0
 
-    def launch(self, kernel, programs, *arguments, **constants):
+    def launch(self, kernel, device, programs, *arguments, **constants):
         compiled = kernel.warmup(*arguments, grid=(programs,), **constants)
-        assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= SHARED_MEMORY
-        self.ptx.append(set(re.findall(r"[a-z]+(?:\.[\w:]+)+", compiled.asm["ptx"])))
+        assert spilled_bytes(compiled) == 0, (kernel.__name__, constants)
+        self.ptx.append(re.findall(r"[a-z]+(?:\.[\w:]+)+", compiled.asm["ptx"]))
+
+    def autotune(self, launcher, arguments):
+        for tile in launcher.tiles[1:]:
+            options = launcher.constants | launcher.options(tile)
+            self.launch(launcher.kernel, None, 1, *arguments, **options)
+        return launcher.tiles[0]
+
+
+def spilled_bytes(compiled):
+    (cubin,) = (path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+    usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def compiling_for(sm, monkeypatch):
+    compiler = Compiler(sm)
+    cuda_rules.assume_sound(monkeypatch)
+    monkeypatch.setattr(driver, "_active", compiler)
+    monkeypatch.setattr(gpus, "gpu_at", lambda device: compiler.gpu)
+    monkeypatch.setattr(launching, "launch", compiler.launch)
+    monkeypatch.setattr(launching, "_tuned", {})
+    return compiler
 
 
 @pytest.fixture(params=[80, 89, 90, 100], ids="sm{}".format)
 def compiler(request, monkeypatch):
-    compiler = Compiler(request.param)
-    monkeypatch.setattr(driver, "_active", compiler)
-    monkeypatch.setattr(cards, "card_of", lambda x: compiler.card)
-    monkeypatch.setattr(trust, "launch", compiler.launch)
-    monkeypatch.setattr(trust, "run_if_trusted", lambda *arguments: arguments[-1]())
+    compiler = compiling_for(request.param, monkeypatch)
+    monkeypatch.setattr(launching, "autotune", compiler.autotune)
     return compiler
+
+
+pytestmark = pytest.mark.filterwarnings("error:float8_scalar's")
 
 
 def uses(ptx, instruction):
     return any(instruction in used for used in ptx)
 
 
-def assert_exact_and_vectorised(ptx, card, dtype):
-    assert uses(ptx, "div.rn.f32") and not uses(ptx, "div.full") and not uses(ptx, ".ftz")
+def assert_exact_and_vectorised(ptx, gpu, dtype):
+    assert not uses(ptx, "div.full") and not uses(ptx, ".ftz")
     assert uses(ptx, "ld.global.v4") and not uses(ptx, "st.global.b8")
     # A conversion by way of float16 would round twice.
     direct = f"cvt.rn.satfinite.{'e4m3' if dtype == E4M3 else 'e5m2'}x2.f32"
-    assert uses(ptx, direct) == card.rounds(dtype) and not uses(ptx, "x2.f16x2")
+    assert uses(ptx, direct) == gpu.has_native_cast(dtype) and not uses(ptx, "x2.f16x2")
 
 
-@pytest.mark.parametrize("encoding", dict.fromkeys(sum(RECIPES.values(), ())), ids=str)
+ENCODINGS = [
+    *dict.fromkeys(sum(RECIPES.values(), ())),
+    Encoding(E4M3, None, "speculative"),
+    Encoding(E5M2, None, "delayed"),
+]
+
+
+def prepare(x, encoding):
+    state = CastState(kernels.new_guesses(1, "cpu")[0], torch.ones(()))
+    with f8.use_kernels() as ran:
+        kernels.prepare(x, encoding, contract.flipped(encoding), state)
+    assert ran["operand cast"] <= {"triton_tensor_cast", "triton_block_cast"}
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
 def test_training_casts(compiler, encoding):
-    x = torch.empty(512, 1024, dtype=torch.bfloat16)
-    kernels.prepare(x, encoding, contract.flipped(encoding))
-    assert_exact_and_vectorised(compiler.ptx[-1], compiler.card, encoding.dtype)
+    prepare(torch.empty(2048, 1024, dtype=torch.bfloat16), encoding)
+    assert_exact_and_vectorised(compiler.ptx[-1], compiler.gpu, encoding.dtype)
+    if encoding.grid is None:  # one division for the scale, and one for its reciprocal
+        assert compiler.ptx[-1].count("div.rn.f32") <= 2
+
+
+@pytest.mark.parametrize("encoding", [ENCODINGS[i] for i in (2, 3, 5, 6, 7)], ids=str)
+def test_fused_casts(compiler, encoding):
+    gate, up = torch.empty(2048, 2048, dtype=torch.bfloat16).chunk(2, 1)
+    grad = torch.empty(2048, 1024, dtype=torch.bfloat16)
+    small = reference.quantize(grad, Encoding(E4M3, COMPACT_GRID))
+    activation = {80: "gelu", 89: "gelu_tanh"}.get(compiler.gpu.sm, "silu")
+    for x in (
+        Computed("join", grad, grad),
+        Computed("gated", gate, up, activation),
+        Computed("gated_backward", gate, up, activation, grad),
+        Computed("gated_backward", small, small, activation, grad),
+    ):
+        prepare(x, encoding)
+        assert uses(compiler.ptx[-1], "ld.global.v4") and not uses(compiler.ptx[-1], "st.global.b8")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_adamw_builds_two_kernels_for_any_parameters(compiler, dtype):
+    shapes = [(16 + i, 256 + 16 * i) for i in range(11)] + [(1,), (3, 200), (), (8, 20, 3, 3)]
+    params = [torch.nn.Parameter(torch.empty(shape, dtype=dtype)) for shape in shapes]
+    for param in params:
+        param.grad = torch.empty_like(param)
+    f8.optim.AdamW(params).step()
+    first, second, irregular = compiler.ptx
+    assert first == second != irregular
+    assert uses(first, "st.global.v4") and not uses(first, "global.b8")
+
+
+def test_the_autotuner_picks_the_fastest_tile_once_and_keeps_it_on_disk(monkeypatch, tmp_path):
+    compiler, tried = compiling_for(90, monkeypatch), []
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(JITFunction, "run", lambda self, *_, **options: tried.append(options))
+    monkeypatch.setattr(launching, "launch", lambda *_, **options: tried.append(options))
+
+    def benchmark(call, **_):
+        call()
+        timed.append(tried[-1])
+        return [1.0 if tried[-1]["TILE_R"] == 128 else 2.0] * 3
+
+    compiler.get_benchmarker, timed = lambda: benchmark, []
+    encoding = Encoding(E4M3, None, torch.ones(()))
+    for rows in (2048, 4096, 8192):
+        kernels.prepare(torch.empty(rows, 1008), encoding, encoding)
+        assert (tried[-1]["TILE_R"], len(timed)) == (128, 3)
+        if rows == 4096:
+            launching._tuned.clear()  # as in a new process
 
 
 @pytest.mark.parametrize(
@@ -78,7 +168,7 @@ def test_training_casts(compiler, encoding):
 def test_single_casts_and_decoding(compiler, dtype, block):
     x = torch.empty(512, 1024)
     scaled = kernels.quantize(x, Encoding(dtype, grid_of(block, 2)))
-    assert_exact_and_vectorised(compiler.ptx[-1], compiler.card, dtype)
+    assert_exact_and_vectorised(compiler.ptx[-1], compiler.gpu, dtype)
     kernels.dequantize(scaled, torch.bfloat16)
     assert uses(compiler.ptx[-1], "st.global.v4")
 
@@ -89,16 +179,19 @@ def test_sizes_of_one_and_given_scales(compiler):
     kernels.amax(x, None)
     scaled = kernels.quantize(x, given)
     kernels.dequantize(scaled, x.dtype)
-    triton_product.matmul(scaled, scaled, x.dtype, x[0], compiler.card)
-    assert len(compiler.ptx) == 4
+    kernels.prepare(x, given, given)
+    with f8.use_kernels("triton"):
+        kernels.matmul(scaled, scaled, x.dtype, x[0])
+    assert len(compiler.ptx) == 5
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
 def test_block_products_use_tensor_cores(compiler, recipe):
     a, b = (probes.factor((256, 512), e.dtype, e.grid, 0) for e in RECIPES[recipe][:2])
-    triton_product.matmul(a, b, torch.bfloat16, None, compiler.card)
+    with f8.use_kernels("triton"):
+        kernels.matmul(a, b.t(), torch.bfloat16)
     wanted = {80: "f16.f16.f32", 89: "e4m3.e4m3", 90: "wgmma.mma_async", 100: "kind::f8f6f4"}
-    assert uses(compiler.ptx[-1], wanted[compiler.card.sm])
+    assert uses(compiler.ptx[-1], wanted[compiler.gpu.sm])
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, torch.bfloat16), (40, torch.float32)], ids=str)
@@ -108,12 +201,13 @@ def test_weight_only_products(compiler, rows, dtype):
     assert uses(compiler.ptx[-1], "mma")
 
 
-def test_amd_cards_get_a_precision_that_their_triton_has(monkeypatch):
+def test_amd_gpus_get_a_precision_that_their_triton_has(monkeypatch):
     from triton.backends.amd.compiler import HIPOptions
 
     seen = {}
-    monkeypatch.setattr(trust, "launch", lambda *arguments, **constants: seen.update(constants))
-    card = cards.Card("gfx942", 0, (), (0, 0), triton=True)
+    cuda_rules.assume_sound(monkeypatch)
+    monkeypatch.setattr(launching, "launch", lambda *arguments, **constants: seen.update(constants))
+    monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.amd("gfx942"))
     weights = probes.factor((32, 64), E4M3, None, 0)
-    triton_product.matmul(torch.empty(1, 64), weights, torch.float32, None, card)
+    kernels.matmul(torch.empty(1, 64), weights.t(), torch.float32)
     assert seen["PRECISION"] in HIPOptions.allowed_dot_input_precisions

@@ -5,7 +5,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from float8_scalar.kernels.cuda import cards, trust
+from float8_scalar.kernels.cuda import gpus
+from tests.kernels import cuda_rules
 from tests.kernels.contract import RECIPES
 from tests.kernels.test_tracing import products_of, targets
 
@@ -14,8 +15,8 @@ from tests.kernels.test_tracing import products_of, targets
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_step_stays_on_the_card(sm, recipe, dtype, monkeypatch):
-    monkeypatch.setattr(cards, "card_at", lambda index: cards.nvidia(sm))
-    monkeypatch.setattr(trust, "is_trusted", lambda variant, matches: True)
+    monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.nvidia(sm))
+    cuda_rules.assume_sound(monkeypatch)
     with FakeTensorMode():
         shapes = ((7, 40), (50, 40), (7, 50))
         inputs = [torch.empty(shape, dtype=dtype, device="cuda:0") for shape in shapes]

@@ -19,7 +19,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.runtime import driver
 
 import float8_scalar as f8
-from float8_scalar.kernels.cuda import cards, trust
+from float8_scalar.kernels.cuda import gpus
+from tests.kernels import cuda_rules
 from tests.kernels.contract import RECIPES
 from tests.kernels.cuda_build.check_compile import Compiler
 from tests.kernels.test_tracing import products_of
@@ -72,8 +73,8 @@ def cuda_code(monkeypatch, sm, function, dynamic=False):
         unfolded = {"joint_graph_constant_folding": False}  # folding computes on the card
         return compile_fx.compile_fx(module, inputs, write_code, unfolded)
 
-    monkeypatch.setattr(cards, "card_at", lambda index: cards.nvidia(sm))
-    monkeypatch.setattr(trust, "is_trusted", lambda variant, matches: True)
+    monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.nvidia(sm))
+    cuda_rules.assume_sound(monkeypatch)
     with FakeTensorMode():
         shapes = ((250, 520), (264, 520), (250, 264))
         inputs = [torch.empty(shape, dtype=torch.bfloat16, device="cuda:0") for shape in shapes]

@@ -1,24 +1,39 @@
 """Runs every Triton kernel on the CPU. `make test-cuda-build` sets TRITON_INTERPRET=1 for it.
 
 The interpreter's float8 and bfloat16 roundings are not the hardware's, so casts here use the
-integer encoder of cards without float8, and results are float32 or float16.
+integer encoder of GPUs without float8, and results are float32 or float16.
 """
 
 import os
 
+import numpy as np
 import pytest
 import torch
 from triton.runtime import interpreter
 
+import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, Scaled, probes, reference
-from float8_scalar.kernels.cuda import cards, casts, trust
+from float8_scalar.kernels import (
+    CastState,
+    Computed,
+    Encoding,
+    Scaled,
+    adamw,
+    ids,
+    probes,
+    reference,
+    verdicts,
+)
+from float8_scalar.kernels.computed import ACTIVATIONS, COMPACT_GRID
+from float8_scalar.kernels.cuda import gpus, launching
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import BLOCKS, E4M3, E5M2, RECIPES, assert_identical, assert_product
 
-pytestmark = pytest.mark.filterwarnings("error:float8_scalar's", "ignore::RuntimeWarning:triton")
+pytestmark = pytest.mark.filterwarnings(
+    "error:float8_scalar's", "ignore:(invalid|overflow|divide).* encountered"
+)
 EXACT = (torch.float32, torch.float16)
 
 
@@ -35,18 +50,30 @@ def loop_bounds(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def fused_multiply_add(monkeypatch):
+    """The interpreter rounds the product. In float64 it is exact."""
+
+    def fma(self, x, y, z):
+        exact = x.data.astype(np.float64) * y.data + z.data
+        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fma)
+
+
+@pytest.fixture(autouse=True)
 def launches(monkeypatch):
     assert os.environ.get("TRITON_INTERPRET") == "1"
-    cuda_rules.pretend(monkeypatch, cards.nvidia(80))
-    names, launch = [], trust.launch
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(80))
+    names, launch = [], launching.launch
 
     def record(kernel, *arguments, **constants):
         names.append(kernel.fn.__name__)
         launch(kernel, *arguments, **constants)
 
-    monkeypatch.setattr(trust, "launch", record)
+    monkeypatch.setattr(launching, "launch", record)
+    monkeypatch.setattr(launching, "autotune", lambda launcher, arguments: launcher.tiles[-1])
     yield names
-    assert names and not any(trust.verdicts.values())
+    assert names and not any(verdicts.faults.values())
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
@@ -56,7 +83,8 @@ def test_casts_match_ml_dtypes(dtype):
         contract.check_every_input(kernels.quantize, dtype, wide)
 
 
-def test_any_shape_strides_and_grid_match_the_reference():
+def test_any_shape_strides_and_grid_match_the_reference(monkeypatch):
+    cuda_rules.assume_sound(monkeypatch)  # a probe of each would double the time
     for seed in range(120):
         x, encoding = contract.random_cast(seed, EXACT)
         contract.check_cast(kernels.quantize, kernels.dequantize, x, encoding)
@@ -70,8 +98,8 @@ def test_each_granularity_takes_the_fewest_passes(block, launches):
         contract.check_cast(kernels.quantize, kernels.dequantize, view, encoding)
     launches.clear()
     kernels.dequantize(kernels.quantize(x, encoding), x.dtype)
-    measured = ["measure_tiles"] if block in (None, (None, 1), (256, 256)) else []
-    assert launches == [*measured, "encode_tiles", "decode_tiles"]
+    measured = ["measure_blocks"] if block in (None, (None, 1), (256, 256)) else []
+    assert launches == [*measured, "cast_blocks", "decode_blocks"]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -81,14 +109,127 @@ def test_prepare_writes_both_padded_layouts_at_once(recipe, launches):
         given = encoding._replace(scale=probes.scales(x.shape, encoding.grid))
         for pair in ((given, given), (given, encoding), (encoding, contract.flipped(encoding))):
             for view in (x.t().contiguous().t(), x):
-                made = kernels.prepare(view, *pair)
+                made = kernels.prepare(view, *pair)[:2]
                 assert [each.qdata.stride() for each in made] == [(256, 1), (1, 144)]
-                for actual, each in zip(made, pair, strict=True):
-                    assert probes.same_cast(actual, casts.padded_cast(x, (144, 256), each))
+                assert all(map(probes.identical, made, by_reference(x, *pair)))
         launches.clear()
         kernels.prepare(x, *pair)
-        measured = ["measure_tiles"] if recipe in ("tensorwise", "rowwise") else []
-        assert launches == [*measured, "encode_tiles"]
+        two_passes = {
+            "tensorwise": ["cast_tensor"] * 2,
+            "rowwise": ["measure_blocks", "cast_blocks"],
+        }
+        assert launches == two_passes.get(recipe, ["cast_blocks"])
+
+
+def by_reference(*arguments):
+    with f8.use_kernels("reference"):
+        return kernels.prepare(*arguments)
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_the_corrected_reciprocal_gives_the_bytes_of_a_division(dtype):
+    """Each value lies within two ulps of a tie, under scales from subnormal to huge."""
+    codes = torch.arange(127, dtype=torch.uint8).view(dtype).float().nan_to_num(0, 0)
+    ties = torch.cat([(codes[1:] + codes[:-1]) / 2, torch.tensor([0, 1e6])]).double()
+    scale = (
+        probes.normal((100, 1)).double() * 2 ** torch.linspace(-146, 126, 100)[:, None]
+    ).float()
+    scale[:3, 0] = torch.tensor([torch.nan, -torch.inf, 0.0])
+    near = (ties * scale.nan_to_num(1, 1, 1)).float().view(torch.int32)
+    x = torch.cat([near + ulps for ulps in range(-2, 3)], 1).view(torch.float32)
+    for rule in (scale, "amax"):
+        encoding = Encoding(dtype, grid_of((1, None), 2), rule)
+        contract.check_cast(kernels.quantize, kernels.dequantize, x, encoding)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Gives a function that counts the passes over its input that a cast makes."""
+    loaded, load = [], interpreter.InterpreterBuilder.create_masked_load
+
+    def counting(self, pointers, mask, *rest):
+        loaded.append(mask.data.sum() if mask.data.size > 1 else 0)
+        return load(self, pointers, mask, *rest)
+
+    def passes(x, *arguments):
+        loaded.clear()
+        return kernels.prepare(x, *arguments), sum(loaded) / x.numel()
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_masked_load", counting)
+    return passes
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_a_speculative_cast_reads_once_if_its_guess_is_right(dtype, reads):
+    x, encoding = probes.values((135, 250), torch.float32), Encoding(dtype, None, "speculative")
+    kernels.prepare(x, encoding, encoding, CastState(kernels.new_guesses(1, "cpu")[0]))
+    state = CastState(kernels.new_guesses(1, "cpu")[0])
+    for size, passes in ((1, 2), (1.001, 1), (300, 2), (300, 1), (1e-9, 2), (0, 2), (0, 1)):
+        made, count = reads(x * size, encoding, encoding, state)
+        assert all(map(probes.identical, made[:2], by_reference(x * size, encoding, encoding)))
+        assert count == passes
+
+
+@pytest.mark.parametrize("finite", [False, True])
+def test_a_delayed_cast_reads_once_if_it_has_a_history(finite, reads):
+    x, encoding = probes.values((135, 250), torch.float32), Encoding(E5M2, None, "delayed")
+    x = x.nan_to_num(0, 0, 0) if finite else x
+    kernels.prepare(x, encoding, encoding, CastState(margin=1))
+    for past, passes in ((0.0, 2), (3.0, 1), (3e38, 1)):
+        state = CastState(None, torch.tensor(past), 1)
+        made, count = reads(x, encoding, encoding, state)
+        assert all(map(probes.identical, made, by_reference(x, encoding, encoding, state)))
+        assert count == passes and made.amax == (x.abs().max() if finite else torch.inf)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "activation"), list(zip([*RECIPES, "speculative"], ACTIVATIONS * 2, strict=False))
+)
+def test_fused_casts_are_within_one_code(recipe, activation):
+    encoding = RECIPES.get(recipe, [Encoding(E5M2, None, "speculative")])[0]
+    both, grad = 3 * probes.normal((20, 512)), probes.normal((20, 256), 1)
+    both[3, 5] = torch.nan
+    gate, up = both.chunk(2, 1)
+    small = [reference.quantize(each, Encoding(E4M3, COMPACT_GRID)) for each in (gate, up)]
+    for x in (
+        Computed("join", *probes.values((256, 70), torch.float32).chunk(2)),
+        Computed("gated", gate[:, :200], up[:, :200], activation),
+        Computed("gated_backward", gate, up, activation, grad),
+        Computed("gated_backward", *small, activation, grad),
+    ):
+        arguments = x, encoding, contract.flipped(encoding), CastState(torch.zeros(4))
+        kernels.prepare(*arguments)
+        with f8.use_kernels() as ran:
+            made = kernels.prepare(*arguments)[:2]
+        assert len(ran) == 1 and ran["operand cast"].pop().startswith("triton")
+        for actual, expected in zip(made, by_reference(*arguments), strict=False):
+            assert probes.within_one_code(actual, expected)
+            flipped = actual.qdata.float().nan_to_num() != expected.qdata.float().nan_to_num()
+            assert flipped.float().mean() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", EXACT, ids=str)
+def test_adamw_follows_the_reference_over_many_tensors_in_a_launch(dtype, launches):
+    shapes = [(3 + i, 256 + 16 * i) for i in range(10)] + [(0, 4), (), (3, 200), (8, 20, 3, 3)]
+
+    def stepped(kernel):
+        params = [torch.nn.Parameter(probes.normal(shape).to(dtype)) for shape in shapes]
+        optimizer = f8.optim.AdamW(params, lr=0.01)
+        for step, name in enumerate(("reference", kernel)):
+            for i, param in enumerate(params):
+                param.grad = probes.normal(param.shape, i + step).to(dtype) if i or step else None
+            with f8.use_kernels(name):
+                optimizer.step()
+        moments = [[optimizer.state[p][n] for n in ("exp_avg", "exp_avg_rms")] for p in params]
+        parts = [[x for t in pair for x in (t.qdata, t.scale)] for pair in moments]
+        slots = [adamw.Slot(p.detach(), p.grad, *x) for p, x in zip(params, parts, strict=True)]
+        return [slot for slot in slots if slot.param.numel()]
+
+    stepped("triton_adamw")
+    launches.clear()
+    signature = adamw.AdamWSignature(None, None, None, dtype, dtype, True)
+    assert adamw.ADAMW.agree(signature, stepped("triton_adamw"), stepped("reference"))
+    assert launches == ["adamw_blocks"] * 3
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -101,7 +242,7 @@ def test_the_three_products_of_a_linear_layer(recipe, sizes, launches):
 @pytest.mark.parametrize("sm", [80, 89])
 @pytest.mark.parametrize("grid", [None, ((1, 0), (None, 0)), ((128, 5), (96, 0))], ids=str)
 def test_weight_only_products(grid, sm, monkeypatch):
-    cuda_rules.pretend(monkeypatch, cards.nvidia(sm))
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(sm))
     for rows, dtype in ((1, torch.float32), (20, torch.float16)):
         x, bias = probes.normal((300, rows)).t().to(dtype), probes.normal([260]).to(dtype)[::2]
         weights = probes.factor((130, 300), E4M3, grid, 1).t()
@@ -109,7 +250,7 @@ def test_weight_only_products(grid, sm, monkeypatch):
 
 
 def test_float8_operands_on_tensor_cores(monkeypatch):
-    cuda_rules.pretend(monkeypatch, cards.nvidia(89))
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(89))
     a = probes.factor((1200, 100), E5M2, grid_of((1, 32), 2), 1)
     b = probes.factor((140, 100), E4M3, grid_of((128, 128), 2), 2).t()
     assert_product(kernels.matmul(a, b, torch.float32), a, b, torch.float32)
@@ -125,8 +266,8 @@ def test_strides_beyond_32_bits():
 def test_a_wrong_kernel_warns_and_the_reference_stands_in(monkeypatch):
     x, encoding = probes.normal((5, 64)), RECIPES["mxfp8"][0]
     with monkeypatch.context() as patch:
-        patch.setattr(trust, "verdicts", {})
-        patch.setitem(casts.tiles.RULE_IDS, "mx", 0)
+        cuda_rules.forget(patch)
+        patch.setitem(ids.RULE_IDS, "mx", 0)
         with pytest.warns(RuntimeWarning, match="does not match the reference"):
             actual = kernels.quantize(x, encoding)
-    assert probes.same_cast(actual, reference.quantize(x, encoding))
+    assert probes.identical(actual, reference.quantize(x, encoding))

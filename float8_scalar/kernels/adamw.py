@@ -1,0 +1,105 @@
+"""The work of one AdamW step on many parameters, whose moments are float8."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.formats import scale_dtype
+from float8_scalar.kernels import compat, probes, reference
+from float8_scalar.kernels.adamw_reference import BLOCK, FORMAT, Slot, moment_grid, moment_runs
+from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.custom_ops import define
+from float8_scalar.kernels.scaled import Encoding
+from float8_scalar.kernels.selection import Work, run
+from float8_scalar.kernels.signatures import AdamWSignature
+
+
+def adamw_step(slots: Sequence[Slot], steps: Sequence[Tensor], settings: Tensor) -> None:
+    """Update the parameters, moments and step counts in place. All are on one device.
+
+    `settings` is float64: the learning rate, both betas, eps, weight decay and the gradient's sign.
+    """
+    if (
+        compat.tracer_of(settings, *steps, *(tensor for slot in slots for tensor in slot))
+        == "graph"
+    ):
+        _op(*map(list, zip(*slots, strict=True)), list(steps), settings)
+    else:
+        _step(slots, steps, settings)
+
+
+def _step(slots: Sequence[Slot], steps: Sequence[Tensor], settings: Tensor) -> None:
+    device, gpu = settings.device, gpus.gpu_at(settings.device)
+    batches = defaultdict(list)
+    for slot, step in zip(slots, steps, strict=True):
+        kind = compat.tracer_of(*slot), slot.param.dtype, slot.grad.dtype
+        batches[AdamWSignature(device, gpu, *kind, gpu is not None and _is_regular(slot))].append(
+            (slot, step)
+        )
+    compat.add_to_each(list(steps), 1)
+    for signature, batch in batches.items():
+        counts = torch.stack([step for _, step in batch])
+        factors = step_factors(settings, counts).to(scale_dtype(signature.dtype))
+        # The kernels walk memory in order. The moments are dense already.
+        dense = [Slot(slot[0].contiguous(), slot[1].contiguous(), *slot[2:]) for slot, _ in batch]
+        run(ADAMW, signature, dense, counts, factors)
+        for (slot, _), updated in zip(batch, dense, strict=True):
+            if updated.param is not slot.param:
+                slot.param.copy_(updated.param)
+
+
+def _is_regular(slot: Slot) -> bool:
+    shape = slot.param.shape
+    length, block = moment_runs(shape)
+    aligned = (slot.param.data_ptr() | slot.grad.data_ptr()) % 16 == 0
+    return aligned and block == BLOCK and length == shape[-1] and length % 16 == 0
+
+
+def step_factors(settings: Tensor, steps: Tensor) -> Tensor:
+    """For each step count, the seven numbers that `adamw_reference.update` multiplies by."""
+    lr, beta1, beta2, eps, decay, sign = settings.unbind()
+    correction = (1 - beta2**steps).sqrt()
+    factors = [beta1, (1 - beta1) * sign, beta2.sqrt(), (1 - beta2).sqrt()]
+    factors += [1 - lr * decay, lr * correction / (1 - beta1**steps), eps * correction]
+    return torch.stack(torch.broadcast_tensors(*factors), 1)
+
+
+def _probe(signature: AdamWSignature) -> tuple[Any, ...]:
+    shapes = [(40, 384), (272,), (9, 576)] if signature.is_regular else [(9, 200), (5, 20, 9), ()]
+    slots, device = [], signature.device
+    for shape in shapes:
+        param, grad, mean, rms = (probes.normal(shape, seed) for seed in range(4))
+        grad.view(-1)[300:302] = math.inf
+        encoding = Encoding(FORMAT, moment_grid(shape))
+        moments = [x for m in (mean, rms.abs() + 0.1) for x in reference.quantize(m, encoding)[:2]]
+        tensors = param.to(signature.dtype), grad.to(signature.grad_dtype), *moments
+        slots.append(Slot(*(tensor.to(device) for tensor in tensors)))
+    steps = torch.tensor([1, 7, 1000], device=device)
+    settings = torch.tensor([0.1, 0.9, 0.99, 1e-8, 0.1, 1], dtype=torch.float64, device=device)
+    return slots, steps, step_factors(settings, steps).float()
+
+
+def _agree(signature: AdamWSignature, actual: list[Slot], expected: list[Slot]) -> bool:
+    """A GPU's square root and division are approximate, which now and then flips a rounding."""
+    for got, wanted in zip(actual, expected, strict=True):
+        step = max(torch.finfo(signature.dtype).eps, 1e-5)
+        if not torch.allclose(got.param, wanted.param, rtol=step, atol=1e-5, equal_nan=True):
+            return False
+        for ours, theirs in zip(got.moments(), wanted.moments(), strict=True):
+            flipped = ours.qdata.float().nan_to_num() != theirs.qdata.float().nan_to_num()
+            if not probes.within_one_code(ours, theirs) or flipped.sum() > 1 + flipped.numel() / 50:
+                return False
+    return True
+
+
+_op = define(
+    "adamw_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] means, Tensor(c!)[] mean_scales, "
+    "Tensor(d!)[] rms, Tensor(e!)[] rms_scales, Tensor(f!)[] steps, Tensor settings) -> ()",
+    lambda *lists: _step([Slot(*each) for each in zip(*lists[:6], strict=True)], *lists[6:]),
+    lambda *_: None,
+)
+ADAMW = Work("AdamW", AdamWSignature._make, _op, lambda signature: signature, _probe, _agree)

@@ -1,0 +1,146 @@
+"""AdamW on float8 moments in plain torch ops. This defines the state, and what the kernels do."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import EACH, WHOLE, Grid
+from float8_scalar.formats import FORMATS
+from float8_scalar.kernels import reference
+from float8_scalar.kernels.scaled import Scaled
+from float8_scalar.kernels.scales import spread
+
+FORMAT = torch.float8_e4m3fn
+BLOCK = 128
+PIECE = 2**22  # a large parameter is worked through in pieces, which bounds the temporaries
+_LIMITS = FORMATS[FORMAT]
+_SMALLEST_NORMAL = 2.0 ** (1 - _LIMITS.bias)
+_SPACING = 2.0**-_LIMITS.mantissa_bits
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32's mantissa
+
+
+class Slot(NamedTuple):
+    """A parameter and its state. `rms` is the root of Adam's second moment, which needs half the
+    exponent range. The moments are contiguous, on the parameter's `moment_grid`."""
+
+    param: Tensor
+    grad: Tensor
+    mean: Tensor
+    mean_scale: Tensor
+    rms: Tensor
+    rms_scale: Tensor
+
+    def moments(self) -> tuple[Scaled, Scaled]:
+        grid = moment_grid(self.param.shape)
+        return Scaled(self.mean, self.mean_scale, grid), Scaled(self.rms, self.rms_scale, grid)
+
+
+def moment_grid(shape: Sequence[int]) -> Grid:
+    """Blocks of about `BLOCK` neighbours, taken from the trailing dimensions."""
+    axes, covered = [], 1
+    for size in reversed(shape):
+        if covered >= BLOCK * 3 // 4:
+            axes.append(EACH)
+        elif covered * size < 2 * BLOCK:
+            axes.append(WHOLE)
+            covered *= max(size, 1)
+        else:
+            axes.append((-(-BLOCK // covered), 0))
+            covered = BLOCK
+    return tuple(reversed(axes)) or None
+
+
+@lru_cache(maxsize=1024)
+def moment_runs(shape: tuple[int, ...]) -> tuple[int, int]:
+    """That grid in memory: runs of the first number of elements, each cut into blocks of the
+    second, which is below 256. The last block of a run may be shorter."""
+    axes = [pair for pair in zip(shape, moment_grid(shape) or (), strict=True) if pair[1] != EACH]
+    length = math.prod(size for size, _ in axes)
+    return length, math.prod(block or size for size, (block, _) in axes)
+
+
+def dither(step: Tensor, columns: Tensor) -> Tensor:
+    """Thresholds in [0, 1) that sweep the interval evenly as `step` counts up.
+
+    They are a function of the step and the column, not random, so replicas stay identical and a
+    resumed run repeats. The multipliers are 2 ** 24 over the golden ratio and the plastic number.
+    """
+    return ((step * 10_368_889 + columns * 12_664_745) & 0xFF_FFFF) * 2.0**-24
+
+
+def encode_moment(values: Tensor, grid: Grid, threshold: Tensor | float, positive: bool) -> Scaled:
+    """Round up with a probability that is the distance from the value below.
+
+    Rounding to nearest would undo any change under 3%, so a slow average would never move. With
+    `positive`, a value above zero stays above zero.
+    """
+    scale = reference.scale_from_amax(reference.amax(values, grid), FORMAT)
+    quotient = values * spread(scale.reciprocal(), values.shape, grid)
+    spacing = reference.floor_pow2(quotient.abs().clamp(_SMALLEST_NORMAL, _LIMITS.max)) * _SPACING
+    steps = (quotient / spacing + threshold).floor()
+    if positive:
+        steps = torch.where(values > 0, steps.clamp(min=1), steps)
+    return Scaled(reference.encode(steps * spacing, scale.new_ones(()), None, FORMAT), scale, grid)
+
+
+def round_stochastically(x: Tensor, dtype: torch.dtype, step: Tensor, start: int) -> Tensor:
+    """To one of the two neighbours in a 16-bit `dtype`, so that a small step counts on average.
+
+    The noise is a 32-bit hash of the step and the element's index, which begins at `start`.
+    """
+    index = torch.arange(start, start + x.numel(), device=x.device).view(x.shape)
+    mixed = ((index + step * 0x632B_E5AB) & 0xFFFF_FFFF) * 0x2C1B_3C6D & 0xFFFF_FFFF
+    mixed = (mixed ^ (mixed >> 15)) * 0x297A_2D39 & 0xFFFF_FFFF
+    noise = (mixed >> (32 - DROPPED_BITS[dtype])).int()
+    rounded = ((x.view(torch.int32) + noise) & -(1 << DROPPED_BITS[dtype])).view(x.dtype)
+    return torch.where(x == x, rounded, x)
+
+
+def update(slot: Slot, grid: Grid, step: Tensor, factors: Tensor, start: int) -> None:
+    keep1, take1, keep2, take2, shrink, size, floor = factors.unbind()
+    param, wide, shape = slot.param, factors.dtype, slot.param.shape
+    grad = slot.grad.to(wide)
+    mean = reference.dequantize(Scaled(slot.mean, slot.mean_scale * keep1, grid), wide)
+    mean = mean + grad * take1
+    old = reference.dequantize(Scaled(slot.rms, slot.rms_scale * keep2, grid), wide)
+    # A hypotenuse that squares neither side, so a gradient of 1e-25 does not vanish.
+    new = (grad * take2).abs()
+    larger = torch.maximum(old, new)
+    ratio = torch.minimum(old, new) / larger.clamp(min=torch.finfo(wide).tiny)
+    rms = larger * (1 + ratio * ratio).sqrt()
+    moved = param.to(wide) * shrink - size * mean / (rms + floor)
+    if param.dtype in DROPPED_BITS:
+        moved = round_stochastically(moved, param.dtype, step, start)
+    param.copy_(moved)
+    columns = torch.arange(shape[-1] if shape else 1, device=param.device).view(shape[-1:])
+    threshold = dither(step, columns).to(wide)
+    for (qdata, scale), values in ((slot[2:4], mean), (slot[4:], rms)):
+        encoded = encode_moment(values, grid, threshold, values is rms)
+        qdata.copy_(encoded.qdata)
+        scale.copy_(encoded.scale)
+
+
+def _pieces(slot: Slot, grid: Grid) -> Iterator[tuple[Slot, int]]:
+    """Rows that hold whole blocks, each with the index of its first element."""
+    param, block = slot.param, grid and grid[0][0]
+    if param.ndim < 2 or param.numel() <= PIECE or not block:
+        yield slot, 0
+        return
+    width = param.numel() // len(param)
+    rows = max(PIECE // width // block, 1) * block
+    for start in range(0, len(param), rows):
+        data, scales = slice(start, start + rows), slice(start // block, (start + rows) // block)
+        parts = data, data, data, scales, data, scales
+        yield Slot(*(x[part] for x, part in zip(slot, parts, strict=True))), start * width
+
+
+def run(signature: Any, slots: list[Slot], steps: Tensor, factors: Tensor) -> list[Slot]:
+    for slot, step, own in zip(slots, steps, factors, strict=True):
+        grid = moment_grid(slot.param.shape)
+        for piece, start in _pieces(slot, grid):
+            update(piece, grid, step, own, start)
+    return slots

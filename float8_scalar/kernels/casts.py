@@ -1,0 +1,154 @@
+"""Three works on tensors of any rank: measuring, casting and decoding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import Grid, scale_shape
+from float8_scalar.formats import scale_dtype
+from float8_scalar.kernels import checks, compat, probes, reference
+from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.custom_ops import define, flatten_grid, unflatten_grid
+from float8_scalar.kernels.layout import as_matrix
+from float8_scalar.kernels.scaled import Encoding, Scaled
+from float8_scalar.kernels.scales import with_float_scale
+from float8_scalar.kernels.selection import Work, run
+from float8_scalar.kernels.signatures import CastSignature, dense_strides
+
+
+def amax(x: Tensor, grid: Grid) -> Tensor:
+    """Each block's largest finite magnitude, in the shape and dtype of a scale."""
+    checks.check_grid(x, grid)
+    return run(AMAX, _signature(x, x.dtype, torch.float8_e5m2, grid, "amax"), x, grid)
+
+
+def quantize(x: Tensor, encoding: Encoding) -> Scaled:
+    """Cast `x`, of any rank and strides. The bytes are laid out as `torch.empty_like(x)` is."""
+    checks.check_encoding(x, encoding)
+    return run(CAST, _signature(x, x.dtype, *encoding), x, encoding)
+
+
+def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
+    """Decode any grid, offsets included, into the layout of `torch.empty_like(qdata)`."""
+    checks.check_scale(*scaled)
+    qdata, scale, grid = scaled = with_float_scale(scaled)
+    return run(DECODE, _signature(qdata, dtype, qdata.dtype, grid, scale), scaled, dtype)
+
+
+def _signature(
+    x: Tensor, dtype: torch.dtype, format: torch.dtype, grid: Grid, scale: str | Tensor
+) -> tuple[Any, ...]:
+    device = x.device
+    if isinstance(scale, str):
+        tracer, rule = compat.tracer_of(x), scale
+    else:
+        tracer, rule = compat.tracer_of(x, scale), scale.dtype  # type: ignore[assignment]
+    geometry = (None, None) if tracer else (x.shape, x.stride())
+    return device, gpus.gpu_at(device), tracer, dtype, format, grid, rule, *geometry
+
+
+def _size_class(signature: CastSignature) -> CastSignature:
+    """Kernels on a GPU see the tensor as a matrix, so that is what the probe is."""
+    matrix = as_matrix(signature.shape, signature.strides, signature.grid)
+    assert matrix is not None
+    shape = probes.size_class(*matrix.shape)
+    return signature._replace(grid=matrix.grid, shape=shape, strides=dense_strides(shape))
+
+
+def _values(signature: CastSignature) -> Tensor:
+    return probes.values(signature.shape, signature.dtype).to(signature.device)
+
+
+def _cast_probe(signature: CastSignature) -> tuple[Any, ...]:
+    rule, grid = signature.rule, signature.grid
+    given = probes.scales(signature.shape, grid).to(signature.device)
+    encoding = Encoding(signature.format, grid, rule if isinstance(rule, str) else given)
+    return _values(signature), encoding
+
+
+def _decode_probe(signature: CastSignature) -> tuple[Any, ...]:
+    codes = probes.codes(signature.shape, signature.format, signature.grid)
+    return probes.moved(codes, signature.device), signature.dtype
+
+
+def _like(result: Tensor, x: Tensor) -> Tensor:
+    """`result` in the layout that the fake kernel promised, which the reference may not keep."""
+    if result.stride() == x.stride():
+        return result
+    promised = torch.empty_like(x, dtype=result.dtype)
+    return result if result.stride() == promised.stride() else promised.copy_(result)
+
+
+def _new_scale(x: Tensor, grid: list[int]) -> Tensor:
+    return x.new_empty(scale_shape(x.shape, unflatten_grid(grid)), dtype=scale_dtype(x.dtype))
+
+
+def _quantize_kernel(x: Tensor, dtype: torch.dtype, grid: list[int], scale: Any) -> Any:
+    qdata, found, _ = quantize(x, Encoding(dtype, unflatten_grid(grid), scale))
+    return _like(qdata, x), found.contiguous()
+
+
+_amax_op = define(
+    "amax(Tensor x, int[] grid) -> Tensor",
+    lambda x, grid: amax(x, unflatten_grid(grid)).contiguous(),
+    _new_scale,
+    lambda x, grid: reference.amax(x, unflatten_grid(grid)),
+)
+_quantize_op = define(
+    "quantize(Tensor x, ScalarType dtype, int[] grid, str rule) -> (Tensor, Tensor)",
+    _quantize_kernel,
+    lambda x, dtype, grid, rule: (torch.empty_like(x, dtype=dtype), _new_scale(x, grid)),
+    lambda x, dtype, grid, rule: reference.quantize(x, Encoding(dtype, unflatten_grid(grid), rule))[
+        :2
+    ],
+)
+_encode_op = define(
+    "encode(Tensor x, ScalarType dtype, int[] grid, Tensor scale) -> Tensor",
+    lambda *arguments: _quantize_kernel(*arguments)[0],
+    lambda x, dtype, grid, scale: torch.empty_like(x, dtype=dtype),
+    lambda x, dtype, grid, scale: reference.encode(x, scale, unflatten_grid(grid), dtype),
+)
+_dequantize_op = define(
+    "dequantize(Tensor qdata, Tensor scale, int[] grid, ScalarType dtype) -> Tensor",
+    lambda q, scale, grid, dtype: _like(
+        dequantize(Scaled(q, scale, unflatten_grid(grid)), dtype), q
+    ),
+    lambda q, scale, grid, dtype: torch.empty_like(q, dtype=dtype),
+    lambda q, scale, grid, dtype: reference.dequantize(
+        Scaled(q, scale, unflatten_grid(grid)), dtype
+    ),
+)
+
+
+def _cast_as_op(x: Tensor, encoding: Encoding) -> Scaled:
+    dtype, grid, scale = encoding
+    if isinstance(scale, Tensor):
+        return Scaled(_encode_op(x, dtype, flatten_grid(grid), scale), scale, grid)
+    qdata, found = _quantize_op(x, dtype, flatten_grid(grid), scale)
+    return Scaled(qdata, found, grid)
+
+
+def _work(name: str, as_op: Callable[..., Any], probe: Callable[..., Any]) -> Work:
+    return Work(
+        name,
+        CastSignature._make,
+        as_op,
+        _size_class,
+        probe,
+        agree=lambda _, actual, expected: probes.identical(actual, expected),
+        same_bytes=lambda _: True,
+        compiles=lambda s: s.gpu is None or s.gpu.has_triton_type(s.format),
+    )
+
+
+AMAX = _work(
+    "amax", lambda x, grid: _amax_op(x, flatten_grid(grid)), lambda s: (_values(s), s.grid)
+)
+CAST = _work("cast", _cast_as_op, _cast_probe)
+DECODE = _work(
+    "decode",
+    lambda scaled, dtype: _dequantize_op(*scaled[:2], flatten_grid(scaled.grid), dtype),
+    _decode_probe,
+)

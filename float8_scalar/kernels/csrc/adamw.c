@@ -1,0 +1,158 @@
+/* One AdamW step in one pass. kernels/adamw_reference.py defines it, and explains the roundings.
+ * The loops have no branches, so that the compiler vectorises them for each instruction set. */
+#if defined(__GNUC__) && !defined(__clang__) /* it would copy a block with an instruction that is slow to start */
+#pragma GCC optimize("no-tree-loop-distribute-patterns")
+#endif
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "scalar.h"
+
+#define MAX_BLOCK 256
+#define BLOCKS_PER_TASK 64
+#define E4M3_MAX 448.0f
+#define DITHER_STEP 10368889u
+#define DITHER_COLUMN 12664745u
+
+INLINE int32_t magnitude_of(float value) { return (int32_t)(bits_of(value) & ~SIGN_BIT); }
+
+INLINE float decode_e4m3(uint32_t code) {
+    int32_t rest = code & 0x7F;
+    uint32_t bits = rest < 8 ? bits_of((float)rest * 0x1p-9f) : (rest << 20) + (120u << 23);
+    return float_of((rest == 0x7F ? 0x7FC00000u : bits) | (code & 0x80) << 24);
+}
+
+INLINE void load_block(Dtype dtype, const char *x, int64_t start, int n, float *restrict out) {
+    for (int i = 0; i < n; i++) out[i] = load_one(x, dtype, start + i);
+}
+
+INLINE void store_block(Dtype dtype, char *restrict out, int64_t start, int n,
+                        const float *restrict values, uint32_t step) {
+    int dropped = dtype == BFLOAT16 ? 16 : 13;
+    uint32_t seed = (uint32_t)start + step * 0x632BE5ABu;
+    for (int i = 0; i < n; i++) {
+        uint32_t mixed = (seed + i) * 0x2C1B3C6Du;
+        uint32_t noise = ((mixed ^ mixed >> 15) * 0x297A2D39u) >> (32 - dropped);
+        uint32_t rounded = (bits_of(values[i]) + noise) >> dropped << dropped;
+        rounded = magnitude_of(values[i]) > (int32_t)INF_BITS ? 0x7FFF0000u : rounded;
+        if (dtype == BFLOAT16)
+            ((uint16_t *)out)[start + i] = rounded >> 16;
+        else
+            store_one(out, dtype, start + i, dtype == FLOAT32 ? values[i] : float_of(rounded));
+    }
+}
+
+INLINE float encode_moment(bool positive, const float *restrict values, int n,
+                           const float *restrict thresholds, uint8_t *restrict codes) {
+    int32_t largest = 0, wide[MAX_BLOCK];
+    for (int i = 0; i < n; i++) {
+        int32_t magnitude = magnitude_of(values[i]);
+        magnitude &= -(magnitude < (int32_t)INF_BITS);
+        largest = MAX(largest, magnitude);
+    }
+    float scale = MAX(float_of(largest) / E4M3_MAX, FLT_MIN), inverse = 1.0f / scale;
+    for (int i = 0; i < n; i++) {
+        float quotient = values[i] * inverse;
+        int32_t magnitude = magnitude_of(quotient);
+        int32_t exponent = MIN(MAX(magnitude & (int32_t)INF_BITS, 121 << 23), 135 << 23);
+        float steps = floorf(quotient * float_of((257u << 23) - exponent) + thresholds[i]);
+        int32_t count = (int32_t)float_of(MIN(magnitude_of(steps), 131 << 23));
+        if (positive) count = MAX(count, values[i] > 0);
+        int32_t code = MIN(count + ((exponent - (121 << 23)) >> 20), 0x7E);
+        wide[i] = magnitude >= (int32_t)INF_BITS ? 0x7F : code | (bits_of(steps) >> 24 & 0x80);
+    }
+    for (int i = 0; i < n; i++) codes[i] = (uint8_t)wide[i];
+    return scale;
+}
+
+INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t start,
+                         int64_t along, int n) {
+    const AdamWTensor *t = a->tensors + tensor;
+    const float *f = a->factors + 7 * tensor;
+    uint8_t *mean_codes = t->mean + start, *rms_codes = t->rms + start;
+    float keep1 = t->mean_scale[block] * f[0], take1 = f[1], keep2 = t->rms_scale[block] * f[2];
+    float take2 = f[3], shrink = f[4], size = f[5], least = f[6];
+    _Alignas(64) float p[MAX_BLOCK], g[MAX_BLOCK], m[MAX_BLOCK], r[MAX_BLOCK], thresholds[MAX_BLOCK];
+    int32_t old_m[MAX_BLOCK], old_r[MAX_BLOCK];
+    uint32_t step = (uint32_t)a->steps[tensor];
+    WITH_DTYPE(a->dtype, load_block, t->param, start, n, p);
+    WITH_DTYPE(a->grad_dtype, load_block, t->grad, start, n, g);
+    for (int i = 0; i < n; i++) old_m[i] = mean_codes[i], old_r[i] = rms_codes[i];
+    for (int i = 0; i < n; i++) {
+        /* Magnitudes compare as their bits do, and so a NaN is the larger. */
+        int32_t old = magnitude_of(decode_e4m3(old_r[i]) * keep2), now = magnitude_of(g[i] * take2);
+        int32_t larger = MAX(old, now);
+        float ratio = float_of(MIN(old, now)) / float_of(MAX(larger, 1 << 23));
+        r[i] = float_of(larger) * sqrtf(1 + ratio * ratio);
+        m[i] = decode_e4m3(old_m[i]) * keep1 + g[i] * take1;
+        p[i] = p[i] * shrink - size * m[i] / (r[i] + least);
+    }
+    WITH_DTYPE(a->dtype, store_block, t->param, start, n, p, step);
+    for (int64_t done = 0, column = along < t->columns ? along : along % t->columns; done < n; column = 0) {
+        uint32_t phase = step * DITHER_STEP + (uint32_t)column * DITHER_COLUMN;
+        int count = MIN(n - done, t->columns - column);
+        for (int i = 0; i < count; i++)
+            thresholds[done + i] = (int32_t)((phase + i * DITHER_COLUMN) & 0xFFFFFF) * 0x1p-24f;
+        done += count;
+    }
+    t->mean_scale[block] = encode_moment(false, m, n, thresholds, mean_codes);
+    t->rms_scale[block] = encode_moment(true, r, n, thresholds, rms_codes);
+}
+
+typedef struct {
+    const AdamW *adamw;
+    const int64_t *ends; /* the running total of the tensors' tasks */
+} Job;
+
+static int64_t blocks_of(const AdamWTensor *t) {
+    return t->size ? t->size / t->run * CEIL_DIV(t->run, t->block) : 0;
+}
+
+INLINE void update_task(const Job *job, int64_t task) {
+    int64_t tensor = 0;
+    for (int64_t high = job->adamw->count - 1; tensor < high;) {
+        int64_t middle = (tensor + high) / 2;
+        if (task < job->ends[middle]) high = middle;
+        else tensor = middle + 1;
+    }
+    const AdamWTensor *t = job->adamw->tensors + tensor;
+    int64_t first = (task - (tensor ? job->ends[tensor - 1] : 0)) * BLOCKS_PER_TASK;
+    int64_t end = MIN(first + BLOCKS_PER_TASK, blocks_of(t)), across = CEIL_DIV(t->run, t->block);
+    int64_t along = first % across * t->block, start = first / across * t->run + along;
+    for (int64_t block = first; block < end; block++) {
+        int n = MIN(t->block, t->run - along);
+        for (int line = 0; line < n; line += 16) { /* the loops are too short for the processor's own */
+            prefetch(t->param, (start + 512 + line) * size_of(job->adamw->dtype));
+            prefetch(t->grad, (start + 512 + line) * size_of(job->adamw->grad_dtype));
+        }
+        if (n == 128) /* as a constant, the usual size needs no loop for a remainder */
+            update_block(job->adamw, tensor, block, start, along, 128);
+        else
+            update_block(job->adamw, tensor, block, start, along, n);
+        start += n, along = along + n == t->run ? 0 : along + n;
+    }
+}
+
+static void portable_task(const void *job, int64_t task) { update_task(job, task); }
+
+#if defined(__x86_64__)
+AVX2 static void avx2_task(const void *job, int64_t task) { update_task(job, task); }
+AVX512 static void avx512_task(const void *job, int64_t task) { update_task(job, task); }
+#endif
+
+bool adamw_step(const AdamW *a, Instructions instructions) {
+    void (*task)(const void *, int64_t) = portable_task;
+#if defined(__x86_64__)
+    if (instructions != PORTABLE) task = instructions == WITH_AVX512 ? avx512_task : avx2_task;
+#endif
+    int64_t *ends = malloc(a->count * sizeof *ends), tasks = 0, elements = 0;
+    if (!ends) return false;
+    for (int64_t i = 0; i < a->count; i++) {
+        ends[i] = tasks += CEIL_DIV(blocks_of(a->tensors + i), BLOCKS_PER_TASK);
+        elements += a->tensors[i].size;
+    }
+    parallel_for(tasks, elements, a->threads, task, &(Job){a, ends});
+    free(ends);
+    return true;
+}

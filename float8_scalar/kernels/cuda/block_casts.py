@@ -1,0 +1,165 @@
+"""Operand casts with a scale for each row, column or block, on Triton."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import WHOLE, Grid, scale_shape
+from float8_scalar.kernels.computed import Matrix
+from float8_scalar.kernels.cuda.cast_inputs import (
+    FUSES_IN_INDUCTOR,
+    as_pointer,
+    input_argument,
+    input_constants,
+    input_extent,
+    input_refusal,
+    rule_id,
+)
+from float8_scalar.kernels.cuda.launching import Launcher, Tile, triton_kernel
+from float8_scalar.kernels.ids import FORMAT_IDS
+from float8_scalar.kernels.padding import pad, padded_shape
+from float8_scalar.kernels.scaled import Prepared, Scaled
+from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
+
+DO_NOT_NEST = "these blocks and its tiles do not nest"
+_TILE_ELEMENTS = 4096
+_WIDEST_TILE = 16384
+
+
+def blocks_of(grid: Grid) -> list[int]:
+    """As the kernels take them: 0 for a whole dimension."""
+    return [block or 0 for block, _ in grid or (WHOLE, WHOLE)]
+
+
+def tiles_for(shape: Sequence[int], grids: Sequence[Grid], square: bool) -> tuple[Tile, ...]:
+    """Those that nest with the blocks. Column-major reads and writes need `square` ones."""
+    blocks = [blocks_of(grid) for grid in grids]
+    down, across = blocks[0]
+    if square or any(down > 1 or (down, across) == (0, 1) for down, across in blocks):
+        wanted = [max(b[dim] if b[dim] <= 128 else 0 for b in blocks) for dim in (0, 1)]
+        tiles = [Tile(64, 64, 8), Tile(64, 128, 8), Tile(128, 64, 8)]
+        tiles = [t for t in tiles if t.rows >= wanted[0] and t.columns >= wanted[1]]
+        tiles = tiles or [Tile(128, 128, 16)]
+    else:  # a wide tile holds a whole row's block, so a rowwise cast reads its input once
+        length = across or shape[1]
+        width = 1 << ((length if down == 1 and length <= _WIDEST_TILE else 1) - 1).bit_length()
+        width = max(width, _TILE_ELEMENTS if shape[0] == 1 else 128)
+        tiles = [Tile(max(1, _TILE_ELEMENTS // width), width, max(4, width // 1024))]
+    if any(offset for grid in grids for _, offset in grid or ()):
+        return ()
+    return tuple(
+        tile
+        for tile in tiles
+        if all(
+            b % t == 0 or t % b == 0 for each in blocks for b, t in zip(each, tile, strict=False)
+        )
+    )
+
+
+def _tiles(signature: OperandSignature, shape: Sequence[int]) -> tuple[Tile, ...]:
+    square = signature.along_columns is not None or signature.op in ("gated", "gated_backward")
+    square |= signature.strides is not None and signature.strides[0][1] != 1
+    tiles = tiles_for(shape, [encoding.grid for encoding in signature.encodings], square)
+    if signature.op == "gated_backward":  # two tiles are in registers at once
+        return tuple(
+            tile._replace(warps=min(tile.rows * tile.columns // 512, 16)) for tile in tiles
+        )
+    return tiles
+
+
+def refusal(signature: OperandSignature) -> str | None:
+    if any(encoding.rule == "delayed" for encoding in signature.encodings):
+        return UNSUITED
+    if refusal := input_refusal(signature):
+        return refusal
+    blocks = [block for each in signature.encodings for block in blocks_of(each.grid)]
+    if signature.tracer and signature.op is None and max(blocks) <= 1:
+        return FUSES_IN_INDUCTOR
+    shape = padded_shape([size or 256 for size in signature.shape])
+    return None if _tiles(signature, shape) else DO_NOT_NEST
+
+
+def _numbered(first: dict[str, Any], last: dict[str, Any]) -> dict[str, Any]:
+    return {f"{name}{i}": v for i, each in enumerate((first, last)) for name, v in each.items()}
+
+
+def block_constants(grid: Grid) -> dict[str, int]:
+    return dict(zip(("BLOCK_R", "BLOCK_C"), blocks_of(grid), strict=True))
+
+
+def measurer(
+    signature: Any, extent: tuple[int, int], tile: Tile, grids: Sequence[Grid], **inputs: int
+) -> Launcher:
+    kernel = triton_kernel("triton_block_casts", "measure_blocks")
+    blocks = _numbered(block_constants(grids[0]), block_constants(grids[-1]))
+    return Launcher(kernel, signature, extent, (tile,), **inputs, COUNT=len(grids), **blocks)
+
+
+class _Plan(NamedTuple):
+    shape: tuple[int, int]
+    measured: dict[Grid, tuple[int, ...]]  # the scales' shapes, where a block spans tiles
+    measure: Launcher | None
+    cast: Launcher
+
+
+@lru_cache(maxsize=1024)
+def _plan(signature: OperandSignature, padded: bool) -> _Plan:
+    assert signature.gpu is not None
+    shape = padded_shape(signature.shape) if padded else signature.shape
+    tiles, extent = _tiles(signature, shape), input_extent(signature, shape)
+    constants, measured = [], {}
+    for encoding in signature.encodings:
+        dtype, grid, _ = encoding
+        spans = zip(blocks_of(grid), shape, extent, (0, 1), strict=True)
+        is_local = all(
+            (block or size) <= min(tile[dim] for tile in tiles) and (block or size == covered)
+            for block, size, covered, dim in spans
+        )
+        if not is_local and encoding.rule != "given":
+            measured[grid] = scale_shape(shape, grid)
+        format = {"FORMAT": FORMAT_IDS[dtype], "NATIVE": signature.gpu.has_native_cast(dtype)}
+        rule = {"RULE": rule_id(signature, encoding.rule), "LOCAL": bool(is_local)}
+        constants.append(format | rule | block_constants(grid))
+    inputs = input_constants(signature)
+    cast = Launcher(
+        triton_kernel("triton_block_casts", "cast_blocks"),
+        signature,
+        extent,
+        tiles,
+        **inputs,
+        COUNT=len(constants),
+        SAME=signature.same,
+        COLUMN_MAJOR0=signature.along_rows is None,
+        **_numbered(constants[0], constants[-1]),
+    )
+    measure = measurer(signature, extent, tiles[-1], list(measured), **inputs) if measured else None
+    return _Plan(shape, measured, measure, cast)
+
+
+def run(signature: OperandSignature, x: Matrix, *arguments: Any, padded: bool = True) -> Prepared:
+    shape, measured, measure, cast = _plan(signature, padded)
+    device, wide = signature.device, torch.float32
+    source, sizes = input_argument(signature, x), (*signature.shape, *shape)
+    maxima = {grid: torch.zeros(size, dtype=wide, device=device) for grid, size in measured.items()}
+    if measure is not None:
+        found = [*maxima.values()]
+        measure(source, sizes, found[0], found[-1])
+    made: list[Any] = [None, None]
+    outputs: list[Any] = []
+    for side, strides in enumerate(((shape[1], 1), (1, shape[0]))):
+        if arguments[side] is not None:
+            dtype, grid, scale = arguments[side]
+            if side and signature.same:
+                scale = made[0].scale
+            elif isinstance(scale, Tensor):
+                scale = pad(scale, scale_shape(shape, grid), 1).contiguous()
+            else:
+                scale = torch.empty(scale_shape(shape, grid), dtype=wide, device=device)
+            qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            made[side] = Scaled(qdata, scale, grid)
+            outputs += as_pointer(qdata, signature.gpu), scale, maxima.get(grid)
+    cast(source, sizes, *outputs[:3], *outputs[-3:])
+    return Prepared(made[0], made[1], None)

@@ -1,0 +1,70 @@
+"""What the Triton casts share on the host: which inputs they take, and how those are passed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.kernels.computed import ACTIVATIONS, Matrix
+from float8_scalar.kernels.cuda.gpus import Gpu
+from float8_scalar.kernels.cuda.launching import triton_refusal
+from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS, OP_IDS, RULE_IDS
+from float8_scalar.kernels.scaled import Scaled
+from float8_scalar.kernels.signatures import OperandSignature
+
+FUSES_IN_INDUCTOR = "Inductor fuses this cast with its neighbours, which moves no more bytes"
+
+
+def input_refusal(signature: OperandSignature) -> str | None:
+    if refusal := triton_refusal(signature):
+        return refusal
+    if signature.dtype not in DTYPE_IDS or "given float64" in (e.rule for e in signature.encodings):
+        return "it has no float64"
+    if 0 in signature.shape:
+        return "the matrix is empty"
+    rows, columns = signature.shape
+    doubled = {"join": rows, "gated_backward": columns}.get(signature.op or "")
+    if (doubled or 0) % 256:
+        return "gate and up must each have a multiple of 128 features"
+    if signature.op is not None and any(strides[1] != 1 for strides in signature.strides or ()):
+        return "the inputs of a fused cast must have adjacent columns"
+    return None
+
+
+def input_constants(signature: OperandSignature) -> dict[str, int]:
+    activation, format = signature.activation, signature.input_format
+    return {
+        "OP": OP_IDS[signature.op],
+        "ACTIVATION": 0 if activation is None else ACTIVATIONS.index(activation),
+        "INPUT_FORMAT": -1 if format is None else FORMAT_IDS[format],
+    }
+
+
+def rule_id(signature: OperandSignature, rule: str) -> int:
+    """An exact quotient of an inexact activation would only cost registers."""
+    return RULE_IDS["loose amax" if rule == "amax" and signature.activation else rule]
+
+
+def input_extent(signature: OperandSignature, padded: tuple[int, int]) -> tuple[int, int]:
+    """What the programs cover. One writes a tile of both gradients, from one read of the inputs."""
+    return padded[0], padded[1] // 2 if signature.op == "gated_backward" else padded[1]
+
+
+def input_argument(signature: OperandSignature, x: Matrix) -> tuple[Any, ...]:
+    """The `source` of triton_inputs.py: each tensor, followed by its strides."""
+    if isinstance(x, Tensor):
+        return x, *signature.strides[0]
+    tensors: list[Any] = [x.first, x.second]
+    if isinstance(x.first, Scaled) and isinstance(x.second, Scaled):
+        assert signature.gpu is not None
+        native = signature.gpu.has_native_decode(x.first.qdata.dtype)
+        tensors = [t for q, s, _ in tensors for t in (q if native else q.view(torch.uint8), s)]
+    pairs = zip([*tensors, x.grad], signature.strides, strict=False)
+    return tuple(item for tensor, strides in pairs for item in (tensor, strides[0]))
+
+
+def as_pointer(qdata: Tensor | None, gpu: Gpu | None) -> Tensor | None:
+    """Triton refuses a pointer to a format that it lacks. Elsewhere a view only costs time."""
+    if qdata is None or (gpu is not None and gpu.has_native_cast(qdata.dtype)):
+        return qdata
+    return qdata.view(torch.uint8)

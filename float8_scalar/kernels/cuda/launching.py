@@ -1,0 +1,99 @@
+"""Launching Triton kernels over the tiles of a matrix, with the tile that the autotuner finds."""
+
+import importlib
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.probes import LARGE
+from float8_scalar.kernels.signatures import UNSUITED
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def triton_refusal(signature: Any) -> str | None:
+    if signature.gpu is None or (signature.device.type == "meta" and not signature.tracer):
+        return UNSUITED
+    return None if signature.gpu.triton else "it needs Triton, and SM 8.0 or later"
+
+
+def triton_kernel(module: str, name: str) -> Any:
+    """Triton takes a while to import, so the files that hold its kernels load on first use."""
+    return getattr(importlib.import_module(f"float8_scalar.kernels.cuda.{module}"), name)
+
+
+def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
+    with torch.cuda.device(-1 if device.index is None else device.index):
+        kernel[(programs,)](*args, **options)
+
+
+def autotune(launcher: "Launcher", arguments: tuple[Any, ...]) -> Tile:
+    """Triton keeps its timings on disk, so a later process does not repeat them."""
+    import triton
+
+    configs = []
+    for options in map(launcher.options, launcher.tiles):
+        sizes = {name: options.pop(name) for name in ("TILE_R", "TILE_C")}
+        configs.append(triton.Config(sizes, **options))
+    constants = launcher.constants
+    tuner = triton.autotune(configs, list(constants), cache_results=True)(launcher.kernel)
+    with torch.cuda.device(-1 if launcher.device.index is None else launcher.device.index):
+        tuner[lambda meta: (launcher.programs(meta["TILE_R"], meta["TILE_C"]),)](
+            *arguments, **constants
+        )
+    best = tuner.best_config
+    return Tile(best.kwargs["TILE_R"], best.kwargs["TILE_C"], best.num_warps)
+
+
+_tuned: dict[Hashable, Tile] = {}
+
+
+class Launcher:
+    """A kernel with its constants, for one program on each tile of a matrix of `extent`.
+
+    Running the kernel twice must do no harm. Small matrices take the first of `tiles`.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        signature: Any,
+        extent: tuple[int, int],
+        tiles: tuple[Tile, ...],
+        max_programs: int = 2**31,
+        **constants: Any,
+    ) -> None:
+        self.kernel, self.device, self.extent, self.tiles = kernel, signature.device, extent, tiles
+        self.max_programs, self.constants = max_programs, constants
+        self._is_nvidia = signature.gpu.sm > 0
+        self._key = kernel, signature.device, signature.dtype, tiles, tuple(constants.items())
+        self._settled: tuple[int, dict[str, Any]] | None = None
+
+    def options(self, tile: Tile) -> dict[str, int]:
+        """Left without a limit on registers, ptxas may spill a few to fit more programs."""
+        options = {"TILE_R": tile.rows, "TILE_C": tile.columns, "num_warps": tile.warps}
+        return options | {"maxnreg": 128} if self._is_nvidia else options
+
+    def programs(self, rows: int, columns: int) -> int:
+        return min(-(-self.extent[0] // rows) * -(-self.extent[1] // columns), self.max_programs)
+
+    def __call__(self, *arguments: Any) -> None:
+        programs, options = self._settled or self._settle(arguments)
+        launch(self.kernel, self.device, programs, *arguments, **options)
+
+    def _settle(self, arguments: tuple[Any, ...]) -> tuple[int, dict[str, Any]]:
+        tile, is_final = self.tiles[0], True
+        if len(self.tiles) > 1 and self.extent[0] * self.extent[1] >= LARGE // 2:
+            is_final = self._key in _tuned or not gpus.is_capturing(self.device)
+            if is_final and self._key not in _tuned:
+                _tuned[self._key] = autotune(self, arguments)
+            tile = _tuned.get(self._key, tile)
+        found = self.programs(tile.rows, tile.columns), self.constants | self.options(tile)
+        self._settled = found if is_final else None
+        return found

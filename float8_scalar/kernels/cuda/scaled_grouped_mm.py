@@ -1,0 +1,43 @@
+"""Grouped products on torch's scaled kernel."""
+
+import torch
+from torch import Tensor
+
+from float8_scalar.kernels import compat
+from float8_scalar.kernels.cuda.scaled_mm import aligned
+from float8_scalar.kernels.padding import pad, round_up
+from float8_scalar.kernels.per_group import BAD_OFFSETS
+from float8_scalar.kernels.signatures import UNSUITED, GroupedSignature
+
+_MAX_GROUPS = 1023  # the CUDA kernel sets its groups up in one thread block
+
+
+def refusal(signature: GroupedSignature) -> str | None:
+    gpu = signature.gpu
+    if gpu is None:
+        return UNSUITED
+    if gpu.sm != 90 or not gpu.cutlass or signature.dtype != torch.bfloat16:
+        return "it needs SM 9.0, a build of torch that has it, and a bfloat16 result"
+    if signature.groups > _MAX_GROUPS or signature.is_empty:
+        return f"it takes up to {_MAX_GROUPS} groups, and no empty operand"
+    return None
+
+
+def run(signature: GroupedSignature, *tensors: Tensor) -> Tensor:
+    a, a_scale, b, b_scale, ends = tensors
+    m, n = a.shape[0], b.shape[-2]
+    k, width = round_up(a.shape[1], 16), round_up(n, 16)
+    a, b = aligned(pad(a, (m, k))), pad(b, (*b.shape[:-2], width, k))
+    b = aligned(b.reshape(-1, k)).view(b.shape)
+    b_scale = aligned(pad(b_scale, (len(ends), width), 1))
+    if b.ndim == 3:
+        valid = (ends.diff(prepend=ends.new_zeros(1)) >= 0).all() & (ends[-1] <= m)
+        compat.assert_async(valid, BAD_OFFSETS)
+    out = compat.scaled_grouped_mm(
+        *(a, b.mT, aligned(a_scale.reshape(-1)), b_scale if b.ndim == 3 else b_scale.view(-1)),
+        offs=ends.to(torch.int32).contiguous(),
+        out_dtype=torch.bfloat16,
+    )[..., :n].contiguous()
+    if b.ndim == 3:  # the kernel does not write the rows after the last group
+        out.masked_fill_(torch.arange(m, device=a.device)[:, None] >= ends[-1], 0)
+    return out

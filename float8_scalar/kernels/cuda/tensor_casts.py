@@ -1,0 +1,126 @@
+"""Operand casts with one scale for the whole matrix, on Triton.
+
+A scale from the data takes a pass to measure and one to cast. A speculative or delayed scale takes
+one pass that does both, and a second launch that reads nothing unless the first's scale was wrong.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8_scalar.kernels.computed import Matrix
+from float8_scalar.kernels.cuda.cast_inputs import (
+    FUSES_IN_INDUCTOR,
+    as_pointer,
+    input_argument,
+    input_constants,
+    input_extent,
+    input_refusal,
+    rule_id,
+)
+from float8_scalar.kernels.cuda.launching import Launcher, Tile, triton_kernel
+from float8_scalar.kernels.ids import FORMAT_IDS
+from float8_scalar.kernels.padding import padded_shape
+from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
+from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
+
+MEASURE, CAST, CAST_AND_MEASURE, RECAST = range(4)  # the stages of triton_tensor_casts.py
+
+_TILES = (Tile(64, 64, 4), Tile(64, 128, 8), Tile(128, 64, 8))
+_PAIR_TILES = (Tile(64, 64, 8), Tile(32, 128, 8))  # for two gradients at once
+_WIDE_TILES = (Tile(8, 512, 4),)
+_RECAST_PROGRAMS = 1024  # enough to fill a GPU, and few enough to cost little when they only exit
+
+
+def refusal(signature: OperandSignature) -> str | None:
+    first, *others = signature.encodings
+    if first.grid is not None or (others and not signature.same):
+        return UNSUITED
+    if signature.tracer and signature.gpu and signature.op is None and not _is_one_pass(signature):
+        return FUSES_IN_INDUCTOR
+    return input_refusal(signature)
+
+
+def _is_one_pass(signature: OperandSignature) -> bool:
+    rule = signature.encodings[0].rule
+    return rule == "delayed" or (rule == "speculative" and signature.has_guess)
+
+
+class _Plan(NamedTuple):
+    format: torch.dtype
+    rule: str
+    shape: tuple[int, int]
+    sizes: tuple[int, ...]
+    stages: tuple[Launcher, ...]
+    is_native: bool
+
+
+@lru_cache(maxsize=1024)
+def _plan(signature: OperandSignature) -> _Plan:
+    assert signature.gpu is not None
+    encoding, shape = signature.encodings[0], padded_shape(signature.shape)
+    native = signature.gpu.has_native_cast(encoding.dtype)
+    tiles: Any = _PAIR_TILES if signature.op == "gated_backward" else _TILES
+    is_row_major = signature.strides[0][1] == 1
+    stages = [(MEASURE, _WIDE_TILES if is_row_major else tiles[:1]), (CAST, tiles)]
+    if encoding.rule == "given":
+        stages = [(CAST, tiles)]
+    elif _is_one_pass(signature):
+        stages = [(CAST_AND_MEASURE, tiles), (RECAST, tiles[:1])]
+    launchers = tuple(
+        Launcher(
+            triton_kernel("triton_tensor_casts", "cast_tensor"),
+            signature,
+            input_extent(signature, shape),
+            choices,
+            max_programs=_RECAST_PROGRAMS if stage == RECAST else 2**31,
+            **input_constants(signature),
+            STAGE=stage,
+            FORMAT=FORMAT_IDS[encoding.dtype],
+            NATIVE=native,
+            RULE=rule_id(signature, encoding.rule),
+            MARGIN=signature.margin if encoding.rule == "delayed" else 0,
+            ROWS=signature.along_rows is not None,
+            COLUMNS=signature.along_columns is not None,
+        )
+        for stage, choices in stages
+    )
+    return _Plan(
+        encoding.dtype, encoding.rule, shape, (*signature.shape, *shape), launchers, native
+    )
+
+
+def run(
+    signature: OperandSignature, x: Matrix, along_rows: Any, along_columns: Any, state: CastState
+) -> Prepared:
+    format, rule, shape, sizes, stages, is_native = _plan(signature)
+    device, wide = signature.device, torch.float32
+    rows = columns = amax = None
+    if along_rows is not None:
+        rows = torch.empty_strided(shape, (shape[1], 1), dtype=format, device=device)
+    if along_columns is not None:
+        columns = torch.empty_strided(shape, (1, shape[0]), dtype=format, device=device)
+    known: Tensor | None = None
+    if rule == "given":
+        work = scale = (along_rows or along_columns).scale
+    else:
+        scale = torch.empty_strided((), (), dtype=wide, device=device)
+        if rule == "speculative" and (known := state.guess) is not None:
+            work = known.clone()  # a copy, which a cast on another stream cannot change meanwhile
+        else:
+            work = torch.zeros(2, dtype=wide, device=device)
+        if rule == "delayed":
+            known = work.new_zeros(()) if state.past is None else state.past
+            amax = torch.empty_strided((), (), dtype=wide, device=device)
+    source, outputs = input_argument(signature, x), (rows, columns)
+    if not is_native:
+        outputs = as_pointer(rows, signature.gpu), as_pointer(columns, signature.gpu)
+    for stage in stages:
+        stage(source, sizes, *outputs, scale, work, known, amax)
+    return Prepared(
+        None if rows is None else Scaled(rows, scale, None),
+        None if columns is None else Scaled(columns, scale, None),
+        amax,
+    )

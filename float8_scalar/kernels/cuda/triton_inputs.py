@@ -1,0 +1,132 @@
+"""Reading and writing the tiles of a Triton cast. An input may be computed as it is read.
+
+`sizes` holds the rows and columns of the matrix, then those of the padded result. `source` holds
+each input tensor followed by its row stride; a plain matrix has its column stride too. Indices are
+64-bit. OP and ACTIVATION are the numbers of `kernels.ids` and `kernels.computed`.
+"""
+
+import triton
+import triton.language as tl
+
+from float8_scalar.kernels.cuda.triton_formats import Int, decode
+
+PLAIN, JOIN, GATED, GATED_BACKWARD = (tl.constexpr(i) for i in range(4))
+SILU, GELU, GELU_TANH = (tl.constexpr(i) for i in range(3))
+
+
+@triton.jit
+def _tiles_across(sizes: tl.tuple, OP: tl.constexpr, TILE_C: tl.constexpr) -> Int:
+    return (sizes[3] // (2 if OP == GATED_BACKWARD else 1) - 1) // TILE_C + 1
+
+
+@triton.jit
+def tile_count(
+    sizes: tl.tuple, OP: tl.constexpr, TILE_R: tl.constexpr, TILE_C: tl.constexpr
+) -> Int:
+    return ((sizes[2] - 1) // TILE_R + 1) * _tiles_across(sizes, OP, TILE_C)
+
+
+@triton.jit
+def corner(
+    index: Int, sizes: tl.tuple, OP: tl.constexpr, TILE_R: tl.constexpr, TILE_C: tl.constexpr
+) -> tuple:
+    across = _tiles_across(sizes, OP, TILE_C)
+    return (index // across).to(tl.int64) * TILE_R, (index % across).to(tl.int64) * TILE_C
+
+
+@triton.jit
+def places(
+    top: Int, left: Int, rows: Int, columns: Int, stride_r: Int, stride_c: Int,
+    TILE_R: tl.constexpr, TILE_C: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Offsets, and which are inside. The mask is worked out in 32 bits, which saves registers."""
+    r, c = tl.arange(0, TILE_R)[:, None], tl.arange(0, TILE_C)[None, :]
+    height = tl.minimum(rows - top, TILE_R).to(tl.int32)
+    width = tl.minimum(columns - left, TILE_C).to(tl.int32)
+    return (top + r) * stride_r + (left + c) * stride_c, (r < height) & (c < width)
+
+
+@triton.jit
+def _load(
+    x: tl.tensor, stride_r: Int, stride_c: Int, top: Int, left: Int, rows: Int, columns: Int,
+    TILE_R: tl.constexpr, TILE_C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    offsets, inside = places(top, left, rows, columns, stride_r, stride_c, TILE_R, TILE_C)
+    return tl.load(x + offsets, inside, other=0.0)
+
+
+@triton.jit
+def _load_gated(
+    source: tl.tuple, top: Int, left: Int, rows: Int, columns: Int, WHICH: tl.constexpr,
+    INPUT_FORMAT: tl.constexpr, TILE_R: tl.constexpr, TILE_C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Gate, up or the gradient. The first two may be float8, with a scale for each 128 columns."""
+    AT: tl.constexpr = WHICH * (2 if INPUT_FORMAT < 0 else 4)
+    x = _load(source[AT], source[AT + 1], 1, top, left, rows, columns, TILE_R, TILE_C)
+    if INPUT_FORMAT >= 0 and WHICH < 2:
+        r = top + tl.arange(0, TILE_R)[:, None]
+        c = left + tl.arange(0, TILE_C)[None, :] if TILE_C > 128 else left
+        scales = source[AT + 2] + r * source[AT + 3] + c // 128
+        result = decode(x, INPUT_FORMAT) * tl.load(scales, (r < rows) & (c < columns), other=0.0)
+    else:
+        result = x.to(tl.float32)
+    return result
+
+
+@triton.jit
+def _activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
+    """Each is `x` times a distribution function. This gives the value and the derivative."""
+    if ACTIVATION == GELU:
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        density = tl.exp(-0.5 * x * x) * 0.3989422804014327
+    elif ACTIVATION == GELU_TANH:
+        share = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        density = share * (1 - share) * (1.5957691216057308 + 0.21406444881780073 * x * x)
+    else:
+        share = tl.sigmoid(x)
+        density = share * (1 - share)
+    return x * share, share + x * density
+
+
+@triton.jit
+def read(
+    source: tl.tuple, top: Int, left: Int, sizes: tl.tuple,
+    OP: tl.constexpr, ACTIVATION: tl.constexpr, INPUT_FORMAT: tl.constexpr,
+    TILE_R: tl.constexpr, TILE_C: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """One float32 tile, or for the gradients one tile of each half of the columns."""
+    rows = sizes[0]
+    columns = sizes[1] // (2 if OP == GATED_BACKWARD else 1)
+    if OP == PLAIN:
+        x = _load(source[0], source[1], source[2], top, left, rows, columns, TILE_R, TILE_C)
+        tiles = (x.to(tl.float32),)
+    elif OP == JOIN:  # no tile spans both matrices
+        half = rows // 2
+        if top < half:
+            x = _load(source[0], source[1], 1, top, left, half, columns, TILE_R, TILE_C)
+        else:
+            x = _load(source[2], source[3], 1, top - half, left, half, columns, TILE_R, TILE_C)
+        tiles = (x.to(tl.float32),)
+    else:
+        gate = _load_gated(source, top, left, rows, columns, 0, INPUT_FORMAT, TILE_R, TILE_C)
+        up = _load_gated(source, top, left, rows, columns, 1, INPUT_FORMAT, TILE_R, TILE_C)
+        value, derivative = _activation(gate, ACTIVATION)
+        if OP == GATED:
+            tiles = (value * up,)
+        else:
+            grad = _load_gated(source, top, left, rows, columns, 2, INPUT_FORMAT, TILE_R, TILE_C)
+            tiles = (grad * up * derivative, grad * value)  # type: ignore[assignment]
+    return tiles
+
+
+@triton.jit
+def store_codes(
+    q: tl.tensor, codes: tl.tensor, top: Int, left: Int, sizes: tl.tuple, COLUMN_MAJOR: tl.constexpr
+) -> None:
+    TILE_R: tl.constexpr = codes.shape[0]
+    TILE_C: tl.constexpr = codes.shape[1]
+    if COLUMN_MAJOR:
+        offsets, inside = places(top, left, sizes[2], sizes[3], 1, sizes[2], TILE_R, TILE_C)
+    else:
+        offsets, inside = places(top, left, sizes[2], sizes[3], sizes[3], 1, TILE_R, TILE_C)
+    tl.store(q + offsets, codes.to(q.dtype.element_ty, bitcast=True), inside)

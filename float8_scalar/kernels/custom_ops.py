@@ -1,0 +1,45 @@
+"""Defining the custom ops by which tracers and dispatch modes see the kernels.
+
+An op selects its kernel when it runs, so a cached graph works with or without the C extension
+and Triton.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from float8_scalar.blocks import Grid
+
+_library = torch.library.Library("float8_kernels", "FRAGMENT")
+
+# Each op in torch's own ops, for graphs that must run without this library.
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def define(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    decomposition: Callable[..., Any] | None = None,
+    tags: tuple[torch.Tag, ...] = (),
+) -> Any:
+    name = schema.partition("(")[0]
+    _library.define(
+        schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag, *tags)
+    )
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, fake, "Meta")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    op = getattr(torch.ops.float8_kernels, name).default
+    if decomposition is not None:
+        DECOMPOSITIONS[op] = decomposition
+    return op
+
+
+def flatten_grid(grid: Grid) -> list[int]:
+    return [number for block, offset in grid or () for number in (block or 0, offset)]
+
+
+def unflatten_grid(flat: list[int]) -> Grid:
+    return tuple((flat[i] or None, flat[i + 1]) for i in range(0, len(flat), 2)) or None

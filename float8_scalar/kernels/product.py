@@ -1,0 +1,197 @@
+"""The work of multiplying two matrices, either of which may be float8."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.blocks import scale_shape
+from float8_scalar.formats import scale_dtype
+from float8_scalar.kernels import checks, compat, decoded_product, probes, verdicts
+from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.custom_ops import define, flatten_grid, unflatten_grid
+from float8_scalar.kernels.padding import padded_shape
+from float8_scalar.kernels.scaled import Encoding, Operand, Scaled, data_of
+from float8_scalar.kernels.scales import with_exponent_scale
+from float8_scalar.kernels.selection import Choice, Work, explain, run
+from float8_scalar.kernels.signatures import Factor, ProductSignature, dense_strides, static
+
+
+def matmul(
+    a: Operand,
+    b: Operand,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    shape: tuple[int, int] | None = None,
+    fast_accum: bool = False,
+) -> Tensor:
+    """`a @ b + bias` as a contiguous matrix of `dtype`, for any sizes, strides, formats and grids.
+
+    Either operand may be a plain matrix. Scales may be zero, negative or expanded. `bias` is a
+    vector. `shape` is the result's, given when the operands come from `prepare` and so may be
+    padded. `fast_accum` allows the faster, less exact accumulation of some GPU kernels.
+    """
+    tensors: list[Tensor] = []
+    factors = _factor(a, tensors), _factor(b, tensors)
+    added = None if bias is None else _factor(bias, tensors)
+    device, tracer = tensors[0].device, compat.tracer_of(*tensors)
+    for tensor in tensors:
+        if tensor.device != device:
+            checks.check_product(a, b, bias, shape)
+    sizes = shape
+    if tracer:
+        factors, added = (_traced(factors[0]), _traced(factors[1])), added and _traced(added)
+        sizes = shape and static(shape)  # type: ignore[assignment]
+    fields = device, gpus.gpu_at(device), tracer, *factors, dtype, added, sizes, fast_accum
+    return run(PRODUCT, fields, a, b, bias, shape, dtype, fast_accum)
+
+
+def linear(x: Tensor, weight: Scaled, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.t() + bias` for an `x` of any rank."""
+    *leading, k = x.shape
+    out = matmul(x.reshape(math.prod(leading), k), weight.t(), x.dtype, bias)
+    return out.view(*leading, weight.qdata.shape[0])
+
+
+def explain_product(
+    a: Encoding | None,
+    b: Encoding | None,
+    sizes: tuple[int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    gpu: gpus.Gpu | None,
+) -> Choice:
+    """The kernel for (M, K) by (K, N) operands from `prepare`. None stands for a plain one."""
+    (m, k, n), factors = sizes, []
+    for encoding, shape, transposed in ((a, (m, k), False), (b, (k, n), True)):
+        factor = Factor(dtype, None, None)
+        if encoding is not None:
+            is_mx = gpus.takes_exponent_scales(gpu, dtype, encoding, transposed)
+            scales = torch.uint8 if is_mx else scale_dtype(dtype)
+            factor = Factor(encoding.dtype, None, None, encoding.grid, scales)
+        factors.append(
+            _dense(factor, padded_shape(shape) if gpu and encoding else shape, transposed)
+        )
+    signature = ProductSignature(device, gpu, None, *factors, dtype, None, (m, n), False)  # type: ignore[call-arg,arg-type]
+    return explain(PRODUCT, signature)
+
+
+def _factor(x: Operand, tensors: list[Tensor]) -> tuple[Any, ...]:
+    """The fields of a `Factor`. Its tensors are added to `tensors`."""
+    if isinstance(x, Scaled):
+        qdata, scale, grid = x
+        tensors += qdata, scale
+        return (
+            qdata.dtype,
+            qdata.shape,
+            qdata.stride(),
+            grid,
+            scale.dtype,
+            scale.shape,
+            scale.stride(),
+        )
+    tensors.append(x)
+    return x.dtype, x.shape, x.stride(), None, None, None, None
+
+
+def _traced(factor: tuple[Any, ...]) -> Factor:
+    return Factor(factor[0], static(factor[1]), None, *factor[3:5])
+
+
+def _signature(fields: tuple[Any, ...]) -> ProductSignature:
+    plain = ProductSignature._make(fields)
+    a, b, bias = (each and Factor._make(each) for each in (plain.a, plain.b, plain.bias))
+    return plain._replace(a=a, b=b, bias=bias)  # type: ignore[arg-type]
+
+
+def _dense(factor: Factor, shape: tuple[int, ...], transposed: bool = False) -> Factor:
+    """`factor` at another size, dense. `transposed` makes its first dimension the adjacent one."""
+
+    def strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
+        order = -1 if transposed else 1
+        return dense_strides(sizes[::order])[::order] if sizes else ()
+
+    factor = factor._replace(shape=shape, strides=strides(shape))
+    if factor.scale_dtype is None:
+        return factor
+    scales = scale_shape(shape, factor.grid)
+    return factor._replace(scale_shape=scales, scale_strides=strides(scales))
+
+
+def _size_class(signature: ProductSignature) -> ProductSignature:
+    """Triton builds a kernel for each tile, and for ragged sums. Sums of 128x128 blocks that are
+    no multiple of 512 take another call of cuBLAS."""
+    m, k = signature.a.shape
+    rows = 273 if m is None or m > 128 else 1 if m == 1 else max(16, 1 << (m - 1).bit_length()) - 9
+    k = 1024 if k is None or k % 512 == 0 else 1000 if k % 16 else 896 if k % 128 == 0 else 912
+    return signature._replace(
+        a=_dense(signature.a, (rows, k)),
+        b=_dense(signature.b, (k, 272), transposed=True),
+        bias=signature.bias and _dense(signature.bias, (272,)),
+        shape=None,
+    )
+
+
+def _probe(signature: ProductSignature) -> tuple[Any, ...]:
+    # New values each time: torch builds its kernels for other GPUs as empty functions, which
+    # would leave an earlier probe's right answer in the result's memory.
+    seed, (a, b), device = 2 * len(verdicts.faults), signature[3:5], signature.device
+    left = _probe_operand(a, a.shape, a.grid, seed)
+    right = _probe_operand(b, b.shape[::-1], b.grid and b.grid[::-1], seed + 1).t()
+    bias = None
+    if signature.bias is not None:
+        bias = probes.normal(signature.bias.shape).mul(32).to(device, signature.bias.dtype)
+    operands = probes.moved(left, device), probes.moved(right, device)
+    return *operands, bias, None, signature.dtype, signature.fast_accum
+
+
+def _probe_operand(factor: Factor, shape: Any, grid: Any, seed: int) -> Operand:
+    if factor.scale_dtype is None:
+        return probes.normal(shape, seed).to(factor.dtype)
+    scaled = probes.factor(shape, factor.dtype, grid, seed)
+    if factor.scale_dtype == torch.uint8:
+        return with_exponent_scale(scaled)
+    return scaled._replace(scale=scaled.scale.to(factor.scale_dtype))
+
+
+def _flatten(operand: Operand) -> tuple[Tensor, Tensor | None, list[int]]:
+    if isinstance(operand, Tensor):
+        return operand, None, []
+    return operand.qdata, operand.scale, flatten_grid(operand.grid)
+
+
+def _operands(flat: Any) -> list[Operand]:
+    return [
+        data if scale is None else Scaled(data, scale, unflatten_grid(grid))
+        for data, scale, grid in (flat[:3], flat[3:6])
+    ]
+
+
+def _as_op(a: Operand, b: Operand, bias: Any, shape: Any, dtype: Any, fast_accum: bool) -> Tensor:
+    shape = shape or (data_of(a).shape[0], data_of(b).shape[1])
+    return _matmul_op(*_flatten(a), *_flatten(b), dtype, bias, shape, fast_accum)
+
+
+_matmul_op = define(
+    "matmul(Tensor a, Tensor? a_scale, int[] a_grid, Tensor b, Tensor? b_scale, int[] b_grid, "
+    "ScalarType dtype, Tensor? bias, SymInt[] shape, bool fast_accum) -> Tensor",
+    lambda *x: matmul(*_operands(x), x[6], x[7], tuple(x[8]), x[9]),  # type: ignore[call-arg,arg-type,misc]
+    lambda *x: x[0].new_empty(x[8], dtype=x[6]),
+    lambda *x: decoded_product.run_reference(None, *_operands(x), x[7], tuple(x[8]), x[6], x[9]),
+)
+
+PRODUCT = Work(
+    "product",
+    _signature,
+    _as_op,
+    _size_class,
+    _probe,
+    agree=lambda _, actual, expected: probes.same_product(actual, expected),
+    compiles=lambda s: s.gpu is None or all(_has_type(s.gpu, each) for each in (s.a, s.b)),
+    check=lambda a, b, bias, shape, *_: checks.check_product(a, b, bias, shape),
+)
+
+
+def _has_type(gpu: gpus.Gpu, factor: Factor) -> bool:
+    return factor.scale_dtype is None or gpu.has_triton_type(factor.dtype)

@@ -1,0 +1,110 @@
+"""What the choice of a kernel depends on. A signature is hashable and holds no tensor.
+
+`tracer` is None for real tensors, "graph" where custom ops can be recorded, and "transform" where
+only torch's own ops are understood. Under a tracer, strides and symbolic sizes are None.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from float8_scalar.blocks import Grid
+from float8_scalar.kernels.cuda.gpus import Gpu
+from float8_scalar.kernels.scaled import Encoding
+
+# The refusal of a kernel that is meant for other devices or scales, which needs no explaining.
+UNSUITED = "it is for other calls"
+
+
+class CastSignature(NamedTuple):
+    """An amax, a cast or a decoding, at any rank."""
+
+    device: torch.device
+    gpu: Gpu | None
+    tracer: str | None
+    dtype: torch.dtype  # of the high-precision side
+    format: torch.dtype
+    grid: Grid
+    rule: str | torch.dtype  # the scale rule, or the dtype of a given scale
+    shape: Any
+    strides: Any
+
+
+class OperandSignature(NamedTuple):
+    """The casts of a matrix for products. A given scale has the rule "given"."""
+
+    device: torch.device
+    gpu: Gpu | None
+    tracer: str | None
+    dtype: torch.dtype
+    along_rows: Encoding | None
+    along_columns: Encoding | None
+    same: bool  # both have one rounding, in two layouts
+    has_guess: bool
+    margin: int
+    shape: Any
+    strides: Any  # of each input
+    op: str | None = None  # how the matrix is computed, as in `Computed`
+    activation: str | None = None
+    input_format: torch.dtype | None = None  # of gate and up, if they are float8
+
+    @property
+    def encodings(self) -> list[Encoding]:
+        return [each for each in (self.along_rows, self.along_columns) if each is not None]
+
+
+class Factor(NamedTuple):
+    """An operand of a product. A plain one has no `scale_dtype`."""
+
+    dtype: torch.dtype
+    shape: Any
+    strides: Any
+    grid: Grid = None
+    scale_dtype: torch.dtype | None = None
+    scale_shape: Any = None
+    scale_strides: Any = None
+
+
+class ProductSignature(NamedTuple):
+    """`a @ b + bias`, where `a` is (M, K) and `b` is (K, N), both perhaps padded."""
+
+    device: torch.device
+    gpu: Gpu | None
+    tracer: str | None
+    a: Factor
+    b: Factor
+    dtype: torch.dtype
+    bias: Factor | None
+    shape: Any
+    fast_accum: bool
+
+
+class GroupedSignature(NamedTuple):
+    device: torch.device
+    gpu: Gpu | None
+    tracer: str | None
+    dtype: torch.dtype
+    sums_tokens: bool  # the form of the weight's gradient
+    groups: int
+    is_empty: bool
+
+
+class AdamWSignature(NamedTuple):
+    device: torch.device
+    gpu: Gpu | None
+    tracer: str | None
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    is_regular: bool  # every block has 128 elements of one row, at an aligned address
+
+
+def static(sizes: Sequence[Any]) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in sizes)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.append(strides[-1] * size)
+    return tuple(reversed(strides))

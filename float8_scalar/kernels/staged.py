@@ -1,0 +1,70 @@
+"""Operand casts in stages: compute the matrix, find its scale, cast it, and lay the bytes out."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar import compat
+from float8_scalar.blocks import scale_shape
+from float8_scalar.kernels import casts, reference
+from float8_scalar.kernels.computed import Matrix, evaluate
+from float8_scalar.kernels.padding import pad, padded_shape
+from float8_scalar.kernels.scaled import CastState, Encoding, Prepared, Scaled
+from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
+
+
+def refusal(signature: OperandSignature) -> str | None:
+    """On a GPU, a tracer would record the reference's ops for each stage anyway."""
+    return UNSUITED if signature.gpu is not None and signature.tracer else None
+
+
+def run(signature: OperandSignature, x: Matrix, *arguments: Any) -> Prepared:
+    """Each stage takes the best kernel for it."""
+    if signature.gpu is None or isinstance(x, Tensor):
+        return _cast(casts, signature, evaluate(x), *arguments)
+    from float8_scalar.kernels.operands import OPERAND_CAST, fields_of
+    from float8_scalar.kernels.selection import run
+
+    x = evaluate(x)
+    return run(OPERAND_CAST, fields_of(x, *arguments), x, *arguments)
+
+
+def run_reference(signature: OperandSignature, x: Matrix, *arguments: Any) -> Prepared:
+    return _cast(reference, signature, evaluate(x), *arguments)
+
+
+def amax_or_inf(x: Tensor, finite_amax: Tensor) -> Tensor:
+    """What a delayed cast records: the largest magnitude, or inf if any value is not finite."""
+    if compat.is_zero(x.numel()):
+        return finite_amax.clone()
+    return torch.where(torch.stack(torch.aminmax(x)).isfinite().all(), finite_amax, math.inf)
+
+
+def _cast(
+    stages: Any,
+    signature: OperandSignature,
+    x: Tensor,
+    along_rows: Encoding | None,
+    along_columns: Encoding | None,
+    state: CastState,
+) -> Prepared:
+    is_delayed = any(encoding.rule == "delayed" for encoding in signature.encodings)
+    present = stages.amax(x, None) if is_delayed else None
+    padded = x if signature.gpu is None else pad(x, padded_shape(x.shape))
+
+    def cast(encoding: Encoding) -> Scaled:
+        dtype, grid, scale = encoding
+        if isinstance(scale, Tensor):
+            scale = pad(scale, scale_shape(padded.shape, grid), 1)
+        elif present is not None and scale == "delayed":
+            scale = reference.delayed_scale(state.past, present, state.margin, dtype)
+        return stages.quantize(padded, Encoding(dtype, grid, scale))
+
+    rows = along_rows and cast(along_rows)
+    columns = rows if signature.same else along_columns and cast(along_columns)
+    if signature.gpu is not None:  # its products need the summed dimension adjacent
+        rows = rows and rows._replace(qdata=rows.qdata.contiguous())
+        columns = columns and columns._replace(qdata=columns.qdata.t().contiguous().t())
+    return Prepared(rows, columns, None if present is None else amax_or_inf(x, present))

@@ -1,0 +1,71 @@
+"""Every kernel, best first within its work. The last of each work is the reference, which refuses
+nothing. A new kernel needs a file of its own and an entry here."""
+
+from functools import partial
+from typing import Any
+
+from float8_scalar.kernels import adamw_reference, decoded_product, per_group, reference, staged
+from float8_scalar.kernels.cpu import adamw as cpu_adamw
+from float8_scalar.kernels.cpu import casts as cpu_casts
+from float8_scalar.kernels.cpu import fused_product
+from float8_scalar.kernels.cuda import adamw as triton_adamw
+from float8_scalar.kernels.cuda import (
+    block_casts,
+    folded_casts,
+    scaled_grouped_mm,
+    scaled_mm,
+    tensor_casts,
+    tiled_product,
+)
+from float8_scalar.kernels.restriction import REFERENCE
+from float8_scalar.kernels.selection import Kernel
+
+
+def _reference(work: str, run: Any) -> Kernel:
+    return Kernel(REFERENCE, work, lambda signature: None, run, traceable=True)
+
+
+def _scaled_mm(kind: str, refusal: Any, traceable: bool) -> Kernel:
+    return Kernel(f"scaled_mm_{kind}", "product", refusal, partial(scaled_mm.run, kind), traceable)
+
+
+KERNELS = (
+    Kernel("triton_amax", "amax", folded_casts.refusal, folded_casts.amax),
+    Kernel("cpu_amax", "amax", cpu_casts.refusal, cpu_casts.amax),
+    _reference("amax", lambda _, x, grid: reference.amax(x, grid)),
+    #
+    Kernel("triton_cast", "cast", folded_casts.refusal, folded_casts.quantize),
+    Kernel("cpu_cast", "cast", cpu_casts.refusal, cpu_casts.quantize),
+    _reference("cast", lambda _, x, encoding: reference.quantize(x, encoding)),
+    #
+    Kernel("triton_tensor_cast", "operand cast", tensor_casts.refusal, tensor_casts.run),
+    Kernel("triton_block_cast", "operand cast", block_casts.refusal, block_casts.run),
+    Kernel("staged", "operand cast", staged.refusal, staged.run, True, delegates=True),
+    _reference("operand cast", staged.run_reference),
+    #
+    Kernel("triton_decode", "decode", folded_casts.refusal, folded_casts.dequantize),
+    Kernel("cpu_decode", "decode", cpu_casts.refusal, cpu_casts.dequantize),
+    _reference("decode", lambda _, scaled, dtype: reference.dequantize(scaled, dtype)),
+    #
+    _scaled_mm("tensorwise", scaled_mm.tensorwise_refusal, traceable=True),
+    _scaled_mm("rowwise", scaled_mm.rowwise_refusal, traceable=True),
+    _scaled_mm("rescaled", scaled_mm.rescaled_refusal, traceable=True),
+    _scaled_mm("blockwise", scaled_mm.blockwise_refusal, traceable=False),
+    _scaled_mm("mx", scaled_mm.mx_refusal, traceable=False),
+    Kernel("triton_weight_only", "product", tiled_product.weight_only_refusal, tiled_product.run),
+    Kernel("triton", "product", tiled_product.refusal, tiled_product.run),
+    Kernel("cpu_fused", "product", fused_product.refusal, fused_product.run),
+    Kernel("decode", "product", decoded_product.refusal, decoded_product.run, delegates=True),
+    Kernel("mm", "product", decoded_product.plain_refusal, decoded_product.run, True, True),
+    _reference("product", decoded_product.run_reference),
+    #
+    Kernel(
+        "scaled_grouped_mm", "grouped product", scaled_grouped_mm.refusal, scaled_grouped_mm.run
+    ),
+    Kernel("per_group", "grouped product", lambda signature: None, per_group.run, delegates=True),
+    _reference("grouped product", per_group.run_reference),
+    #
+    Kernel("triton_adamw", "AdamW", triton_adamw.refusal, triton_adamw.run),
+    Kernel("cpu_adamw", "AdamW", cpu_adamw.refusal, cpu_adamw.run),
+    _reference("AdamW", adamw_reference.run),
+)

@@ -1,0 +1,75 @@
+"""What is found out about a kernel on its first use on a GPU: is it right, and how fast is it."""
+
+import time
+import warnings
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Variant(NamedTuple):
+    """What one comparison vouches for."""
+
+    device: torch.device
+    kernel: str
+    size_class: Hashable
+
+
+faults: dict[Variant, str | None] = {}  # None if the variant matched the reference
+seconds: dict[Variant, float] = {}
+
+
+def record_fault(variant: Variant, why: str) -> None:
+    warned = any(known[:2] == variant[:2] and fault for known, fault in list(faults.items()))
+    faults[variant] = why
+    if not warned:
+        warnings.warn(
+            f"float8_scalar's {variant.kernel} kernel {why} on {variant.device}; a slower one "
+            f"stands in. Please report this, with the variant: {variant.size_class}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def record_error(variant: Variant, error: Exception) -> None:
+    """Triton and cuBLAS fail with many unrelated types. These two are not the kernel's fault."""
+    if isinstance(error, (torch.OutOfMemoryError, Warning)):
+        raise error
+    record_fault(variant, f"failed to build or run ({type(error).__name__}: {error})")
+
+
+def in_own_thread(device: torch.device, function: Callable[[], T]) -> T:
+    """`function()` on real tensors, unseen by the caller's tracers, dispatch modes and autocast."""
+    with ThreadPoolExecutor(1) as thread:
+        if device.type == "cuda":
+            thread.submit(torch.cuda.set_device, device).result()
+        return thread.submit(function).result()
+
+
+def compare(variant: Variant, matches: Callable[[], bool]) -> None:
+    try:
+        matched = in_own_thread(variant.device, matches)
+    except Exception as error:
+        return record_error(variant, error)
+    if not matched:
+        return record_fault(variant, "does not match the reference")
+    faults[variant] = None
+
+
+def time_of(device: torch.device, function: Callable[[], object]) -> float:
+    """The best of a few short runs, host included. Only a real GPU tells kernels apart."""
+    if device.type != "cuda":
+        return 0.0
+    times = []
+    for _ in range(4):
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        for _ in range(3):
+            function()
+        torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
