@@ -22,10 +22,13 @@ from tests.support import assert_same, value, varied
 
 # The errors that docs/tensor.md lists under "Limits".
 LIMITS = ["without its base", "also takes an alias", "flushed towards zero", "two graph outputs"]
+FINER_BLOCKS = "a symbolic size gave a result finer blocks, so a later write rounds differently"
 
 
 def is_limit(error, program):
-    if any(text in str(error) for text in LIMITS):
+    if any(text in str(error) for text in LIMITS) or (
+        program.dynamic and FINER_BLOCKS in str(error)
+    ):
         return True
     # AOTAutograd miscounts the outputs of a graph that writes to a subclass which requires grad.
     # Inductor then compiles the backward pass for the strides of other tensors.
@@ -118,7 +121,8 @@ def check_eager(program):
 
 
 def observe(program, function, quantize, grow, backward):
-    """All that a caller can see: results, arguments, gradients, and what a later write reaches."""
+    """All that a caller can see: results, arguments, gradients, and what a later write reaches.
+    Also the blocks that such a write has rounded in."""
     inputs, leaves = program.inputs(quantize, grow)
     results = function(**inputs)
     tensors = [*results, *inputs.values()]
@@ -127,11 +131,13 @@ def observe(program, function, quantize, grow, backward):
     if program.passed == "{}":
         inputs["t"].detach()[1].fill_(50.0)
         seen += [(type(x), value(x.detach()).clone()) for x in tensors]
+    blocks = [None] * len(seen)
     for name, result in zip(program.returned, results, strict=True):
         if name in program.owners:
             result.detach().mul_(2).add_(1)
             seen += [(type(x), value(x.detach()).clone()) for x in tensors]
-    return seen
+            blocks += [getattr(x, "block", None) for x in tensors]
+    return [(*each, block) for each, block in zip(seen, blocks, strict=True)]
 
 
 def check_compiled(program, backend, backward, quantize=f8.quantize):
@@ -143,8 +149,10 @@ def check_compiled(program, backend, backward, quantize=f8.quantize):
     for grow in (0, 2)[: 1 + program.dynamic]:
         expected = observe(program, eager, quantize, grow, backward)
         actual = observe(program, compiled, quantize, grow, backward)
-        for (kind, a), (wanted, e) in zip(actual, expected, strict=True):
+        for (kind, a, block), (wanted, e, eager_block) in zip(actual, expected, strict=True):
             assert kind is wanted
+            if block != eager_block:
+                raise RuntimeError(FINER_BLOCKS)
             assert_near(a, e, precision(program), precision(program))
 
 
