@@ -8,32 +8,62 @@ kept in the results file, so a stopped benchmark carries on where it was.
 
 import argparse
 import json
+from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import mean
+from unittest.mock import patch
 
 import torch
 
 import float8_scalar as f8
+from benchmarks.timing import row, table
 from examples import train_lm
+from float8_scalar import kernels
+from float8_scalar.kernels.scaled import NO_STATE
 
-# name -> (recipe, whether the optimizer is float8)
+# name -> (recipe, how it is fused, whether the optimizer is float8)
 SETTINGS = {
-    "high precision": (None, False),
-    **{name: (name, False) for name in train_lm.RECIPES},
+    "high precision": (None, "no", False),
+    **{name: (name, "no", False) for name in train_lm.RECIPES},
     # Room for inputs up to 56, weights up to 1.75 and gradients up to 0.875.
-    "fixed": (f8.Recipe.fixed(input=2.0**-3, weight=2.0**-8, grad=2.0**-16), False),
-    "float8 AdamW": (None, True),
+    "fixed": (f8.Recipe.fixed(input=2.0**-3, weight=2.0**-8, grad=2.0**-16), "no", False),
+    "tensorwise, fused": ("tensorwise", "yes", False),
+    "speculative, fused": ("speculative", "yes", False),
+    "speculative, compact": ("speculative", "compact", False),
+    "float8 AdamW": (None, "no", True),
 }
 
 
-def train(text_file, steps, seed, recipe, float8_optimizer):
-    args = train_lm.parser().parse_args([text_file, f"--steps={steps}", f"--seed={seed}"])
+@contextmanager
+def counting_guesses():
+    """Counts the speculative casts, and those whose scale is not that of the layer's last one."""
+    counts, last, prepare = Counter(), {}, kernels.prepare
+
+    def counting(x, along_rows, along_columns, state=NO_STATE):
+        made = prepare(x, along_rows, along_columns, state)
+        if state.guess is not None:
+            kind = ("inputs", "weights", "gradients")[state.guess.storage_offset() // 4]
+            scale = (made.rows or made.columns).scale.item()
+            counts[kind] += 1
+            counts[f"missed {kind}"] += last.get(state.guess.data_ptr()) != scale
+            last[state.guess.data_ptr()] = scale
+        return made
+
+    with patch.object(kernels, "prepare", counting):
+        yield counts
+
+
+def train(text_file, steps, seed, recipe, fuse, float8_optimizer):
+    options = [f"--steps={steps}", f"--seed={seed}", f"--fuse={fuse}"]
+    args = train_lm.parser().parse_args([text_file, *options])
     text, held_out = train_lm.read_text(text_file, args.context)
     run = train_lm.Run(args, recipe, None, float8_optimizer)
-    for _ in range(steps):
-        run.train_step(text)
+    with counting_guesses() as guesses:
+        for _ in range(steps):
+            run.train_step(text)
     curve = torch.tensor(run.losses).unfold(0, min(20, steps), min(20, steps)).mean(1)
-    return {"held_out": run.held_out_loss(held_out), "curve": curve.tolist()}
+    return {"held_out": run.held_out_loss(held_out), "curve": curve.tolist(), "guesses": guesses}
 
 
 def plot(runs, steps, path):
@@ -75,13 +105,18 @@ def main():
             runs[name].append(done[key])
             print(f"{key}: {done[key]['held_out']:.4f}", flush=True)
 
-    base = mean(run["held_out"] for run in runs["high precision"])
-    print("\n| Setting | Mean held-out loss | Range over seeds | Above high precision |")
-    print("|---|---|---|---|")
+    bases = [mean(run["held_out"] for run in runs[n]) for n in ("high precision", "tensorwise")]
+    columns = "Mean held-out loss", "Range over seeds", "Above high precision", "Above tensorwise"
+    table("Held-out loss", "Setting", *columns)
     for name, seeds in runs.items():
         losses = [run["held_out"] for run in seeds]
         spread = f"{min(losses):.4f} to {max(losses):.4f}"
-        print(f"| {name} | {mean(losses):.4f} | {spread} | {mean(losses) / base - 1:+.2%} |")
+        row(name, f"{mean(losses):.4f}", spread, *(f"{mean(losses) / b - 1:+.2%}" for b in bases))
+    kinds = "inputs", "weights", "gradients"
+    table("Speculative guesses that missed", "Setting", *kinds)
+    for name, seeds in runs.items():
+        if counts := sum((Counter(run["guesses"]) for run in seeds), Counter()):
+            row(name, *(f"{counts[f'missed {kind}'] / counts[kind]:.1%}" for kind in kinds))
     plot(runs, args.steps, args.results.with_suffix(".png"))
 
 

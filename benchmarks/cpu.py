@@ -129,7 +129,20 @@ def growth(size: int, compiled: bool) -> None:
         row(rows, *(1e6 * took / x.numel() for took in times.values()))
 
 
-PARTS = {part.__name__: part for part in (casts, linear, weight_only, growth)}
+def optimizer(size: int, compiled: bool) -> None:
+    table("An AdamW step", "parameters", "dtype", "ms", "over torch's fused one")
+    small = max(size * 9 // 32, 1)
+    sets = {"4 large": [(size, size)] * 4, "60 small": [(small, small), (small,)] * 30}
+    for (name, shapes), dtype in itertools.product(sets.items(), (torch.float32, torch.bfloat16)):
+        params = [torch.nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
+        for param in params:
+            param.grad = torch.randn_like(param)
+        kinds = {"ours": f8.optim.AdamW(params), "torch": torch.optim.AdamW(params, fused=True)}
+        t = race({kind: each.step for kind, each in kinds.items()})
+        row(name, str(dtype).removeprefix("torch."), t["ours"], ratio(t, "ours", "torch"))
+
+
+PARTS = {part.__name__: part for part in (casts, linear, weight_only, growth, optimizer)}
 
 
 def main() -> None:

@@ -1,17 +1,21 @@
-"""Bytes kept for backward by one eager linear layer, and bytes of optimizer state.
+"""Bytes kept for backward by a Hugging Face Llama block, and bytes of optimizer state.
 
-python -m benchmarks.memory
+    python -m benchmarks.memory
+
+The block has the proportions of Llama 3 8B's at an eighth of its width. Parameters are not counted.
 """
 
 import torch
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.optim import AdamWFp8
+from transformers import LlamaConfig, LlamaModel
 
 import float8_scalar as f8
+from benchmarks import llama
 from benchmarks.timing import row, table
-from examples.train_lm import RECIPES, LanguageModel
+from examples.train_lm import LanguageModel
 
-SHARED = ("tensorwise", "rowwise", "rowwise_with_gw_hp")  # the recipes that torchao has too
+VARIANTS = ["torchao tensorwise", "tensorwise", "speculative fused", "speculative compact"]
+VARIANTS += [f"{recipe} compact" for recipe in ("rowwise", "blockwise", "mxfp8")]
 
 
 def held(tensors):
@@ -25,20 +29,25 @@ def held(tensors):
     return found
 
 
-def saved_for_backward(convert):
-    model, saved = convert(torch.nn.Sequential(torch.nn.Linear(1024, 64, False).bfloat16())), []
-    x = torch.randn(1024, 1024, dtype=torch.bfloat16, requires_grad=True)
+def kept_for_backward(module, forward):
+    """The bytes that `forward()` saves, other than the parameters of `module`."""
+    saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        model(x)
-    storages = held(saved)
-    storages.pop(model[0].weight.data_ptr(), None)
-    return sum(storages.values()) / x.nbytes
+        forward()
+    parameters = held(module.parameters())
+    return sum(size for address, size in held(saved).items() if address not in parameters)
 
 
-def torchao_recipe(name):
-    config = Float8LinearConfig.from_recipe_name(name)
-    config = Float8LinearConfig(**(vars(config) | {"emulate": True}))
-    return lambda model: convert_to_float8_training(model, config=config)
+def block_keeps(name, backend):
+    sizes = {"hidden_size": 512, "intermediate_size": 1792, "head_dim": 128, "vocab_size": 8}
+    config = LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=1)
+    model = LlamaModel(config).bfloat16()
+    block = llama.variant(model.layers[0], name, emulate=True)
+    x = torch.randn(16, 256, 512, dtype=torch.bfloat16, requires_grad=True)
+    angles = model.rotary_emb(x, torch.arange(256)[None])
+    torch.compiler.reset()
+    call = block if backend is None else torch.compile(block, backend=backend, fullgraph=True)
+    return kept_for_backward(block, lambda: call(x, position_embeddings=angles))
 
 
 def optimizer_state(kind):
@@ -52,10 +61,11 @@ def optimizer_state(kind):
 
 
 def main():
-    table("Kept for backward, over the bytes of the bf16 input", "Recipe", "Ours", "torchao")
-    for name in RECIPES:
-        theirs = saved_for_backward(torchao_recipe(name)) if name in SHARED else None
-        row(name, saved_for_backward(lambda model, name=name: f8.convert(model, name)), theirs)
+    backends = None, "aot_eager_decomp_partition"  # Inductor's partitioner, with no code built
+    table("Kept for backward, over bfloat16's", "Variant", "Eager", "Compiled")
+    full = {backend: block_keeps("bfloat16", backend) for backend in backends}
+    for name in VARIANTS:
+        row(name, *(block_keeps(name, backend) / full[backend] for backend in backends))
     table("Optimizer state, over that of torch.optim.AdamW", "f8.optim.AdamW", "torchao AdamWFp8")
     full = optimizer_state(torch.optim.AdamW)
     row(optimizer_state(f8.optim.AdamW) / full, optimizer_state(AdamWFp8) / full)

@@ -13,12 +13,14 @@ SPAN = 0.02  # each sample repeats its work for at least this many seconds
 def _seconds_per_call(work: Work, calls: int, on_gpu: bool) -> float:
     if on_gpu:
         torch.cuda.synchronize()
-    start = time.perf_counter()
+    # On one thread, the processor's time leaves out whatever else the machine is running.
+    clock = time.thread_time if not on_gpu and torch.get_num_threads() == 1 else time.perf_counter
+    start = clock()
     for _ in range(calls):
         work()
     if on_gpu:
         torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
 def race(works: Mapping[str, Work], rounds: int = 7, on_gpu: bool = False) -> dict[str, float]:

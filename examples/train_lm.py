@@ -24,6 +24,18 @@ from torch import nn
 import float8_scalar as f8
 
 RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8", "delayed"]
+RECIPES += ["speculative"]
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gate = nn.Linear(width, 3 * width, bias=False)
+        self.up = nn.Linear(width, 3 * width, bias=False)
+        self.down = nn.Linear(3 * width, width, bias=False)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
 class Block(nn.Module):
@@ -33,14 +45,13 @@ class Block(nn.Module):
         self.norm1, self.norm2 = nn.RMSNorm(width), nn.RMSNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
-        self.up = nn.Linear(width, 4 * width, bias=False)
-        self.down = nn.Linear(4 * width, width, bias=False)
+        self.mlp = GatedMLP(width)
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.norm2(x))))
+        return x + self.mlp(self.norm2(x))
 
 
 class LanguageModel(nn.Module):
@@ -98,6 +109,8 @@ class Run:
         self.model = LanguageModel(args.width, args.layers, args.context).to(args.device)
         if recipe is not None:
             f8.convert(self.model, recipe, filter=lambda module, name: name != "head")
+            if args.fuse != "no":
+                f8.fuse(self.model, compact=args.fuse == "compact")
         if sharded():
             shard(self.model, recipe)
         adamw = f8.optim.AdamW if float8_optimizer else torch.optim.AdamW
@@ -268,8 +281,14 @@ def parser():
     )
     add = parser.add_argument
     add("text", nargs="?", help="any text file (default: Python's own help topics)")
-    add("--recipe", choices=RECIPES, default="tensorwise")
-    add("--float8-optimizer", action="store_true", help="keep AdamW's state in float8")
+    add("--recipe", choices=RECIPES, default="speculative")
+    add("--fuse", choices=["yes", "no", "compact"], default="yes", help="see f8.fuse")
+    add(
+        "--float8-optimizer",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="keep AdamW's state in float8",
+    )
     add("--steps", type=positive, default=400)
     add("--batch", type=positive, default=16, help="sequences per step and rank")
     add("--context", type=positive, default=64)
@@ -301,7 +320,8 @@ def main():
     if not args.no_compare:
         recipes["high precision"] = None
     graphs = {name: Counter() for name in recipes}
-    runs = {name: train(args, text, name, recipe, graphs[name]) for name, recipe in recipes.items()}
+    with f8.use_kernels() as kernels:
+        runs = {name: train(args, text, name, each, graphs[name]) for name, each in recipes.items()}
     counts = {f"f8.compile, {args.steps} steps": next(iter(graphs.values()))}
     if not args.no_compare and args.backend != "none":
         say("counting the graphs of stock torch.compile")
@@ -316,6 +336,9 @@ def main():
     say(f"\n{'graphs compiled':26}{'model':>14}{'optimizer':>12}")
     for name, count in counts.items():
         say(f"{name:26}{count['model']:14}{count['optimizer']:12}")
+    say("\nkernels that ran")
+    for work, names in kernels.items():
+        say(f"  {work:24}{', '.join(sorted(names))}")
     if not sharded() or dist.get_rank() == 0:
         plot(runs, args.plot)
     if sharded():

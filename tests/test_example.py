@@ -33,6 +33,7 @@ def test_it_trains_without_recompiling(tmp_path):
         <= 2
         < max(numbers(result.stdout, "torch.compile"))
     )
+    assert re.search(r"cast +cpu_cast\n", result.stdout) and "cpu_adamw" in result.stdout
     assert (tmp_path / "out/loss.png").stat().st_size > 0
 
 

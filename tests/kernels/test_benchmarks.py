@@ -7,28 +7,42 @@ from pathlib import Path
 import pytest
 import torch
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+    for module in ("timing", "benchmarks.timing"):
+        monkeypatch.setattr(f"{module}.SPAN", 1e-9)
+
+    def script(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(f"benchmarks/{name}", run_name="__main__")
+        return capsys.readouterr().out
+
+    return script
 
 
 @pytest.mark.parametrize(
-    ("script", "arguments", "tables"), [("cpu.py", ["--size", "32"], 4), ("gpu.py", [], 5)]
+    ("command", "tables"), [("cpu.py --size=32", 5), ("host.py", 1), ("gpu.py --jobs=0", 22)]
 )
-def test_prints_its_tables(script, arguments, tables, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    monkeypatch.setattr(sys, "argv", [script, *arguments])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
-    monkeypatch.setattr("timing.SPAN", 1e-9)
-    runpy.run_path(str(BENCHMARKS / script), run_name="__main__")
-    assert capsys.readouterr().out.count("\n| ---") == tables
+def test_prints_its_tables(command, tables, run):
+    assert run(*command.split()).count("\n| ---") == tables
 
 
-def test_a_failure_costs_the_gpu_benchmark_only_its_own_rows(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    monkeypatch.setattr(sys, "argv", ["gpu.py", "--only", "casts", "weight_only"])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr("timing.SPAN", 1e-9)
+def test_a_failure_costs_the_gpu_benchmark_only_its_own_rows(run, monkeypatch, capsys):
     monkeypatch.setattr("float8_scalar.kernels.prepare", None)
     with pytest.raises(SystemExit, match="casts"):
-        runpy.run_path(str(BENCHMARKS / "gpu.py"), run_name="__main__")
-    assert "\n| 1024 |" in capsys.readouterr().out
+        run("gpu.py", "--jobs=0", "--only", "casts", "products")
+    assert "\n| rowwise |" in capsys.readouterr().out
+
+
+def test_the_gpu_benchmark_runs_its_parts_in_processes_and_keeps_to_its_time(run):
+    assert "\n| rowwise |" in run("gpu.py", "--only", "products")
+    with pytest.raises(SystemExit, match="block\nlinear: no time was left"):
+        run("gpu.py", "--only", "block", "linear", "--jobs=1", "--minutes=0.005")
