@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import compat
-from .ledger import Ledger, Line, ledger_of, line_of
+from .ledger import Ledger, Line, ancestors, ledger_of, line_of
 from .nodes import SYMBOLIC, counts, hint_of, leaves, name_of_function
 from .spelling import NUMBERS, plain_name, spell
 
@@ -38,6 +38,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "sym_min": min,
     "sym_max": max,
 }
+_MAKE_FLOATS = ("float_truediv", "int_truediv", "float_pow", "sym_sqrt", "sym_float")
 
 
 def adopt(number: torch.SymFloat, tensor: Any) -> None:
@@ -87,7 +88,12 @@ def compute(
     )
     kind = float if int_or_float else type(value)
     # Integers are exact in sympy, and torch must see what a program checks of a size from data.
-    exact = whole and kind is not float and (not known or not any(line.own for line in reads))
+    # A remainder is ours all the same: it can be a size where its dividend exceeds int64.
+    if known:
+        hidden = any(line.own for line in reads)
+    else:
+        hidden = name == "mod" and any(line.own for line in ancestors(reads))
+    exact = whole and kind is not float and not hidden
     plain = name in _TORCH_KNOWS and not any(line.own for line in reads)
     number = _torchs(by_torch, kind, value if known else None) if exact or plain else None
     own = number is None
@@ -193,7 +199,10 @@ def _node_class() -> type:
         def step(*nodes: Any) -> Any:
             # Dynamo checks that each number equals itself. The program's own test never gets here.
             trivial = method in ("eq", "ne") and nodes[0] is nodes[1]
-            if not trivial and compat.proxy_mode() is None:
+            # A size from data gets torch's expression, as it will when the graph is traced again.
+            whole = method not in _MAKE_FLOATS and all(node.pytype is not float for node in nodes)
+            from_data = whole and any(node.hint is None for node in nodes)
+            if not trivial and not from_data and compat.proxy_mode() is None:
                 with nodes[0].shape_env.ignore_fresh_unbacked_symbols():
                     number = compute(name, function, tuple(map(compat.number_of, nodes)), {})
                 if number is not None:

@@ -31,6 +31,8 @@ def elu(op: Op, input: Tensor, alpha: Operand, inplace: bool = False) -> Tensor:
 
 @rule("celu", floats="alpha")
 def celu(op: Op, input: Tensor, alpha: Operand, inplace: bool = False) -> Tensor:
+    if op.differentiable and op.compute == torch.float64:
+        raise NotImplementedError("eager's gradient rounds alpha to float32")
     op.require(lambda alpha: alpha != 0, alpha)
     return scaled_elu(op, input, alpha, 1, 1 / alpha)
 

@@ -230,6 +230,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.compiler.reset()
+    torch._dynamo.config.run_gc_after_compile = False
     gc.freeze()  # so that collections skip torch's modules
     failures = calls = 0
     for seed in range(options.seed, options.seed + options.programs):
@@ -238,7 +239,7 @@ def main():
         except AssertionError as error:
             failures += 1
             print(error, end="\n\n", flush=True)
-        if (seed + 1) % 250 == 0:
+        if (seed + 1) % 50 == 0:
             print(f"up to seed {seed}: {failures} failures", flush=True)
     agree = options.programs - failures
     print(f"{agree} of {options.programs} programs agree with eager, in {calls} calls")

@@ -95,6 +95,37 @@ def test_an_item_of_a_written_input_is_the_new_value():
         assert compiled(ONE, torch.tensor(s, dtype=torch.float64)) == 2 * s + 1
 
 
+@pytest.mark.parametrize(
+    ("size", "largest"),
+    [
+        (lambda n: n % 4, 1e30),
+        (lambda n: n * 2654435761 % 1000 // 200, 1e17),
+        (lambda n: min(abs(n), 3), 1e17),
+        (lambda n: max(n, 0) + 1, 1e17),
+    ],
+)
+def test_integer_arithmetic_on_an_item_decides_a_slice(size, largest):
+    def function(x, s):
+        return x[: size(round((x[1] * s).item()))] + 1
+
+    x = torch.arange(5, dtype=torch.float64)
+    assert len(check(function, x, (1.5, 2.5, -7.0, largest), **EXACT)) == 1
+
+
+def test_torch_sees_what_a_program_checks_of_a_size_from_an_item():
+    def function(x, s):
+        n = int((x * s).item())
+        torch._check(n > 1)
+        return x.new_ones(n) * (2 if n > 0 else 3)
+
+    assert len(check(function, ONE, (2.0, 3.5))) == 1
+
+
+def test_the_float64_gradient_of_celu_is_eagers():
+    x = torch.tensor([-2.5, -0.3, 1.0], dtype=torch.float64, requires_grad=True)
+    assert len(check(F.celu, x, (0.1, 0.3, 0.7), rtol=1e-13, atol=0)) <= 2
+
+
 def test_a_size_from_an_item_is_pythons():
     def function(x, s):
         n = int((x * s).item() // 0.1)
