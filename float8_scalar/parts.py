@@ -11,7 +11,7 @@ from float8_scalar.formats import scale_dtype
 
 
 def checked_scale(
-    scale: Tensor | float, like: Tensor, dtype: torch.dtype, block: object
+    scale: Tensor | float | None, like: Tensor, dtype: torch.dtype, block: object
 ) -> tuple[Tensor, Grid]:
     """A private copy of `scale` in its stored form, for data shaped `like`, and its grid."""
     grid = grid_of(block, like.ndim)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, dispatch, kernels, overflow
+from float8_scalar import callers, compat, dispatch, kernels, overflow
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
-from float8_scalar.formats import check_high_precision, format_of
+from float8_scalar.formats import FORMATS, check_high_precision, format_of
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import reduce_blocks
 from float8_scalar.overlaps import note_input
@@ -54,10 +54,17 @@ class Float8Tensor(Readable):
     def __new__(
         cls: Any,
         qdata: Tensor,
-        scale: Tensor | float,
+        scale: Tensor | float | None = None,
         dtype: torch.dtype = torch.float32,
         block: Block = None,
+        *,
+        requires_grad: bool | None = None,
     ) -> "Float8Tensor":
+        if requires_grad is not None:
+            # accelerate and others remake a parameter as `type(p)(values, requires_grad=...)`.
+            if scale is not None or qdata.dtype in FORMATS:
+                raise TypeError("requires_grad is not accepted with bytes; call requires_grad_()")
+            return torch.nn.Parameter(qdata, requires_grad)  # type: ignore[return-value]
         format_of(getattr(qdata, "dtype", type(qdata)), "the dtype of qdata")
         check_high_precision(dtype, "dtype")
         stored, grid = checked_scale(scale, qdata, dtype, block)
@@ -94,6 +101,8 @@ class Float8Tensor(Readable):
 
     @property
     def data(self) -> Tensor:
+        if callers.diffusers_writes_to_disk():  # safetensors takes plain tensors only
+            return decode(self)
         self._root.is_parameter |= isinstance(self, torch.nn.Parameter)
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
@@ -103,10 +112,7 @@ class Float8Tensor(Readable):
         """A plain `other` is quantised as this tensor is: an object cannot change its class."""
         if not isinstance(other, Float8Tensor):
             check_high_precision(other.dtype, "the dtype of the new .data")
-            grid = grid_of(self.block, self.ndim) if other.ndim == self.ndim else None
-            pow2 = self._root.pow2
-            encoding = kernels.Encoding(self.qdata.dtype, grid, "pow2" if pow2 else "amax")
-            other = new(overflow.cast(other.detach(), encoding), other.dtype, pow2)
+            other = _rounded_like(self, other.detach())
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         adopt(self, other)
 
@@ -204,6 +210,23 @@ class Float8Tensor(Readable):
 
 
 _UNDERSTOOD = (Float8Tensor, *compat.TRACING_TYPES)
+
+
+def _rounded_like(t: Float8Tensor, values: Tensor) -> Float8Tensor:
+    callers.refuse_peft_write()
+    pow2, encoding = t._root.pow2, t.qdata.dtype
+    # diffusers keeps only the values on disk. The scales wait here, to give the same bytes back.
+    if callers.diffusers_writes_to_disk():
+        unused = torch.empty_like(t.qdata, device=values.device)
+        return new(Scaled(unused, t.scale.to(values.device), t._grid), t.dtype, pow2)
+    if callers.diffusers_reads_from_disk() and values.shape == t.shape:
+        as_before = kernels.Encoding(encoding, t._grid, t.scale.to(values.device))
+        restored = new(kernels.quantize(values, as_before), values.dtype, pow2)
+        if torch.equal(decode(restored), values):
+            return restored
+    grid = grid_of(t.block, t.ndim) if values.ndim == t.ndim else None
+    fresh = kernels.Encoding(encoding, grid, "pow2" if pow2 else "amax")
+    return new(overflow.cast(values, fresh), values.dtype, pow2)
 
 
 def _wrap(

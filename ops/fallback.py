@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from float8_scalar import compat
+from float8_scalar import callers, compat
 from float8_scalar.compat import OpOverload, tree_leaves, tree_map_only
 from float8_scalar.dispatch import check_may_decode, rule
 from float8_scalar.ops.common import become
@@ -24,6 +24,8 @@ def fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if compat.is_composite(op):  # under inference_mode, ops such as `linear` arrive whole
         return op.decompose(*args, **kwargs)
     if _aliases_input(op) and isinstance(args[0], Float8Tensor):
+        if callers.accelerate_writes_to_disk():  # it hands bfloat16 to NumPy as int16
+            return op(decode(args[0]), *args[1:])
         raise RuntimeError(
             f"{op} would share or reinterpret the memory of its input, which for a Float8Tensor "
             "holds no plain values; apply it to .dequantize(), or use .qdata for the bytes"
@@ -52,6 +54,8 @@ def _written(op: OpOverload) -> list[tuple[int, str]]:
 def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(op)]
     targets = {id(t): t for t in tree_leaves(written) if isinstance(t, Float8Tensor)}
+    if targets:
+        callers.refuse_peft_write()
     if targets and op.overloadpacket.__name__.removeprefix("_foreach_") in _UPDATES:
         _warn_of_lost_updates(targets.values())
     by_storage: dict[int, list[Float8Tensor]] = {}

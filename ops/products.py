@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import kernels
+from float8_scalar import compat, kernels
 from float8_scalar.compat import OpOverload
 from float8_scalar.dispatch import rule
 from float8_scalar.ops.common import aten
@@ -53,6 +53,23 @@ def bmm(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
     if batched and (b.shape[0] == 1 or b.stride(0) == 0) and _fit(a[0], b[0]):
         return _product(a.flatten(0, 1), b[0], a.dtype).view(*a.shape[:2], b.shape[2])
     return op(plain(a), plain(b))
+
+
+@rule(aten._grouped_mm.default, result="plain")
+def grouped_mm(
+    op: OpOverload, a: Tensor, b: Tensor, offs: Any = None, *args: Any, **kw: Any
+) -> Any:
+    """Where reading the offsets costs no sync, only the experts that have tokens are read."""
+    per_expert = a.ndim == 2 and b.ndim == 3 and offs is not None and offs.shape == b.shape[:1]
+    if per_expert and len(b) and not (args or kw) and offs.is_cpu and not compat.is_traced(offs):
+        ends = [0, *offs.tolist()]
+        if _fit(a, b[0]) and ends == sorted(ends) and ends[-1] <= len(a):
+            out = a.new_zeros(len(a), b.shape[2])
+            for expert, span in enumerate(map(slice, ends, ends[1:])):
+                if span.start < span.stop:
+                    out[span] = _product(a[span], b[expert], a.dtype)
+            return out
+    return op(plain(a), plain(b), offs, *args, **kw)
 
 
 @rule(aten.baddbmm.default, aten.dot.default, result="plain")

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from float8_scalar import callers
 from float8_scalar.blocks import is_refinement
 from float8_scalar.compat import OpOverload
 from float8_scalar.dispatch import RULES, rule
@@ -34,6 +35,7 @@ def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Te
         scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
         store(t._root, data, source.qdata, scale.reshape(data.scale.shape).clone())
     elif not (t.is_meta and not source.is_meta):
+        callers.refuse_peft_write()
         values = plain(source).to(t.device, t.dtype)
         # DDP, for one, copies a tensor's own values back into it. That must not round them again.
         store(t._root, data, *rounded(data, values, t._root.pow2, replace=True)[:2])

@@ -16,7 +16,7 @@ FOLDERS = ["float8_scalar", "ops", "passes", "integrations"]
 
 # A module may import from its own line and from those above it.
 LAYERS = [
-    ["formats", "blocks", "geometry", "compat", "fingerprint"],
+    ["formats", "blocks", "geometry", "compat", "fingerprint", "callers"],
     ["kernels"],
     ["overrides", "overflow", "dispatch", "parts", "roots", "overlaps", "readable", "dtensors"],
     ["tensor", "casts"],

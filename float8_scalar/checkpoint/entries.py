@@ -9,12 +9,19 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from float8_scalar.blocks import Block
+from float8_scalar.blocks import Block, grid_of
 from float8_scalar.checkpoint.wrappers import named_layers
 from float8_scalar.formats import HIGH_PRECISION
+from float8_scalar.kernels import Scaled
+from float8_scalar.kernels.scales import refine
 from float8_scalar.nn.layers import is_conv1d
+from float8_scalar.nn.stacks import routers, stacks_of
+from float8_scalar.tensor import Float8Tensor, new, scaled
 
-Role = Literal["linear", "conv1d", "embedding", "other"]
+# An "own_linear" is a subclass of nn.Linear. "experts" are stacked as (experts, out, in).
+Role = Literal[
+    "linear", "own_linear", "conv1d", "embedding", "experts", "transposed_experts", "other"
+]
 
 _TABLES = ("emb", "wte", "wpe", "shared", "relative_attention_bias", "token")
 _CONV1D = ("c_attn", "c_proj", "c_fc", "q_attn")
@@ -31,6 +38,8 @@ class Entry(NamedTuple):
     input_scale: Callable[[], Tensor] | None = None  # the calibrated scale of that input
     same_as: str | None = None  # the earlier entry that this one is tied to
     role: Role = "other"
+    pow2: bool = False  # whether the scales are powers of two
+    alias: str | None = None  # its name in a transformers model, which may not be that in a file
 
     @property
     def numel(self) -> int:
@@ -43,6 +52,14 @@ class Entry(NamedTuple):
 
 
 Entries = dict[str, Entry]
+
+
+def regridded(t: Float8Tensor, block: Block) -> Float8Tensor:
+    """The same bytes and values, with the scales repeated on blocks that lie inside `t`'s."""
+    (qdata, scale, old), grid = scaled(t), grid_of(block, t.ndim)
+    assert grid is not None
+    scale = refine(scale, t.shape, old, grid).clone(memory_format=torch.contiguous_format)
+    return new(Scaled(qdata.contiguous(), scale, grid), t.dtype, t._root.pow2)
 
 
 @contextmanager
@@ -67,18 +84,27 @@ def sibling(name: str, attribute: str) -> str:
 
 
 def roles_in(model: torch.nn.Module) -> dict[str, Role]:
-    """By the name of each module's weight."""
+    """By the name of each module's weight, and of each stack of experts."""
     roles: dict[str, Role] = {}
+    exempt = routers(model)
     for name, module in named_layers(model):
         role: Role = "conv1d" if is_conv1d(module) else "other"
-        if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-            role = "linear" if isinstance(module, torch.nn.Linear) else "embedding"
+        if isinstance(module, torch.nn.Embedding):
+            role = "embedding"
+        elif isinstance(module, torch.nn.Linear) and module not in exempt:
+            is_stock = getattr(module, "plain_class", type(module)) is torch.nn.Linear
+            role = "linear" if is_stock else "own_linear"
         roles[f"{name}.weight".lstrip(".")] = role
+        for stack in stacks_of(module, name):
+            role = "transposed_experts" if stack.transposed else "experts"
+            roles[f"{name}.{stack.weight}".lstrip(".")] = role
     return roles
 
 
 def guess_role(name: str, shape: tuple[int, ...]) -> Role:
     """For a tensor that comes without its model."""
+    if len(shape) == 3 and "expert" in name and 1 not in shape[1:]:
+        return "experts"
     if len(shape) != 2 or name != sibling(name, "weight"):
         return "other"
     layer = layer_of(name).rpartition(".")[2].lower()

@@ -2,45 +2,63 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
+from float8_scalar.blocks import Block
+from float8_scalar.checkpoint import readers
+from float8_scalar.checkpoint.entries import Entries, Entry, regridded
 from float8_scalar.checkpoint.shards import Shards
+from float8_scalar.nn.layers import listed
 from float8_scalar.tensor import Float8Tensor
 
 
 def exported(entries: Entries, layout: str) -> tuple[Entries, list[str]]:
-    """The weights that stay float8, and the layers that do not.
-
-    These layouts hold only the untied weights of `nn.Linear` in float8.
-    """
-    tied = {entry.same_as for entry in entries.values()}
-    float8 = {name: entry for name, entry in entries.items() if entry.encoding is not None}
-    kept = {
-        n: e for n, e in float8.items() if e.role == "linear" and n not in tied and not e.same_as
-    }
+    """The weights that stay float8, and the layers that do not."""
+    reasons = readers.must_decode(entries, layout)
+    kept = {name: e for name, e in entries.items() if e.encoding and name not in reasons}
     if not kept:
+        why = "".join(f"{reason}; " for reason in dict.fromkeys(reasons.values()))
         raise ValueError(
-            f"{layout} holds the float8 weights of nn.Linear layers, and there is none here; "
-            'quantise the model first, or use the format "native" for embeddings and Conv1D'
+            f"{layout} holds the float8 weights of nn.Linear layers, and there is none here; {why}"
+            'quantise the model first, or use the format "native", which holds any weight'
         )
     for name, entry in kept.items():
         if entry.encoding != torch.float8_e4m3fn:
             raise ValueError(
                 f'{name!r} is {entry.encoding}; {layout} needs e4m3fn, "native" does not'
             )
-    if decoded := [name for name in float8 if name not in kept]:
-        warnings.warn(
-            f"{layout} holds only untied nn.Linear weights in float8, so {len(decoded)} "
-            f"other(s) are written decoded: {', '.join(decoded[:4])}",
-            stacklevel=5,
-        )
-    others = [n for n, e in entries.items() if len(e.shape) == 2 and n == sibling(n, "weight")]
-    # A tied output layer is in no file, but a reader would still build it in float8.
-    ignored = {layer_of(n) for n in (*others, "lm_head.weight") if n not in kept}
-    return kept, sorted(ignored)
+    for reason, names in by_reason(reasons).items():
+        message = f"{len(names)} weight(s) are written decoded: {listed(names)} ({reason})"
+        warnings.warn(message, stacklevel=6)
+    return kept, readers.ignored_layers(entries, kept)
+
+
+def by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(name)
+    return names
+
+
+def on_blocks(entry: Entry, block: Block) -> Entry:
+    """`entry` with its scales repeated, which changes no value."""
+    if entry.block == block:
+        return entry
+    load: Callable[[], Any] = entry.load
+
+    def repeated() -> Tensor:
+        t = load()
+        return t if any(t.block_offset) else regridded(t, block)  # the writer refuses the first
+
+    return entry._replace(block=block, load=repeated)
+
+
+def warn_of_readers(kept: Entries, layout: str) -> None:
+    for caution, layers in readers.cautions(kept, layout).items():
+        warnings.warn(f"{listed(layers)}: {caution}", stacklevel=6)
 
 
 def write_pairs(
@@ -53,7 +71,7 @@ def write_pairs(
     for name, entry in entries.items():
         if entry.same_as is not None and entries[entry.same_as].role == "embedding":
             continue  # transformers ties these again, as the config says
-        t = entry.load()
+        t = kept.get(name, entry).load()
         if not isinstance(t, Float8Tensor):
             shards.add({name: t})
         elif name not in kept:
@@ -63,4 +81,4 @@ def write_pairs(
         elif not t.scale.isfinite().all():
             raise ValueError(f'the scale of {name!r} holds inf or NaN; only "native" can keep that')
         else:
-            shards.add({name: t.qdata, **parts(name, t, entry)})
+            shards.add({name: t.qdata, **parts(name, t, kept[name])})

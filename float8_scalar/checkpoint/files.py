@@ -5,6 +5,7 @@ from pathlib import Path, PureWindowsPath
 from float8_scalar.checkpoint.configs import read_json
 
 SUFFIX, INDEX_SUFFIX, CONFIG = ".safetensors", ".safetensors.index.json", "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 # Under the usual name, transformers would accept a layout that it does not know, and leave the
 # weights random.
 USUAL_STEM, OWN_STEM = "model", "float8"

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
+from float8_scalar.checkpoint.renaming import as_in_model
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers, state_of
 from float8_scalar.inference.modules import QuantizedLinear, serve
@@ -14,26 +15,18 @@ from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import identity
 from float8_scalar.nn.delayed import new_history
 from float8_scalar.nn.modules import Float8Layer
+from float8_scalar.nn.stacks import stacks_of
 from float8_scalar.tensor import Float8Tensor
-
-
-def _named_for(model: Module, entries: Entries) -> Entries:
-    """Hugging Face saves some models without the prefix of their body, as GPT-2 is."""
-    prefix, names = getattr(model, "base_model_prefix", "") + ".", state_of(model).keys()
-    if any(name in names for name in entries) or not any(prefix + n in names for n in entries):
-        return entries
-    return {
-        prefix + name: entry._replace(same_as=entry.same_as and prefix + entry.same_as)
-        for name, entry in entries.items()
-    }
 
 
 def fill(
     model: Module, source: Source, entries: Entries, device: Any, dtype: Any, strict: bool
 ) -> dict[str, Tensor]:
-    entries = _named_for(model, entries)
     modules, own = dict(named_layers(model)), _own_tensors(model)
-    entries = _with_input_scales(own, entries)
+    try:
+        entries = as_in_model(model, own, _with_input_scales(own, entries))
+    except ValueError as error:
+        raise source.fault(None, str(error)) from None
     # A scaling history is no part of the fit: a model works with or without one.
     histories = {n: entries.pop(n) for n in list(entries) if _is_history(n) and n not in own}
     origins = _origins(own, entries)
@@ -61,6 +54,8 @@ def fill(
             isinstance(t, Float8Tensor) or isinstance(module, QuantizedLinear)
         ):
             serve(module, layers[name].activations, scales.get(name))
+        elif isinstance(t, Float8Tensor) and stacks_of(module, layer_of(name)):
+            serve(module)
     support_save_pretrained(model)
     return {name: t.detach() for name, t in state.items()}
 

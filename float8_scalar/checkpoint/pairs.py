@@ -101,7 +101,8 @@ def pair(
         return t
 
     size = data.nbytes + scale.nbytes
-    return Entry(data.shape, dtype, load, size, data.dtype, block, activations)
+    pow2 = scale.dtype in EXPONENTS
+    return Entry(data.shape, dtype, load, size, data.dtype, block, activations, pow2=pow2)
 
 
 def _evident_blocks(data: tuple[int, ...], scale: tuple[int, ...]) -> list[Block]:

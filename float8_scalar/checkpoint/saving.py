@@ -20,14 +20,17 @@ from float8_scalar.checkpoint.entries import (
     collector_paused,
     dtype_name,
     guess_role,
+    layer_of,
     roles_in,
     sibling,
 )
 from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
 from float8_scalar.checkpoint.layouts import Layout, writable
+from float8_scalar.checkpoint.renaming import as_in_files
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
 from float8_scalar.inference.modules import QuantizedLinear
 from float8_scalar.inference.ties import identity
+from float8_scalar.nn.dispatched import offloaded
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -52,7 +55,9 @@ def save(
             f"cannot save a {type(model).__name__}; accepted are a model and a state dict"
         )
     model = unwrapped(model) if isinstance(model, Module) else model
-    entries = _model_entries(model) if isinstance(model, Module) else _entries(model)
+    entries = model_entries(model) if isinstance(model, Module) else state_entries(model)
+    if isinstance(model, Module) and not writable()[format].standalone:
+        entries = as_in_files(model, _experts_as_layers(entries), format == "compressed-tensors")
     path = Path(path).expanduser()
     destination.check_replaceable(path)
     with torch.no_grad():
@@ -114,6 +119,8 @@ def _with_quantization(configs: dict[str, Any], quantization: Any) -> dict[str, 
 
 
 def _configs(model: Any) -> dict[str, dict[str, Any]]:
+    if hasattr(model, "register_to_config"):  # diffusers
+        return {CONFIG: json.loads(model.to_json_string())}
     found = {}
     for attribute in ("config", "generation_config"):
         config: Any = getattr(model, attribute, None)
@@ -124,20 +131,40 @@ def _configs(model: Any) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _model_entries(model: Module) -> Entries:
-    entries, roles = _entries(state_of(model)), roles_in(model)
-    entries = {n: entry._replace(role=roles.get(n, "other")) for n, entry in entries.items()}
-    for layer_name, layer in named_layers(model):
-        name = f"{layer_name}.weight".lstrip(".")
-        if isinstance(layer, QuantizedLinear) and name in entries:
+def _experts_as_layers(entries: Entries) -> Entries:
+    """Other readers treat the inputs of experts as they do those of the model's linear layers."""
+    inputs = any(entry.activations for entry in entries.values())
+    return {
+        name: e._replace(activations=inputs) if e.role.endswith("experts") else e
+        for name, e in entries.items()
+    }
+
+
+def model_entries(model: Module) -> Entries:
+    state, away, layers = state_of(model), offloaded(model), dict(named_layers(model))
+    for name in state if away else ():
+        if place := away.get((layers[layer_of(name)], name.rpartition(".")[2])):
+            state[name] = place[0][place[1]]
+    roles = roles_in(model)
+    entries = {n: e._replace(role=roles.get(n, "other")) for n, e in state_entries(state).items()}
+    inputs = {
+        n: each.activations for n, each in layers.items() if isinstance(each, QuantizedLinear)
+    }
+    return with_input_settings(entries, inputs)
+
+
+def with_input_settings(entries: Entries, activations: Mapping[str, bool]) -> Entries:
+    """Move each of these layers' setting, and its calibrated scale, to the entry of its weight."""
+    for layer, setting in activations.items():
+        if (name := f"{layer}.weight".lstrip(".")) in entries:
             scale = entries.pop(sibling(name, "input_scale"), None)
             entries[name] = entries[name]._replace(
-                activations=layer.activations, input_scale=scale.load if scale else None
+                activations=setting, input_scale=scale.load if scale else None
             )
     return entries
 
 
-def _entries(state: Mapping[str, Any]) -> Entries:
+def state_entries(state: Mapping[str, Any]) -> Entries:
     entries: Entries = {}
     first: dict[Hashable, str] = {}
     for name, t in state.items():
@@ -145,7 +172,7 @@ def _entries(state: Mapping[str, Any]) -> Entries:
         owner = first.setdefault(identity(t), name)
         entry = Entry(tuple(t.shape), t.dtype, t.detach, same_as=None if owner == name else owner)
         if isinstance(t, Float8Tensor):
-            entry = entry._replace(encoding=t.qdata.dtype, block=t.block)
+            entry = entry._replace(encoding=t.qdata.dtype, block=t.block, pow2=t._root.pow2)
         entries[name] = entry._replace(role=guess_role(name, entry.shape))
     return entries
 

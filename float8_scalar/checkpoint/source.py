@@ -81,8 +81,9 @@ class Stored(NamedTuple):
 class Source:
     """A safetensors file, or a folder with one such file or with shards and their index."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | os.PathLike[str], shards: Sequence[str] = ()) -> None:
+        """`shards` are all the files, where the caller has read the index already."""
+        self.path, self._shards = Path(path).expanduser(), list(map(Path, shards))
         if not self.path.exists():
             raise FileNotFoundError(why_absent(self.path))
         self.folder = self.path if self.path.is_dir() else self.path.parent
@@ -118,7 +119,7 @@ class Source:
         except (OSError, ValueError) as error:
             self._config = error  # it matters only to a layout that asks for the config
         promised = shards_of(start) if start.name.endswith(INDEX_SUFFIX) else {}
-        self.files = sorted(set(promised.values())) or [start]
+        self.files = self._shards or sorted(set(promised.values())) or [start]
         for file in self.files:
             if not file.is_file():
                 raise FileNotFoundError(f"{file}: this shard is missing; copy or download it again")

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from float8_scalar.checkpoint.entries import Entries, guess_role, roles_in
-from float8_scalar.checkpoint.files import INDEX_SUFFIX, SUFFIX, shards_of
+from float8_scalar.checkpoint.entries import Entries, Entry, Role, guess_role, layer_of, roles_in
+from float8_scalar.checkpoint.files import INDEX_SUFFIX, MODELOPT_CONFIG, SUFFIX, shards_of
+from float8_scalar.checkpoint.renaming import routes_into
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.inference.ties import identity
 
 # Tokenizers, templates, licences and a model's own code. No weights in another format.
 _COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*")
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # for a model that transformers lacks
 
 
 def locate(name: str) -> Path:
@@ -49,7 +51,8 @@ def locate(name: str) -> Path:
 
 def companions(source: Source) -> list[Path]:
     found = {p for pattern in _COMPANIONS for p in source.path.glob(pattern) if p.is_file()}
-    return sorted(p for p in found if not p.name.endswith(".index.json") and p.name[0] != ".")
+    stale = (".index.json", MODELOPT_CONFIG)  # these describe the source's weights
+    return sorted(p for p in found if not p.name.endswith(stale) and p.name[0] != ".")
 
 
 def _skeleton(config: dict[str, Any]) -> Any:
@@ -72,32 +75,45 @@ def with_roles(source: Source, entries: Entries) -> tuple[Entries, set[str]]:
     A layer that is tied to another, and so is in no file, is added as such.
     """
     model = _skeleton(source.config)
-    roles, heads, tied = {}, {"lm_head.weight", "embed_out.weight"}, {}
+    heads, entries = {"lm_head.weight", "embed_out.weight"}, dict(entries)
+    known = set()
     if model is not None:
-        roles, prefix = roles_in(model), model.base_model_prefix + "."
-        roles = {name.removeprefix(prefix): role for name, role in roles.items()} | roles
+        own, roles = model.state_dict(keep_vars=True), roles_in(model)
+        for name, (alias, _, _) in routes_into(model, own, entries).items():
+            if alias in own:
+                role = _role_in_file(entries[name], roles.get(alias, "other"), own[alias].shape)
+                entries[name] = entries[name]._replace(alias=alias, role=role)
+                known.add(name)
+        stored = {identity(own[e.alias]): name for name, e in entries.items() if e.alias}
+        present = {*entries, *(entry.alias for entry in entries.values())}
+        for name, t in own.items():
+            if name not in present and (first := stored.get(identity(t))):
+                tie = {"same_as": first, "nbytes": 0, "role": roles.get(name, "other")}
+                entries[name] = entries[first]._replace(alias=name, **tie)  # type: ignore[arg-type]
+                known.add(name)
         head = model.get_output_embeddings()
         heads |= {f"{name}.weight" for name, module in model.named_modules() if module is head}
-        own = model.state_dict(keep_vars=True)
-        stored = {identity(t): name for name, t in own.items() if name in entries}
-        tied = {
-            n: stored[identity(t)]
-            for n, t in own.items()
-            if n not in entries and identity(t) in stored
-        }
-    entries = entries | {
-        n: entries[first]._replace(same_as=first, nbytes=0) for n, first in tied.items()
+        heads |= {name for name, entry in entries.items() if entry.alias in heads}
+    guessed = {
+        name: entry._replace(role=guess_role(name, entry.shape))
+        for name, entry in entries.items()
+        if name not in known and layer_of(name).rpartition(".")[2] not in _ROUTERS
     }
-    guessed = [
-        n for n, e in entries.items() if n not in roles and guess_role(n, e.shape) == "linear"
-    ]
-    if guessed:
+    if names := [name for name, e in guessed.items() if e.role in ("linear", "experts")]:
         warnings.warn(
-            f"{len(guessed)} weight(s), such as {guessed[0]}, are taken for linear layers by name "
+            f"{len(names)} weight(s), such as {names[0]}, are taken for linear layers by name "
             "and shape, as transformers does not describe them; --skip any that is not one",
             stacklevel=1,
         )
-    return {
-        name: entry._replace(role=roles.get(name) or guess_role(name, entry.shape))
-        for name, entry in entries.items()
-    }, heads
+    return entries | guessed, heads
+
+
+def _role_in_file(entry: Entry, role: Role, shape: tuple[int, ...]) -> Role:
+    """A file may hold a stack's experts apart, or the other way round."""
+    if not role.endswith("experts") or entry.shape == shape:
+        return role
+    if len(entry.shape) == 2:
+        return "linear"
+    if entry.shape == (shape[0], *shape[:0:-1]):
+        return "transposed_experts" if role == "experts" else "experts"
+    return role

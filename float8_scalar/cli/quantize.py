@@ -4,7 +4,6 @@ import argparse
 import filecmp
 import math
 import warnings
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,9 @@ import torch
 from torch import Tensor
 
 from float8_scalar import kernels
-from float8_scalar.checkpoint import destination, layouts
-from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
+from float8_scalar.checkpoint import destination, layouts, readers
+from float8_scalar.checkpoint.entries import Entries, Entry
+from float8_scalar.checkpoint.exporting import by_reason
 from float8_scalar.checkpoint.files import CONFIG
 from float8_scalar.checkpoint.saving import write
 from float8_scalar.checkpoint.source import Source
@@ -22,11 +22,12 @@ from float8_scalar.cli import models
 from float8_scalar.cli.text import block_name, parse_block, parse_size, size_name
 from float8_scalar.diagnostics.table import printable, table
 from float8_scalar.formats import HIGH_PRECISION
+from float8_scalar.inference.choosing import names_part
 from float8_scalar.inference.weights import WEIGHT_SCALES, quantize_weight, stored_block
+from float8_scalar.nn.layers import listed
 from float8_scalar.tensor import Float8Tensor, scaled
 
 _E4M3 = torch.float8_e4m3fn
-_ROUTERS = ("gate", "router", "shared_expert_gate")  # small, and an error there changes the expert
 _WORST = 5
 
 
@@ -76,32 +77,39 @@ def _companions(source: Source, dest: Path) -> list[Path]:
     return copies
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """A pattern names a weight, its layer or a module around it, in full or by its end."""
-    return any(fnmatchcase(f".{name}.", f"*.{form}.*") for form in (pattern, pattern.strip(".")))
+def _matches(name: str, entry: Entry, pattern: str) -> bool:
+    """By a tensor's name in the files, or in the model."""
+    return any(names_part(pattern, each) for each in (name, entry.alias or name))
 
 
 def _chosen(entries: Entries, heads: set[str], args: argparse.Namespace) -> set[str]:
     for pattern in args.skip:
-        if not any(_matches(name, pattern) for name in entries):
+        if not any(_matches(name, entry, pattern) for name, entry in entries.items()):
             raise ValueError(
                 f"--skip {pattern!r} matches no tensor; `inspect --tensors` lists them"
             )
-    roles = ["linear", *(["conv1d"] if args.format == "native" else [])]
+    roles = [
+        "linear",
+        "own_linear",
+        "experts",
+        "transposed_experts",
+        *(["conv1d"] if args.format == "native" else []),
+    ]
     roles += ["embedding"] if args.embeddings else []
     chosen = {
         name
         for name, entry in entries.items()
         if entry.role in roles
-        and len(entry.shape) == 2
+        and (len(entry.shape) == 2 or entry.role.endswith("experts"))
         and entry.numel
         and entry.dtype in HIGH_PRECISION
         and (args.embeddings or name not in heads)
-        and layer_of(name).rpartition(".")[2] not in _ROUTERS
-        and not any(_matches(name, pattern) for pattern in args.skip)
+        and not any(_matches(name, entry, pattern) for pattern in args.skip)
     }
     left = {entry.same_as or name for name, entry in entries.items() if name not in chosen}
     chosen = {name for name in chosen if (entries[name].same_as or name) not in left}
+    if args.format != "native":
+        chosen -= _unfit(entries, chosen, args)
     if not chosen:
         conv1d = args.format != "native" and any(e.role == "conv1d" for e in entries.values())
         remedy = "its Conv1D layers need --format native" if conv1d else "no linear layer is left"
@@ -109,11 +117,35 @@ def _chosen(entries: Entries, heads: set[str], args: argparse.Namespace) -> set[
     return chosen
 
 
+def _unfit(entries: Entries, chosen: set[str], args: argparse.Namespace) -> set[str]:
+    """The weights that the writer would decode again. They are better not rounded."""
+    plan = _Conversion(args, None, _block(args), None)
+    planned = {name: plan.entry(name, entry, name in chosen) for name, entry in entries.items()}
+    reasons = readers.must_decode(planned, args.format)
+    reasons = {name: why for name, why in reasons.items() if not entries[name].encoding}
+    for reason, names in by_reason(reasons).items():
+        share = sum(entries[n].nbytes for n in names) / sum(e.nbytes for e in entries.values())
+        warnings.warn(
+            f"{listed(names)}: left in high precision, {share:.0%} of the model ({reason}); "
+            "--format native holds any weight",
+            stacklevel=1,
+        )
+    return set(reasons)
+
+
+def _block(args: argparse.Namespace) -> Any:
+    return getattr(args, "block", layouts.writable()[args.format].block)
+
+
+def _is_transposed(entry: Entry) -> bool:
+    return entry.role in ("conv1d", "transposed_experts")
+
+
 def _relative_error(t: Float8Tensor, original: Tensor) -> float:
     difference = kernels.dequantize(scaled(t), torch.float32).sub_(original)
     # By rows first: one float32 sum over a whole matrix loses digits.
     norms = [
-        torch.linalg.vector_norm(x, dim=1, dtype=torch.float32)
+        torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32)
         for x in (difference, original.float())
     ]
     error, size = (norm.double().norm().item() for norm in norms)
@@ -123,7 +155,7 @@ def _relative_error(t: Float8Tensor, original: Tensor) -> float:
 class _Conversion:
     """Makes entries that are quantised as the writer asks for them, and keeps their errors."""
 
-    def __init__(self, args: argparse.Namespace, source: Source, block: Any, progress: Any) -> None:
+    def __init__(self, args: argparse.Namespace, source: Any, block: Any, progress: Any) -> None:
         self.args, self.source, self.block, self.progress = args, source, block, progress
         self.errors: dict[str, float] = {}
 
@@ -135,7 +167,8 @@ class _Conversion:
         return entry._replace(
             load=partial(self._quantized, name, entry),
             encoding=_E4M3,
-            block=stored_block(self.block, entry.role == "conv1d"),
+            block=stored_block(self.block, _is_transposed(entry), len(entry.shape)),
+            pow2=self.args.scale in ("pow2", "mx"),
             activations=self.args.activations and entry.role != "embedding",
         )
 
@@ -145,7 +178,7 @@ class _Conversion:
 
     def _quantized(self, name: str, entry: Entry) -> Tensor:
         weight = self._read(entry)
-        t = quantize_weight(weight, self.block, _E4M3, self.args.scale, entry.role == "conv1d")
+        t = quantize_weight(weight, self.block, _E4M3, self.args.scale, _is_transposed(entry))
         self.errors[name] = _relative_error(t, weight)
         if not math.isfinite(self.errors[name]):
             raise self.source.fault(name, f"{name!r} holds inf or NaN; repair it, or --skip it")
@@ -162,7 +195,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     destination.check_spares(dest, [*source.files, *beside])
     companions = _companions(source, dest)
     entries, heads = models.with_roles(source, layouts.read(source)[1])
-    chosen, block = _chosen(entries, heads, args), getattr(args, "block", layout.block)
+    chosen, block = _chosen(entries, heads, args), _block(args)
     if ready := [name for name, entry in entries.items() if entry.encoding is not None]:
         warnings.warn(
             f"{len(ready)} weight(s), such as {ready[0]}, are float8 already; --block, --scale "

@@ -1,5 +1,6 @@
 """What a layer's class gains when its weight is float8."""
 
+import copyreg
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -9,23 +10,64 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Module
 
-from float8_scalar import kernels
+from float8_scalar import callers, kernels
 from float8_scalar.blocks import Block, grid_of
 from float8_scalar.casts import decoded, quantize
 from float8_scalar.dtensors import local
 from float8_scalar.formats import scale_dtype
 from float8_scalar.nn.conversion import unconvert
-from float8_scalar.nn.layers import is_conv1d
+from float8_scalar.nn.dispatched import follow_class, has_patched_forward
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.pickling import reduced
+from float8_scalar.nn.stacks import stacks_of
 from float8_scalar.tensor import Float8Tensor, scaled
+
+SETTINGS = ("activations", "_weight_format")  # what `serve` adds, beside `input_scale`
 
 
 class QuantizedLayer(Module):
+    """All that stacked experts, and layers with a forward of their own, gain."""
+
     plain_class: type  # what the layer was
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return reduced(self, quantized_class, self.__getstate__())
+        state = self.__getstate__()
+        if not callers.peft_copies_to_train():
+            return reduced(self, quantized_class, state)
+        state = {name: value for name, value in state.items() if name not in SETTINGS}
+        state["_buffers"] = {n: t for n, t in self._buffers.items() if n != "input_scale"}
+        state["_parameters"] = self._parameters | {
+            name: torch.nn.Parameter(p.detach().dequantize())
+            for name, p in _float8_in(self).items()
+        }
+        return copyreg.__newobj__, (self.plain_class,), state  # type: ignore[attr-defined]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """torch swaps a subclass for its moved copy, and cannot while a graph refers to it."""
+        frozen = {n: p for n, p in _float8_in(self).items() if not p.requires_grad}
+        self._parameters.update(dict.fromkeys(frozen))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters.update(frozen)
+        for p in frozen.values():
+            with torch.no_grad():
+                moved = fn(p)
+            if moved.is_meta != p.is_meta or not isinstance(moved, Float8Tensor):
+                torch.utils.swap_tensors(p, torch.nn.Parameter(moved, requires_grad=False))
+            elif moved is not p:
+                p.data = moved
+        return self
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        is_table = isinstance(self, torch.nn.Embedding) or "lm_head." in prefix
+        if is_table and prefix.endswith("base_layer.") and callers.peft_is_saving():
+            state[prefix + "weight"] = decoded(state[prefix + "weight"])
+
+
+def _float8_in(layer: Module) -> dict[str, Any]:
+    return {name: p for name, p in layer._parameters.items() if isinstance(p, Float8Tensor)}
 
 
 class QuantizedEmbedding(QuantizedLayer):
@@ -40,6 +82,7 @@ class QuantizedLinear(QuantizedLayer):
     input_scale: Tensor | None  # calibrated; None where scales follow from each input
     activations = False  # whether the input is quantised
     transposed = False  # the weight is (in_features, out_features)
+    _weight_format: tuple[torch.dtype, Block] | None = None  # outlasts an offload to disk
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
@@ -62,7 +105,11 @@ class QuantizedLinear(QuantizedLayer):
         matrix = weight.t() if self.transposed else weight
         if not self.activations:
             return torch.nn.functional.linear(x, matrix, bias)
-        rows = quantize_input(as_matrix(x), weight, self.input_scale, self.transposed)
+        if self._weight_format is not None and type(weight) is torch.nn.Parameter:
+            cast = _cast_beside(x, *self._weight_format, self.input_scale, self.transposed)
+            rows: Tensor = quantize(as_matrix(x), *cast)
+        else:
+            rows = quantize_input(as_matrix(x), weight, self.input_scale, self.transposed)
         return torch.nn.functional.linear(rows, matrix, bias).view(*x.shape[:-1], matrix.shape[0])
 
     def extra_repr(self) -> str:
@@ -88,10 +135,17 @@ def input_format(weights: torch.dtype) -> torch.dtype:
 def _input_cast(
     x: Tensor, weight: Tensor, input_scale: Tensor | None, transposed: bool
 ) -> tuple[torch.dtype, Block, Tensor | str]:
-    """Inputs are cut along their features as the weight is, which is what GPU kernels take."""
     dtype, block, weight = torch.float8_e4m3fn, None, local(weight)
     if isinstance(weight, Float8Tensor):
-        dtype, block = input_format(weight.qdata.dtype), weight.block
+        dtype, block = weight.qdata.dtype, weight.block
+    return _cast_beside(x, dtype, block, input_scale, transposed)
+
+
+def _cast_beside(
+    x: Tensor, weights: torch.dtype, block: Block, input_scale: Tensor | None, transposed: bool
+) -> tuple[torch.dtype, Block, Tensor | str]:
+    """Inputs are cut along their features as the weight is, which is what GPU kernels take."""
+    dtype = input_format(weights)
     if input_scale is not None:
         return dtype, None, input_scale.to(scale_dtype(x.dtype))
     if block is None:
@@ -130,33 +184,43 @@ def _needs_kernel_only(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def quantized_class(plain: type) -> type[QuantizedLayer]:
     """A subclass of `plain`, so that `isinstance` checks on a layer keep holding."""
     attributes: dict[str, Any] = {"plain_class": plain}
-    base: type = QuantizedEmbedding if issubclass(plain, torch.nn.Embedding) else QuantizedLinear
-    if not issubclass(plain, (torch.nn.Linear, torch.nn.Embedding)):
-        attributes |= {"transposed": True, "__repr__": Module.__repr__}
+    base: type = QuantizedEmbedding if issubclass(plain, torch.nn.Embedding) else QuantizedLayer
+    if _only_multiplies(plain):
+        base = QuantizedLinear
+        if not issubclass(plain, torch.nn.Linear):
+            attributes |= {"transposed": True, "__repr__": Module.__repr__}
     return type(f"Quantized{plain.__name__}", (base, plain), attributes)
+
+
+def _only_multiplies(kind: type) -> bool:
+    owner = next(c for c in kind.__mro__ if "forward" in vars(c))
+    conv1d = owner.__name__ == "Conv1D" and owner.__module__.startswith("transformers.")
+    return conv1d or owner in (torch.nn.Linear, Float8Layer, QuantizedLinear)
 
 
 def has_stock_forward(layer: Module) -> bool:
     """Whether the layer is a linear one that computes its product and nothing else."""
-    if "forward" in vars(layer):
-        return False
-    owner = next(c for c in type(layer).__mro__ if "forward" in vars(c))
-    conv1d = is_conv1d(layer) and owner.__name__ == "Conv1D"
-    return conv1d or owner in (torch.nn.Linear, Float8Layer, QuantizedLinear)
+    return _only_multiplies(type(layer)) and not has_patched_forward(layer)
 
 
 def serve(layer: Any, activations: bool = False, input_scale: Tensor | None = None) -> None:
-    """Give a layer with a float8 weight its quantised class. Other modules stay as they are."""
-    if isinstance(layer, Float8Layer):
+    """Give a layer with float8 weights its quantised class."""
+    follow_class(layer)
+    if hasattr(layer, "plain_class") and not isinstance(layer, QuantizedLayer):
         unconvert(layer, lambda module, _: module is layer)
     is_linear = has_stock_forward(layer)
-    if (is_linear or isinstance(layer, torch.nn.Embedding)) and not isinstance(
-        layer, QuantizedLayer
+    known = isinstance(layer, torch.nn.Linear | torch.nn.Embedding) or stacks_of(layer)
+    if not isinstance(layer, QuantizedLayer) and (
+        is_linear or (known and not _only_multiplies(type(layer)))
     ):
         plain: type = type(layer)
         layer.__class__ = quantized_class(plain)
     if is_linear:
+        weight = layer.weight
+        if isinstance(weight, Float8Tensor):
+            layer._weight_format = weight.qdata.dtype, weight.block
         layer.activations = activations
         if input_scale is not None:
-            input_scale = input_scale.to(layer.weight.device, torch.float32, copy=True).reshape(())
+            device = None if weight.is_meta else weight.device  # it may be offloaded
+            input_scale = input_scale.to(device, torch.float32, copy=True).reshape(())
         layer.register_buffer("input_scale", input_scale)

@@ -12,6 +12,20 @@ from float8_scalar.inference.modules import QuantizedLinear
 from float8_scalar.inference.ties import identity
 from float8_scalar.tensor import Float8Tensor
 
+METHOD = "float8_scalar"  # the `quant_method` of `Float8Config`
+
+
+def _has_quantizer(model: Module) -> bool:
+    """Whether `from_pretrained` made the model float8, and so can save it as such."""
+    return "hf_quantizer" in vars(model) and vars(model).get("quantization_method") == METHOD
+
+
+def forget_quantizer(model: Module) -> None:
+    """A model with no float8 weight left is a plain one to transformers and diffusers again."""
+    for module in filter(_has_quantizer, model.modules()):
+        if not any(isinstance(p, Float8Tensor) for p in module.parameters()):
+            vars(module)["hf_quantizer"].remove_quantization_config(module)
+
 
 def support_save_pretrained(model: Module) -> None:
     """Stand in for the method of each module that holds float8 weights, and of no other."""
@@ -39,7 +53,7 @@ class SavePretrained:
         if model is None:
             raise ReferenceError("the model was deleted; keep it in a variable while it is saved")
         stock = type(model).save_pretrained
-        if hasattr(model, "peft_config"):  # only the adapters are saved
+        if hasattr(model, "peft_config") or _has_quantizer(model):  # PEFT saves only adapters
             return stock(model, *args, **kwargs)
         if kwargs.get("state_dict") is not None:
             kwargs["state_dict"] = dict(kwargs["state_dict"])

@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
-from float8_scalar.inference.modules import QuantizedLayer, quantized_class
-from float8_scalar.inference.pretrained import support_save_pretrained
+from float8_scalar.inference.modules import SETTINGS, QuantizedLayer, quantized_class
+from float8_scalar.inference.pretrained import forget_quantizer, support_save_pretrained
 from float8_scalar.inference.ties import Place, tied_places
 from float8_scalar.nn.conversion import unconvert
+from float8_scalar.nn.dispatched import follow_class, offloaded
 from float8_scalar.nn.layers import Filter, filtered, listed, weighted_layers
+from float8_scalar.nn.stacks import accepts, stacked_experts
 from float8_scalar.tensor import Float8Tensor
 
 M = TypeVar("M", bound=Module)
@@ -24,6 +26,7 @@ def revert(model: M, filter: Filter | None = None) -> M:
     """
     layers = [each for each in weighted_layers(model) if not _is_plain_table(each[1])]
     chosen = {layer: name for name, layer, _ in filtered(layers, filter)}
+    chosen |= {m: name for name, m, _ in stacked_experts(model) if accepts(filter, m, name)}
     ties = [places for places in tied_places(model) if _is_chosen_float8(places, chosen)]
     chosen |= {module: name for places in ties for name, module, _ in places}
     served = [layer for layer in chosen if isinstance(layer, QuantizedLayer)]
@@ -32,6 +35,14 @@ def revert(model: M, filter: Filter | None = None) -> M:
             f"{listed(stuck)} cannot be reverted; revert before sharding or parametrizing, or "
             "filter them out"
         )
+    away = {module for module, _ in offloaded(model)}
+    if stuck := [chosen[each] for each in served if each in away]:
+        raise TypeError(
+            f"{listed(stuck)} cannot be reverted while offloaded; call "
+            "accelerate.hooks.remove_hook_from_submodules(model) first"
+        )
+    for layer in chosen:
+        follow_class(layer)
     unconvert(model, lambda module, _: module in chosen)
     with torch.inference_mode(False), torch.no_grad():
         for places in ties:
@@ -41,9 +52,11 @@ def revert(model: M, filter: Filter | None = None) -> M:
                 setattr(module, attribute, decoded)
     for layer in served:
         layer._buffers.pop("input_scale", None)
-        vars(layer).pop("activations", None)
+        for setting in SETTINGS:
+            vars(layer).pop(setting, None)
         layer.__class__ = layer.plain_class
     support_save_pretrained(model)
+    forget_quantizer(model)
     return model
 
 
@@ -60,5 +73,5 @@ def _is_plain_table(module: Module) -> bool:
 
 
 def _is_as_served(layer: Any) -> bool:
-    plain_weight = type(layer.weight) in (torch.nn.Parameter, Float8Tensor)
-    return plain_weight and type(layer) is quantized_class(layer.plain_class)
+    whole = all(type(p) in (torch.nn.Parameter, Float8Tensor) for p in layer.parameters(False))
+    return whole and type(layer) is quantized_class(layer.plain_class)

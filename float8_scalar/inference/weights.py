@@ -1,10 +1,10 @@
-"""Rounding one weight matrix, with scales from a rule or from a search for the least error."""
+"""Rounding one weight, with scales from a rule or from a search for the least error."""
 
 import torch
 from torch import Tensor
 
 from float8_scalar import kernels
-from float8_scalar.blocks import Block, Grid, block_of, grid_of
+from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
 from float8_scalar.formats import check_high_precision, format_of
 from float8_scalar.kernels import SCALE_RULES, Encoding
 from float8_scalar.kernels.scales import reduce_blocks
@@ -24,10 +24,12 @@ def check_options(block: object, dtype: object, scale: object) -> None:
         raise ValueError(f"scale is {scale!r}; accepted are {', '.join(WEIGHT_SCALES)}")
 
 
-def stored_block(block: Block, transposed: bool) -> Block:
-    """`block`, which is for (out_features, in_features), as the weight is laid out."""
+def stored_block(block: Block, transposed: bool, rank: int = 2) -> Block:
+    """`block`, which is for (out_features, in_features), as the weight is laid out. Stacked
+    experts share no scale."""
     full = block_of(grid_of(block, 2))
-    return full[::-1] if full and transposed else full
+    full = full[::-1] if full and transposed else full
+    return (1, *(full or (None, None))) if rank == 3 else full
 
 
 def quantize_weight(
@@ -41,11 +43,15 @@ def quantize_weight(
     """`importance` weighs each input feature's squared error in the search of `scale="mse"`."""
     check_high_precision(weight.dtype, "the dtype of a weight")
     weight = weight.detach()
+    grid = grid_of(stored_block(block, transposed, weight.ndim), weight.ndim)
     chosen: str | Tensor = "amax" if scale == "mse" else scale
     if scale == "mse" and weight.numel() and not weight.is_meta:
-        found = _search(weight.t() if transposed else weight, grid_of(block, 2), dtype, importance)
-        chosen = (found.t() if transposed else found).contiguous()
-    encoding = Encoding(dtype, grid_of(stored_block(block, transposed), 2), chosen)
+        matrices = weight if weight.ndim == 3 else weight[None]
+        matrices = matrices.mT if transposed else matrices
+        found = torch.stack([_search(m, grid_of(block, 2), dtype, importance) for m in matrices])
+        found = found.mT if transposed and found.ndim == 3 else found
+        chosen = found.reshape(scale_shape(weight.shape, grid)).contiguous()
+    encoding = Encoding(dtype, grid, chosen)
     return new(kernels.quantize(weight, encoding), weight.dtype, scale in ("pow2", "mx"))
 
 

@@ -76,7 +76,7 @@ def test_skip_and_overwrite(run):
     assert "--overwrite" in run("quantize source dest --skip mlp")[2]
     assert run("quantize source dest --skip mlp --skip *.q_proj --overwrite")[0] == 0
     f8.load("dest", into=(ours := llama()))
-    assert {name.split(".")[-2] for name in float8_names(ours)} == {"k_proj", "v_proj", "o_proj"}
+    assert {name.split(".")[-2] for name in float8_names(ours)} == {"o_proj"}  # vLLM fuses q, k, v
     assert_close(logits(AutoModelForCausalLM.from_pretrained("dest")), logits(ours))
 
 

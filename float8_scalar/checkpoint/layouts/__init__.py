@@ -7,9 +7,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from float8_scalar.blocks import Block
-from float8_scalar.checkpoint.entries import Entries
+from float8_scalar.checkpoint.entries import Entries, layer_of
 from float8_scalar.checkpoint.shards import Shards
 from float8_scalar.checkpoint.source import Source
+from float8_scalar.formats import FORMATS
 
 # What a layout is recognised by, most telling first.
 BY_HEADER, BY_CONFIG, BY_NAMES = range(3)
@@ -45,7 +46,12 @@ def read(source: Source) -> tuple[Layout, Entries]:
         if source.method is not None:
             method = source.quantization.get("quant_method")
             raise source.config_fault(f"unknown layout: quant_method is {method!r}; {known}")
-        raise source.fault(None, f"unknown layout: float8 tensors with no known scales; {known}")
+        key = next(key for key, stored in source.tensors.items() if stored.dtype in FORMATS)
+        beside = [k for k in source.tensors if k != key and layer_of(k) == layer_of(key)][:4]
+        found = f"such as {key!r}, which is stored beside {beside or 'nothing'}"
+        raise source.fault(
+            key, f"unknown layout: float8 tensors with no known scales, {found}; {known}"
+        )
     try:
         return layout, layout.read(source)
     except (

@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Block
+from float8_scalar.checkpoint import readers
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
-from float8_scalar.checkpoint.exporting import exported, write_pairs
+from float8_scalar.checkpoint.exporting import exported, on_blocks, warn_of_readers, write_pairs
 from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
 from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs
 from float8_scalar.checkpoint.shards import Shards
@@ -17,6 +19,7 @@ from float8_scalar.checkpoint.source import Source
 from float8_scalar.tensor import Float8Tensor
 
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_EXPONENTS = {"scale_dtype": "torch.uint8"}  # with groups of 32, this means MX scales
 
 
 def _block(source: Source, weights: dict[str, Any]) -> Block:
@@ -104,17 +107,27 @@ def _scheme(name: str, entry: Entry) -> dict[str, Any]:
     elif entry.shape[1] % columns == 0:  # its groups cannot be ragged
         inputs = {"strategy": "group", "group_size": columns, "dynamic": True}
         weights = {"strategy": "group", "group_size": columns} if rows == 1 else weights
+        inputs |= _EXPONENTS if columns == 32 else {}
     if entry.input_scale is not None:
         inputs = {"strategy": "tensor", "dynamic": False}
+    format = "float-quantized" if entry.activations else "naive-quantized"
+    if readers.is_mx(entry):
+        weights, format = weights | _EXPONENTS, "mxfp8-quantized"
     return {
         "weights": _FLOAT8 | weights | {"dynamic": False},
         "input_activations": _FLOAT8 | inputs if entry.activations else None,
-        "format": "float-quantized" if entry.activations else "naive-quantized",
+        "format": format,
     }
 
 
 def _parts(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
-    tensors = {name + "_scale": t.scale.float().reshape(t.scale.shape or (1,))}
+    scale = t.scale.float().reshape(t.scale.shape if entry.block else (1,))
+    if readers.is_mx(entry):
+        exponents = scale.to(torch.float8_e8m0fnu)
+        if not torch.equal(exponents.float(), scale):
+            raise ValueError(f'the scales of {name!r} do not fit MX exponents; use "native"')
+        scale = exponents.view(torch.uint8)
+    tensors = {name + "_scale": scale}
     if entry.input_scale is not None:
         tensors[sibling(name, "input_scale")] = entry.input_scale().reshape(1)
     return tensors
@@ -122,11 +135,23 @@ def _parts(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
 
 def write(entries: Entries, shards: Shards) -> dict[str, Any]:
     kept, ignored = exported(entries, "compressed-tensors")
+    for names in readers.fused_groups(kept):
+        if readers.is_tiled(kept[names[0]]):
+            tile = readers.common_tile(kept[name] for name in names)
+            kept |= {name: on_blocks(kept[name], tile) for name in names}
     layers: dict[str, list[str]] = {}
     for name, entry in kept.items():
-        layers.setdefault(json.dumps(_scheme(name, entry)), []).append(layer_of(name))
+        known_as = dict.fromkeys(map(layer_of, (name, entry.alias or name)))
+        layers.setdefault(json.dumps(_scheme(name, entry)), []).extend(known_as)
+    warn_of_readers(kept, "compressed-tensors")
+    # vLLM asks about stacked experts by the names that they would have apart.
+    stacks = {layer_of(n) for n, e in entries.items() if e.role.endswith("experts")}
+    ignored += [rf"re:{re.escape(name)}\.\d+\." for name in sorted(stacks)]
     groups = [
-        {"targets": names if len(layers) > 1 else ["Linear"], **json.loads(scheme)}
+        {
+            "targets": list(dict.fromkeys(names)) if len(layers) > 1 else ["Linear"],
+            **json.loads(scheme),
+        }
         for scheme, names in layers.items()
     ]
     formats = {group["format"] for group in groups}

@@ -1,20 +1,19 @@
 """`quant_method: "fp8"`, of Hugging Face, DeepSeek and vLLM. `weight_scale_inv` multiplies."""
 
-import math
 import warnings
 from typing import Any
 
 from torch import Tensor
 
 from float8_scalar.blocks import Block
+from float8_scalar.checkpoint import readers
 from float8_scalar.checkpoint.entries import Entries, Entry, sibling
-from float8_scalar.checkpoint.exporting import exported, write_pairs
+from float8_scalar.checkpoint.exporting import exported, on_blocks, warn_of_readers, write_pairs
 from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
 from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs
 from float8_scalar.checkpoint.shards import Shards
 from float8_scalar.checkpoint.source import Source
-from float8_scalar.kernels.scales import refine
-from float8_scalar.tensor import Float8Tensor, scaled
+from float8_scalar.tensor import Float8Tensor
 
 _DEFAULT_BLOCK = (128, 128)
 _WEIGHT_ONLY = "weight_only"  # not part of the layout; other readers ignore it
@@ -53,46 +52,38 @@ def read(source: Source) -> Entries:
     return read_pairs(source, _scale_keys, make, per_expert)
 
 
-def _even(extent: int, sizes: list[int]) -> int:
-    """Without a GPU, transformers divides a weight evenly among its scales, whatever the config
-    says. Repeating the scales on blocks that do divide it changes no value."""
-    ragged = any(size > extent and size % extent for size in sizes)
-    return math.gcd(extent, *sizes) if ragged else extent
-
-
 def _common_block(kept: Entries) -> tuple[int, int] | None:
     blocks = {entry.block for entry in kept.values()}
-    block: Any = next(iter(blocks))
-    if len(blocks) > 1 or (block is not None and None in block):
+    if blocks == {None} and not readers.wants_tiles(kept):
+        return None
+    if any(block is not None and None in block for block in blocks):
         raise ValueError(
             "fp8 needs one block for all weights, either None or two sizes such as (128, 128), "
             f'and these have {", ".join(sorted(map(str, blocks)))}; use "compressed-tensors"'
         )
-    if block is None:
-        return None
-    rows, columns = (_even(block[d], [entry.shape[d] for entry in kept.values()]) for d in (0, 1))
-    if (rows, columns) != block:
+    block = readers.common_tile(kept.values())
+    even = readers.even_tile(block, kept)
+    if even != block:
         warnings.warn(
-            f"transformers misreads ragged blocks, so the {block} blocks are written as "
-            f"{(rows, columns)}, with the same values",
-            stacklevel=5,
+            f"transformers misreads ragged blocks, so the {block} blocks are written as {even}, "
+            "with the same values",
+            stacklevel=6,
         )
-    return rows, columns
+    return even
 
 
 def write(entries: Entries, shards: Shards) -> dict[str, Any]:
     kept, ignored = exported(entries, "fp8")
     block = _common_block(kept)
+    kept = {name: on_blocks(entry, block) for name, entry in kept.items()}
     modes = {(entry.activations, entry.input_scale is not None) for entry in kept.values()}
     if len(modes) > 1:
         raise ValueError('fp8 needs all layers to treat inputs alike; use "compressed-tensors"')
     ((activations, static),) = modes
+    warn_of_readers(kept, "fp8")
 
     def parts(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
-        _, scale, grid = scaled(t)
-        if block is not None:
-            scale = refine(scale, t.shape, grid, tuple((extent, 0) for extent in block))
-        tensors = {name + "_scale_inv": scale.float()}
+        tensors = {name + "_scale_inv": t.scale.float().reshape(t.scale.shape if block else ())}
         if entry.input_scale is not None:
             tensors[sibling(name, "activation_scale")] = entry.input_scale().reshape(())
         return tensors

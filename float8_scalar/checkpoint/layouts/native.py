@@ -179,7 +179,7 @@ def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entr
         return view_of(t, part, scale_is_copy=True)
 
     size = data.nbytes + scale.nbytes if record["root"] == name else 0
-    return Entry(tuple(place.size), dtype, load, size, data.dtype, block_of(own_grid))
+    return Entry(tuple(place.size), dtype, load, size, data.dtype, block_of(own_grid), pow2=pow2)
 
 
 def matches(source: Source) -> bool:

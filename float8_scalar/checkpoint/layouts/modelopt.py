@@ -1,0 +1,73 @@
+"""NVIDIA ModelOpt, described in config.json or in its own hf_quant_config.json."""
+
+from typing import Any
+
+from float8_scalar.blocks import Block
+from float8_scalar.checkpoint.configs import read_json
+from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
+from float8_scalar.checkpoint.files import MODELOPT_CONFIG
+from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
+from float8_scalar.checkpoint.pairs import pair, read_pairs
+from float8_scalar.checkpoint.source import Source
+
+# Each `quant_algo`: the block, and whether inputs are quantised.
+_VARIANTS: dict[str, tuple[Block, bool]] = {
+    "FP8": (None, True),
+    "FP8_PER_CHANNEL_PER_TOKEN": ((1, None), True),
+    "FP8_PB_WO": ((128, 128), False),
+    "FP8_BLOCK_SCALES": ((128, 128), True),
+    "MXFP8": ((1, 32), True),
+}
+_MIXED = "MIXED_PRECISION"
+
+
+def matches(source: Source) -> bool:
+    if source.quantization.get("quant_method") is not None:
+        return str(source.method).startswith("modelopt")
+    return "quant_algo" in source.quantization or (source.folder / MODELOPT_CONFIG).is_file()
+
+
+def _settings(source: Source) -> dict[str, Any]:
+    side = source.folder / MODELOPT_CONFIG
+    found = source.quantization.get("quantization", source.quantization)
+    if side.is_file():
+        written = read_json(side)
+        found = written.get("quantization", written) | {k: v for k, v in found.items() if v}
+    return found
+
+
+def _variant(source: Source, settings: dict[str, Any]) -> tuple[Block, bool]:
+    algorithm = settings.get("quant_algo")
+    if (name := str(algorithm).strip().upper()) not in _VARIANTS:
+        known = ", ".join([*_VARIANTS, f"and a {_MIXED} of these"])
+        cause = f"unknown layout: ModelOpt's quant_algo is {algorithm!r}; known are {known}"
+        raise source.fault(None, cause)
+    return _VARIANTS[name]
+
+
+def read(source: Source) -> Entries:
+    settings = _settings(source)
+    layers = {"": settings} if settings.get("quant_algo") else {}  # else only the cache is float8
+    if str(settings.get("quant_algo")).strip().upper() == _MIXED:
+        layers = settings["quantized_layers"]
+    variants = {name: _variant(source, each) for name, each in layers.items()}
+
+    def make(key: str, scale_key: str) -> Entry:
+        layer = layer_of(key)
+        while layer and layer not in variants:
+            layer = layer_of(layer)
+        if layer not in variants:
+            raise source.fault(key, f"{key!r} is float8, but ModelOpt's config has no quant_algo")
+        block, activations = variants[layer]
+        scales = source.tensors[scale_key].shape
+        if len(source.tensors[key].shape) == 3 and block is None:
+            return pair(source, key, scale_key, [None, (None, None)])
+        squeezed = scales[::2] if len(scales) == 4 else None  # blocks are (rows, 1, columns, 1)
+        return pair(source, key, scale_key, [block], activations, scale_as=squeezed)
+
+    unused = [k for k in source.tensors if k.endswith(("_proj_input_scale", ".k_bias", ".v_bias"))]
+    suffixes = ("_scale", "_weight_scale", "_scale_inv")
+    return read_pairs(source, lambda key: [key + each for each in suffixes], make, unused)
+
+
+LAYOUT = Layout("modelopt", BY_CONFIG, matches, read)

@@ -1,0 +1,176 @@
+"""transformers names some tensors differently in a model and in its files, and stacks experts that
+the files hold apart. This applies its own table of those changes to entries, in either direction.
+"""
+
+import copy
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from float8_scalar.blocks import common_block, grid_of, scale_shape
+from float8_scalar.checkpoint import readers
+from float8_scalar.checkpoint.entries import Entries, Entry, regridded
+from float8_scalar.tensor import Float8Tensor
+
+# For each name: its new name, and the converter and its pattern if the values change too.
+Routes = dict[str, tuple[str, Any, str | None]]
+
+
+def _transforms(model: Module, split_llama4: bool, legacy: bool) -> list[Any]:
+    if not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
+        return []
+    from transformers import core_model_loading as core
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    found = get_model_conversion_mapping(model, add_legacy=legacy)  # type: ignore[arg-type]
+    if split_llama4 and any("Llama4TextExperts" in type(m).__name__ for m in model.modules()):
+        # compressed-tensors holds these as linear layers, which transformers then builds instead.
+        stack, join, turn = core.MergeModulelist(0), core.Concatenate(1), core.Transpose(1, 2)
+        gate, up, down = (f"experts.*.{part}_proj.weight" for part in ("gate", "up", "down"))
+        found.append(core.WeightConverter([gate, up], "experts.gate_up_proj", [stack, join, turn]))
+        found.append(core.WeightConverter(down, "experts.down_proj", [stack, turn]))
+    return found
+
+
+def _in_order(name: str) -> list[Any]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def _renamed(name: str, transforms: list[Any]) -> str:
+    for transform in transforms:
+        if not hasattr(transform, "operations"):
+            name = transform.rename_source_key(name)[0]
+    return name
+
+
+def _route(name: str, transforms: list[Any]) -> tuple[str, Any, str | None]:
+    for transform in transforms:
+        if hasattr(transform, "operations"):
+            new, pattern = transform.rename_source_key(name)
+            if pattern is not None:
+                return new, transform, pattern
+    return name, None, None
+
+
+def routes_into(model: Module, own: Mapping[str, Any], entries: Entries) -> Routes:
+    """Where each entry goes among `own`, the model's tensors."""
+    if all(name in own and own[name].shape == e.shape for name, e in entries.items()):
+        return {name: (name, None, None) for name in entries}
+    transforms, routes = _transforms(model, split_llama4=True, legacy=True), {}
+    prefix = getattr(model, "base_model_prefix", "") + "."  # GPT-2's files leave it out
+    for name in sorted(entries, key=_in_order):
+        new, converter, pattern = _route(_renamed(name, transforms), transforms)
+        new = next((n for n in (new, prefix + new, new.removeprefix(prefix)) if n in own), new)
+        routes[name] = (new, converter, pattern) if new in own else (name, None, None)
+    return routes
+
+
+def as_in_model(model: Module, own: Mapping[str, Any], entries: Entries) -> Entries:
+    return _converted(model, entries, routes_into(model, own, entries), [])
+
+
+def as_in_files(model: Module, entries: Entries, split_llama4: bool) -> Entries:
+    """As `save_pretrained` would write them, which is how other readers know them."""
+    forward = _transforms(model, split_llama4, legacy=False)
+    kept = [each for each in forward if type(each).__name__ != "PrefixChange"]
+    transforms, routes = [each.reverse_transform() for each in reversed(kept)], {}
+    for name in sorted(entries, key=_in_order):
+        route = _route(name, transforms)
+        converts = route[1] and not readers.stays_stacked(name, entries, route[0])
+        routes[name] = route if converts else (_renamed(name, transforms), None, None)
+    entries = {name: entry._replace(alias=name) for name, entry in entries.items()}
+    return _converted(model, entries, routes, transforms)
+
+
+def _converted(model: Module, entries: Entries, routes: Routes, after: list[Any]) -> Entries:
+    groups: dict[str, _Conversion] = {}
+    for name, (new, converter, pattern) in routes.items():
+        if converter is not None:
+            group = groups.setdefault(new, _Conversion(model, new, converter))
+            group.sources.append((name, pattern, entries[name]))
+    result: Entries = {}
+    for name, entry in entries.items():
+        new, converter, _ = routes[name]
+        if converter is None:
+            first = routes.get(entry.same_as or "", (None,))[0]
+            made = {new: entry._replace(same_as=first if first in result else None)}
+        elif new in groups:
+            made = {_renamed(n, after): e for n, e in groups.pop(new).entries().items()}
+        else:
+            continue
+        if twice := made.keys() & result.keys():
+            raise ValueError(f"{name!r} and another tensor both stand for {min(twice)!r}; drop one")
+        result |= made
+    return result
+
+
+class _Conversion:
+    """One run of a converter. It only moves values, so float8 tensors stay as they are."""
+
+    def __init__(self, model: Any, name: str, converter: Any) -> None:
+        self.model, self.name, self.converter = model, name, converter
+        self.sources: list[tuple[str, str | None, Entry]] = []
+        self.unread: dict[str, Tensor] = {}
+
+    def _run(self, load: Any) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for name, pattern, entry in self.sources:
+            converter.add_tensor(self.name, name, pattern, partial(load, entry))
+        results = converter.convert(self.name, model=self.model, config=self.model.config)
+        return {n: _aligned(t[0] if isinstance(t, list) else t) for n, t in results.items()}
+
+    def _load(self, name: str) -> Tensor:
+        if name not in self.unread:
+            self.unread = self._run(lambda entry: entry.load())
+        return self.unread.pop(name)
+
+    def entries(self) -> Entries:
+        """Found by a run on the meta device."""
+        sources = [entry for _, _, entry in self.sources]
+        try:
+            results = self._run(_placeholder)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(
+                f"the {len(sources)} tensor(s) such as {self.sources[0][0]!r} do not make "
+                f"{self.name!r} ({error}); the checkpoint is incomplete, or another model's"
+            ) from None
+        first, made = sources[0], {}
+        for name, t in results.items():
+            is_float8 = isinstance(t, Float8Tensor)
+            was_stack = first.role.endswith("experts") and t.ndim == 2
+            made[name] = first._replace(
+                shape=tuple(t.shape),
+                load=partial(self._load, name),
+                encoding=t.qdata.dtype if is_float8 else None,  # type: ignore[attr-defined]
+                block=_block(t),
+                pow2=all(entry.pow2 for entry in sources),
+                input_scale=first.input_scale if len(sources) == 1 else None,
+                same_as=None,
+                role="linear" if was_stack else first.role,
+            )
+        return made
+
+
+def _block(t: Any) -> Any:
+    return t.block if isinstance(t, Float8Tensor) and any(t.block or ()) else None
+
+
+def _placeholder(entry: Entry) -> Tensor:
+    t = torch.empty(entry.shape, dtype=entry.encoding or entry.dtype, device="meta")
+    if entry.encoding is None:
+        return t
+    scale = torch.empty(scale_shape(t.shape, grid_of(entry.block, t.ndim)), device="meta")
+    return Float8Tensor(t, scale, entry.dtype, entry.block)
+
+
+def _aligned(t: Any) -> Tensor:
+    """A half that starts inside a block gets smaller blocks, as no layout has offsets."""
+    if not isinstance(t, Float8Tensor) or not any(t.block_offset):
+        return t
+    axes = zip(t.block or (), t.block_offset, strict=True)
+    return regridded(t, tuple(extent and common_block(extent, at) for extent, at in axes))
