@@ -42,9 +42,10 @@ lint: $(VENV)/.has-lint
 
 .PHONY: test-gpu bench-gpu bench-traffic test-cuda-build test-asan
 
-# These two use the torch that $(PYTHON) has, since a GPU machine brings its own.
+# These two use the torch that $(PYTHON) has, since a GPU machine brings its own. Each goes on after
+# a failure, and reports what it has within 8 minutes.
 test-gpu:
-	$(PYTHON) -m pytest tests/gpu --device cuda
+	OMP_NUM_THREADS=1 timeout -s INT 470 $(PYTHON) -m pytest tests/gpu --device cuda -n 8 -rfE --durations 5
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu

@@ -1,4 +1,4 @@
-"""The kernels on a real card. A fall-back from a tuned kernel is a failure here."""
+"""The kernels on a real GPU. A fall-back from a tuned kernel is a failure here."""
 
 import pytest
 import torch
@@ -7,10 +7,11 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, probes, reference
+from float8_scalar.kernels import CastState, Computed, Encoding, probes, reference
+from float8_scalar.kernels.computed import ACTIVATIONS
 from float8_scalar.nn.grouped import grouped_mm
 from tests.kernels import contract
-from tests.kernels.contract import BLOCKS, DTYPES, E4M3, RECIPES
+from tests.kernels.contract import BLOCKS, DTYPES, E4M3, E5M2, RECIPES
 
 pytestmark = pytest.mark.gpu
 
@@ -59,7 +60,9 @@ def test_any_shape_and_grid_match_the_cpu(casts):
 def test_more_than_2_to_the_31_elements(device):
     if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 14 * 2**30:
         pytest.skip("needs 14 GiB of free GPU memory")
-    x = torch.zeros(2**18 + 16, 8192, dtype=torch.bfloat16, device=device)
+    x = torch.zeros(
+        2**18 + 16 if device.type == "cuda" else 32, 8192, dtype=torch.bfloat16, device=device
+    )
     x[-16:] = tail = probes.normal((16, 8192)).to(x.dtype)
     encoding = Encoding(E4M3, None)
     scaled, expected = kernels.quantize(x, encoding), reference.quantize(tail, encoding)
@@ -74,6 +77,36 @@ def test_more_than_2_to_the_31_elements(device):
 )
 def test_the_three_products_of_a_linear_layer(device, recipe, sizes, dtype):
     contract.check_linear(kernels, recipe, sizes, dtype, device, sum_error=SUM_ERROR)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_one_pass_casts_match_the_reference(device, dtype):
+    x = probes.values((2100 if device.type == "cuda" else 50, 1030), torch.bfloat16).to(device)
+    guess = kernels.new_guesses(1, device)[0]
+    for rule, past in (("speculative", 0), ("speculative", 0), ("delayed", 0), ("delayed", 3)):
+        encoding, state = (
+            Encoding(dtype, None, rule),
+            CastState(guess, x.new_full((), past).float()),
+        )
+        with f8.use_kernels("triton_tensor_cast"):
+            actual = kernels.prepare(x, encoding, encoding, state)
+        with f8.use_kernels("reference"):
+            expected = kernels.prepare(x, encoding, encoding, state)
+        assert all(
+            probes.identical(a, e) for a, e in zip(actual, expected, strict=True) if e is not None
+        )
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_fused_casts_are_within_one_code(device, recipe, activation):
+    gate, up, grad = (3 * probes.normal((300, 256), i).to(device, torch.bfloat16) for i in range(3))
+    encoding = RECIPES[recipe][-1]
+    for op, extra in (("gated", None), ("gated_backward", grad)):
+        arguments = Computed(op, gate, up, activation, extra), encoding, contract.flipped(encoding)
+        actual = kernels.prepare(*arguments)
+        with f8.use_kernels("reference"):
+            assert all(map(probes.within_one_code, actual[:2], kernels.prepare(*arguments)))
 
 
 @pytest.mark.parametrize("rows", [1, 40, 300])
@@ -100,7 +133,7 @@ def test_grouped_mm_matches_the_cpu(device):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_inductor_matches_the_cpu(device, recipe):
+def test_inductor_matches_the_cpu(device, backend, recipe):
     def layer(x, weight):
         return f8.linear(x, weight, None, recipe)
 
@@ -109,14 +142,16 @@ def test_inductor_matches_the_cpu(device, recipe):
     # Inductor divides exactly only by powers of two. Under other scales, one bfloat16 value in
     # sixteen can lie on a tie, and rounding those the other way moves a product by 2%.
     dtype = torch.float32 if RECIPES[recipe][0].scale == "amax" else torch.bfloat16
-    actual = gradients(torch.compile(layer, fullgraph=True), shapes, device, dtype=dtype)
+    actual = gradients(
+        torch.compile(layer, backend=backend, fullgraph=True), shapes, device, dtype=dtype
+    )
     assert_near(actual, gradients(layer, shapes, "cpu", dtype=dtype), 0.01)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, "speculative"])
 def test_a_step_replays_in_a_cuda_graph(device, recipe):
     if device.type != "cuda":
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a GPU")
     x, weight = (
         probes.normal((512, 512), seed).to(device, torch.bfloat16).requires_grad_()
         for seed in (0, 1)

@@ -48,10 +48,10 @@ def test_changing_floats_under_reduce_overhead(device, recipe):
     assert fast == pytest.approx(list(losses(lambda function: function)), rel=0.01)
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "delayed"])
+@pytest.mark.parametrize("recipe", ["rowwise", "delayed", "speculative"])
 def test_forward_backward_and_optimizer_replay_in_one_cuda_graph(device, recipe):
     if device.type != "cuda":
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a GPU")
 
     def step(model, optimizer, x):
         optimizer.zero_grad()
