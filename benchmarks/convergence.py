@@ -91,16 +91,17 @@ def main():
     parser.add_argument("text")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS)
     parser.add_argument("--results", type=Path, default=Path("out/convergence.json"))
     args = parser.parse_args()
     args.results.parent.mkdir(parents=True, exist_ok=True)
     done = json.loads(args.results.read_text()) if args.results.exists() else {}
-    runs = {name: [] for name in SETTINGS}
+    runs = {name: [] for name in ("high precision", "tensorwise", *args.settings)}
     for seed in range(args.seeds):
-        for name, setting in SETTINGS.items():
+        for name in runs:
             key = f"{Path(args.text).name}, {args.steps} steps, seed {seed}, {name}"
             if key not in done:
-                done[key] = train(args.text, args.steps, seed, *setting)
+                done[key] = train(args.text, args.steps, seed, *SETTINGS[name])
                 args.results.write_text(json.dumps(done))
             runs[name].append(done[key])
             print(f"{key}: {done[key]['held_out']:.4f}", flush=True)
