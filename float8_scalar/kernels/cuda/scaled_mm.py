@@ -144,12 +144,13 @@ def _is_ready(signature: ProductSignature) -> bool:
     """Whether the operands have the kernel's layouts already, as those of `prepare` mostly do."""
     a, b, bias = signature.a, signature.b, signature.bias
     (m, k), n = a.shape, b.shape[1]
+    scales = a.scale_shape, b.scale_shape
+    per_row = scales == ((m, 1), (1, n)) and a.scale_strides[0] == b.scale_strides[1] == 1
     return (
         (a.strides, b.strides, b.shape[0]) == ((k, 1), (1, k), k)
         and k % 16 == n % 16 == 0
         and signature.shape in (None, (m, n))
-        and (a.scale_shape, a.scale_strides, b.scale_shape, b.scale_strides)
-        in (((), (), (), ()), ((m, 1), (1, 1), (1, n), (n, 1)))
+        and (per_row or scales == ((), ()))
         and (
             bias is None
             or (bias.dtype == signature.dtype != torch.float32 and bias.strides == (1,))
