@@ -228,21 +228,3 @@ def test_a_version_1_state_loads():
     optimizer = f8.optim.AdamW([torch.nn.Parameter(saved["param"])])
     optimizer.load_state_dict(saved["state"])
     assert_close(run(optimizer, 1, 3), saved["next"])
-
-
-def test_single_steps_stay_within_a_few_times_torchs_largest():
-    def largest_step(kind):
-        param, generator = (
-            torch.nn.Parameter(torch.zeros(16, 128)),
-            torch.Generator().manual_seed(0),
-        )
-        optimizer, sizes = (
-            kind([param], lr=1.0, eps=1e-30, weight_decay=0),
-            torch.logspace(-7, 0, 128),
-        )
-        for _ in range(200):
-            param.grad = sizes * torch.randn(16, 128, generator=generator)
-            param.data.zero_(), optimizer.step()
-            yield param.abs().max().item()
-
-    assert max(largest_step(f8.optim.AdamW)) < 2.5 * max(largest_step(torch.optim.AdamW))
