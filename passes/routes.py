@@ -93,7 +93,9 @@ class Router(Rewriter):
 
     def keep_exact(self, node: Node) -> None:
         """Route a call with a constant float too, if a compiler would miss eager's result."""
-        if compilers_differ(node) and self.by_rule(node) is not None and _rounds_to_integers(node):
+        if not compilers_differ(node) or self.by_rule(node) is None:
+            return
+        if _rounds_to_integers(node) or _is_celu(node):
             with contextlib.suppress(NotImplementedError):
                 call_opaquely(node, [], lambda arg: arg)
 
@@ -260,7 +262,10 @@ class Router(Rewriter):
 
 
 def compilers_differ(node: Node) -> bool:
-    """Whether a call divides by a constant float into whole parts, or rounds one to an integer."""
+    """Whether a call divides by a constant float into whole parts, or rounds one to an integer.
+
+    Inductor's `celu` differs too: it loses digits to a large `alpha`, and accepts 0.
+    """
     result, operands = value_of(node), (*node.args, *node.kwargs.values())
     if not isinstance(result, torch.Tensor) or float not in map(type, operands):
         return False
@@ -269,7 +274,12 @@ def compilers_differ(node: Node) -> bool:
         return False
     divides = match.rule in map(rules.RULES.get, ("floor_divide", "remainder"))
     floors = node.kwargs.get("rounding_mode") == "floor"
-    return divides or floors or (_rounds_to_integers(node) and not match.rule.integers)
+    rounds = _rounds_to_integers(node) and not match.rule.integers
+    return divides or floors or rounds or _is_celu(node)
+
+
+def _is_celu(node: Node) -> bool:
+    return name_of(node)[1] in ("celu", "celu_")
 
 
 def _unruled(node: Node) -> list[Any]:

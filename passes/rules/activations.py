@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .op import Op, Operand
+from .op import Op, Operand, is_constant
 from .table import rule
 
 
@@ -13,13 +13,20 @@ def leaky_relu(op: Op, input: Tensor, negative_slope: Operand, inplace: bool = F
     return x * torch.where(x > 0, 1.0, op.wide(negative_slope))
 
 
+def _expm1(x: Tensor) -> Tensor:
+    """Inductor's `expm1` on a CPU is `exp(x) - 1`, which loses a small `x`."""
+    small = x.clamp(-1, 1)
+    return torch.where(x.abs() < 1, (small / 2).tanh() * (small.exp() + 1), x.exp() - 1)
+
+
 @rule("aten.elu", floats="alpha scale input_scale")
 def scaled_elu(
     op: Op, input: Tensor, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1
 ) -> Tensor:
     x = op.wide(input)
     # The branch not taken must stay finite, or its gradient is inf * 0.
-    negative = torch.expm1(torch.where(x > 0, 0.0, x) * op.wide(input_scale)) * op.wide(alpha)
+    expm1 = torch.expm1 if is_constant(input_scale, 1) else _expm1
+    negative = expm1(torch.where(x > 0, 0.0, x) * op.wide(input_scale)) * op.wide(alpha)
     linear = (x > 0) | ((x == 0) & negative.isnan())  # eager keeps a zero whatever alpha is
     return torch.where(linear, x, negative) * op.wide(scale)
 

@@ -62,7 +62,9 @@ def uniform(op: Op, input: Tensor, low: Operand = 0.0, high: Operand = 1.0) -> T
 @rule("Tensor.normal", floats="mean std")
 def normal(op: Op, input: Tensor, mean: Operand = 0.0, std: Operand = 1.0) -> Tensor:
     op.require(lambda std: std >= 0, std)
-    return op.wide(mean) + op.wide(torch.randn_like(input)) * op.wide(std)
+    # AOTAutograd would take two calls of `randn_like` on one tensor for a common subexpression.
+    noise = torch.randn(input.shape, dtype=op.dtype, device=op.device)
+    return op.wide(mean) + op.wide(noise) * op.wide(std)
 
 
 @rule("torch.normal", floats="mean std")

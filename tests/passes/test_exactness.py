@@ -126,6 +126,24 @@ def test_the_float64_gradient_of_celu_is_eagers():
     assert len(check(F.celu, x, (0.1, 0.3, 0.7), rtol=1e-13, atol=0)) <= 2
 
 
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_celu_under_inductor_keeps_its_digits_and_refuses_zero(dynamic):
+    x = torch.linspace(-3, 1, 32)
+    compiled = passes.compile(lambda x, s: F.celu(x, s), dynamic=dynamic)
+    torch.testing.assert_close(compiled(x, 1e7), F.celu(x, 1e7))
+    with pytest.raises(RuntimeError, match="alpha cannot be 0"):
+        compiled(x, 0.0)
+
+
+@pytest.mark.parametrize(
+    "draw", [torch.normal, lambda x, s: x * torch.empty_like(x).normal_(1.0, s)]
+)
+def test_two_normal_draws_in_a_training_graph_differ(draw):
+    compiled = passes.compile(lambda x, s: draw(x, s) - draw(x, s), backend="aot_eager")
+    difference = compiled(torch.ones(10_000, requires_grad=True), 0.5)
+    assert difference.std().item() == pytest.approx(0.5 * math.sqrt(2), rel=0.05)
+
+
 def test_a_size_from_an_item_is_pythons():
     def function(x, s):
         n = int((x * s).item() // 0.1)
