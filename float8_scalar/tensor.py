@@ -100,6 +100,7 @@ class Float8Tensor(Readable):
         return torch.ops.float8_scalar.dequantize(self)
 
     @property
+    @compat.never_traced
     def data(self) -> Tensor:
         if callers.diffusers_writes_to_disk():  # safetensors takes plain tensors only
             return decode(self)

@@ -365,3 +365,15 @@ def test_inductor_results_share_neither_bytes_nor_scales():
 
     for pair in zip(outcome(compiled(function, "inductor")), outcome(function), strict=True):
         assert_close(*pair)
+
+
+def test_data_and_its_transpose_cross_a_graph_break():
+    def function(t):
+        data, transposed = t.data, t.data.T
+        torch._dynamo.graph_break()
+        return data + 1, transposed
+
+    t = f8.quantize(torch.randn(6, 10), block=(4, 4))
+    total, transposed = f8.compile(function, backend="aot_eager")(t)
+    assert torch.equal(total, t.dequantize() + 1)
+    assert torch.equal(transposed.dequantize(), t.dequantize().T)
