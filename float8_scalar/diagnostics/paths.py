@@ -8,13 +8,17 @@ import torch
 from float8_scalar.diagnostics.table import table
 from float8_scalar.kernels import Encoding
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.grouped import explain_grouped
 from float8_scalar.kernels.product import explain_product
 from float8_scalar.nn import fusion
+from float8_scalar.nn.conversion import experts_of
+from float8_scalar.nn.experts import Float8Experts
 from float8_scalar.nn.fused_modules import Fused, GatedMLP
 from float8_scalar.nn.layers import linear_layers
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.plans import GRAD, WEIGHT, X, parse_plan, plan_text
 from float8_scalar.nn.recipes import name_of
+from float8_scalar.nn.stacks import routers
 
 
 def describe(
@@ -30,27 +34,33 @@ def describe(
     asks about an NVIDIA GPU that need not be present.
     """
     rows: list[tuple[str, ...]] = []
-    layers = list(linear_layers(model))
+    layers, exempt = [*linear_layers(model), *experts_of(model)], routers(model)
     for name, layer, obstacle in layers:
-        if isinstance(layer, Float8Layer):
-            products = _products(layer, tokens, dtype or layer.weight.dtype, capability)
+        if isinstance(layer, (Float8Layer, Float8Experts)):
+            weight = layer.weight if isinstance(layer, Float8Layer) else next(layer.parameters())
+            device, gpu = weight.device, gpus.gpu_at(weight.device)
+            if capability is not None:
+                device, gpu = torch.device("cuda"), gpus.nvidia(10 * capability[0] + capability[1])
+            explain = _products if isinstance(layer, Float8Layer) else _grouped_products
+            products = explain(layer, tokens, dtype or weight.dtype, device, gpu)
             rows += [(name, name_of(layer.recipe), *product) for product in products]
         else:
-            rows.append((name, "none", "all", "high precision", obstacle or "not converted"))
-    converted = sum(isinstance(layer, Float8Layer) for _, layer, _ in layers)
+            why = obstacle or ("it is a router" if layer in exempt else "not converted")
+            rows.append((name, "none", "all", "high precision", why))
+    converted = sum(isinstance(layer, (Float8Layer, Float8Experts)) for _, layer, _ in layers)
     listing = table(("layer", "recipe", "product", "kernel", "why"), rows)
     text = f"{listing}\n{converted} of {len(layers)} layers train in float8"
     fusions = [_fusion_row(each) for each in fusion.candidates(model)]
     return f"{text}\n\n{table(('module', 'as', 'fused', 'why'), fusions)}" if fusions else text
 
 
-def _products(
-    layer: Float8Layer, tokens: int, dtype: torch.dtype, capability: Any
-) -> Iterator[tuple[str, ...]]:
-    device = layer.weight.device
-    gpu = gpus.gpu_at(device)
-    if capability is not None:
-        device, gpu = torch.device("cuda"), gpus.nvidia(10 * capability[0] + capability[1])
+def _grouped_products(layer: Any, tokens: int, dtype: torch.dtype, *where: Any) -> Iterator[Any]:
+    count = getattr(layer, "num_experts", 1)
+    yield "all", *explain_grouped(dtype, name_of(layer.recipe) == "blockwise", count, *where)
+
+
+def _products(layer: Any, tokens: int, dtype: torch.dtype, *where: Any) -> Iterator[Any]:
+    device, gpu = where
     n, k = layer.weight.shape[::-1] if layer.transposed else layer.weight.shape
     casts = parse_plan(plan_text(layer.recipe), gpu).encodings
     products = {

@@ -16,10 +16,12 @@ from float8_scalar.diagnostics.report import ROLES, Report
 from float8_scalar.diagnostics.statistics import measure
 from float8_scalar.dtensors import local
 from float8_scalar.nn import operands
+from float8_scalar.nn.experts import Float8Experts, scaling_for
 from float8_scalar.nn.layers import is_conv1d, linear_layers
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.plans import GRAD, WEIGHT, Scales, X, fixed_scales, plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe
+from float8_scalar.nn.stacks import Stack, stacked_experts, stacks_of
 
 _open: list[Report] = []
 
@@ -30,7 +32,8 @@ def is_watching() -> bool:
 
 @contextmanager
 def watch(model: torch.nn.Module, recipe: Recipe | str = "tensorwise") -> Iterator[Report]:
-    """Gather, for each linear layer that runs, what float8 does to its input, weight and gradient.
+    """Gather, for each linear layer or stack of experts that runs, what float8 does to its input,
+    weight and gradient.
 
     A layer that is not converted is measured as `recipe` would cast it. Compiled code runs
     eagerly meanwhile, since its graphs do not call new hooks.
@@ -41,6 +44,7 @@ def watch(model: torch.nn.Module, recipe: Recipe | str = "tensorwise") -> Iterat
         for name, layer, _ in linear_layers(model)
         if not isinstance(layer, torch.nn.MultiheadAttention)
     }
+    layers |= {name or type(each).__name__: each for name, each, _ in stacked_experts(model)}
     report = Report(layers)
     with ExitStack() as stack:
         for name, layer in layers.items():
@@ -59,11 +63,15 @@ def after_forward(
 ) -> None:
     if not isinstance(output, Tensor):
         return
-    recipe = layer.recipe if isinstance(layer, Float8Layer) else default
+    recipe = layer.recipe if isinstance(layer, (Float8Layer, Float8Experts)) else default
+    stacks = stacks_of(layer, name)
+    recipe = as_recipe(scaling_for(recipe)) if stacks else recipe
     record = partial(_record, report, name, recipe, getattr(layer, "amax_history", None))
     if compat.backward_pass_id() == -1:  # otherwise checkpointing is repeating the forward
         record(X, _local((*args, *kwargs.values())[0]).to(output.dtype))
-        record(WEIGHT, _local(layer.weight).t() if is_conv1d(layer) else layer.weight)
+        for key, _, transposed in stacks or [Stack("weight", None, is_conv1d(layer))]:
+            weight = _local(getattr(layer, key))
+            record(WEIGHT, weight.mT if transposed else weight)
         report._note(name, "output", _local(output))
     if output.requires_grad:
         # An in-place op on a view would drop a hook on it, so hook the tensor that it views.

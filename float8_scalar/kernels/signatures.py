@@ -85,6 +85,7 @@ class GroupedSignature(NamedTuple):
     gpu: Gpu | None
     tracer: str | None
     dtype: torch.dtype
+    blockwise: bool
     sums_tokens: bool  # the form of the weight's gradient
     groups: int
     is_empty: bool

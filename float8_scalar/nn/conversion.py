@@ -5,10 +5,23 @@ from typing import Any, TypeVar
 
 from torch.nn import Module
 
+from float8_scalar.nn.adapters import adapters
+from float8_scalar.nn.coverage import warn_of_large_weights
+from float8_scalar.nn.dispatched import follow_class
+from float8_scalar.nn.experts import Float8Experts, experts_class, experts_obstacle
 from float8_scalar.nn.fusion import MARKS, unfuse_reverted
-from float8_scalar.nn.layers import Filter, Found, filtered, is_conv1d, linear_layers, listed
+from float8_scalar.nn.layers import (
+    Filter,
+    Found,
+    filtered,
+    is_conv1d,
+    linear_layers,
+    listed,
+    weighted_layers,
+)
 from float8_scalar.nn.modules import Float8Layer, check_shards, float8_class
 from float8_scalar.nn.recipes import Recipe, as_recipe
+from float8_scalar.nn.stacks import accepts, routers, stacked_experts, stacks_of
 
 M = TypeVar("M", bound=Module)
 
@@ -18,25 +31,50 @@ _BREAK_EVEN = 1024
 
 
 def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None = None) -> M:
-    """Make each linear layer for which `filter(module, name)` holds run its products in float8.
+    """Make a model's linear layers and stacked experts run their products in float8, in place.
 
     The layers stay the same objects, with the same parameters and hooks. One that is already
-    converted takes the new recipe. One that cannot be converted is named in a warning.
+    converted takes the new recipe. Routers and PEFT's adapters stay in high precision. A layer that
+    cannot be converted, or a large weight that no layer covers, is named in a warning.
+
+    Args:
+        model: Any module.
+        recipe: A `Recipe` or its name. Experts take "blockwise" for one with blocks, and otherwise
+            "rowwise".
+        filter: A function `(module, name) -> bool` that chooses among the layers.
+
+    Returns:
+        The model.
     """
     recipe = as_recipe(recipe)
-    chosen = filtered(linear_layers(model), filter)
+    found, exempt = list(linear_layers(model)), routers(model)
+    chosen = filtered((each for each in found if each[1] not in exempt), filter)
     layers = [layer for _, layer, obstacle in chosen if obstacle is None]
+    stacked = [each for each in experts_of(model) if accepts(filter, each[1], each[0])]
+    experts = [module for _, module, obstacle in stacked if obstacle is None]
     for layer in layers:
         check_shards(layer, recipe, is_conv1d(layer))
-    for layer in layers:
-        if not isinstance(layer, Float8Layer):
-            layer.__class__ = float8_class(layer.__class__)
+    for layer in (*layers, *experts):
+        if not isinstance(layer, (Float8Layer, Float8Experts)):
+            follow_class(layer)
+            layer.__class__ = (experts_class if layer in experts else float8_class)(layer.__class__)
         layer.recipe = recipe
-    _warn_of_obstacles(chosen)
-    if not chosen:
+    _warn_of_obstacles([*chosen, *stacked])
+    if not chosen and not stacked:
         cause = "the model has none" if filter is None else "the filter chose none"
         warnings.warn(f"no linear layer was converted to float8: {cause}", stacklevel=2)
+        return model
+    float8 = [each for each in model.modules() if isinstance(each, (Float8Layer, Float8Experts))]
+    # An embedding has no product to speed up, and the user knows of the other layers.
+    known = [each[1] for each in (*weighted_layers(model), *stacked)]
+    excused = [part for module in (*known, *adapters(model)) for part in module.modules()]
+    warn_of_large_weights(model, [p for each in float8 for p in each.parameters(False)], excused)
     return model
+
+
+def experts_of(model: Module) -> list[Found]:
+    """Each module of stacked experts, with the reason it cannot be converted, if any."""
+    return [(name, module, experts_obstacle(module)) for name, module, _ in stacked_experts(model)]
 
 
 def _warn_of_obstacles(chosen: list[Found]) -> None:
@@ -50,8 +88,10 @@ def _warn_of_obstacles(chosen: list[Found]) -> None:
 
 def unconvert(model: M, filter: Filter | None = None) -> M:
     chosen = filtered(linear_layers(model), filter)
+    chosen += [each for each in experts_of(model) if accepts(filter, each[1], each[0])]
     for _, layer, _ in chosen:
-        if isinstance(layer, Float8Layer) and type(layer) is not float8_class(layer.plain_class):
+        converted = isinstance(layer, (Float8Layer, Float8Experts))
+        if converted and "plain_class" not in vars(type(layer)):
             raise TypeError(
                 f"a {type(layer).__name__} cannot be reverted, as its class was derived from a "
                 "float8 layer's; revert before sharding or parametrizing, or filter it out"
@@ -62,12 +102,16 @@ def unconvert(model: M, filter: Filter | None = None) -> M:
             for name in ("_recipe", "_probe", "_guesses", "_amax_groups", "_rank_order", *MARKS):
                 vars(layer).pop(name, None)
             layer.__class__ = layer.plain_class
+        elif isinstance(layer, Float8Experts):
+            del layer._scaling
+            layer.__class__ = layer.plain_class
     unfuse_reverted(model)
     return model
 
 
 def large_enough(module: Module, name: str) -> bool:
     """A filter for `convert`: whether the layer is large enough to be faster in float8 on a GPU."""
-    weight: Any = module.weight
-    out_features, in_features = weight.shape[::-1] if is_conv1d(module) else weight.shape
+    stacks = stacks_of(module, name)
+    weight: Any = getattr(module, stacks[0].weight if stacks else "weight")
+    in_features, out_features = weight.shape[-2:]  # the bound is symmetric
     return in_features * out_features >= _BREAK_EVEN * (in_features + out_features) > 0

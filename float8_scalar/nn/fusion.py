@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.nn import Module
 
+from float8_scalar.nn.experts import Float8Experts
 from float8_scalar.nn.fused_modules import (
     Fused,
     FusedMLP,
@@ -124,7 +125,7 @@ def _uninstall(module: Any) -> None:
 
 
 def _has_float8(module: Module) -> bool:
-    return any(isinstance(each, Float8Layer) for each in module.modules())
+    return any(isinstance(each, (Float8Layer, Float8Experts)) for each in module.modules())
 
 
 def candidates(model: Module) -> Iterator[Candidate]:

@@ -7,6 +7,7 @@ import torch
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
+from float8_scalar.nn.dispatched import has_patched_forward
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.tensor import Float8Tensor
 
@@ -59,7 +60,7 @@ def _obstacle(module: Module) -> str | None:
     if isinstance(module, Float8Layer):
         return None
     stock = (_conv1d_class(module) or torch.nn.Linear).forward
-    if type(module).forward is not stock or "forward" in vars(module):
+    if type(module).forward is not stock or has_patched_forward(module):
         if isinstance(module._parameters.get("weight"), Float8Tensor):
             return "its weight is float8 already, and frozen; convert the unquantised model"
         return "it has its own forward; call f8.linear there"

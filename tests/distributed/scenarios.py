@@ -421,3 +421,19 @@ def fsdp_with_offloading(rank, ranks, folder):
     for recipe in ("tensorwise", "rowwise", "blockwise"):
         model = shard(make(recipe), offload_policy=CPUOffloadPolicy(pin_memory=False))
         data_parallel(model, make(recipe), rank, ranks, steps=1)
+
+
+def fsdp_with_experts(rank, ranks, folder):
+    from tests.nn.test_experts import mixture
+
+    for recipe in ("rowwise", "blockwise"):
+        model, twin = (f8.convert(mixture("GptOss"), recipe) for _ in range(2))
+        enable_float8_all_gather(model, lambda _, name: name != "lm_head")
+        for module in (*model.model.layers, model):
+            fully_shard(module)
+        batches = [torch.arange(3, 19)[None] * (1 + r) % 64 for r in range(ranks)]
+        model(batches[rank], labels=batches[rank]).loss.backward()
+        sum(twin(ids, labels=ids).loss for ids in batches).backward()
+        ours, theirs = (each.model.layers[0].mlp.experts for each in (model, twin))
+        for p, q in zip(ours.parameters(), theirs.parameters(), strict=True):
+            check(p.grad * ranks, q.grad)

@@ -47,7 +47,7 @@ def test_two_ranks_and_their_checkpoint_on_one_and_three(tmp_path):
     ("ranks", "names"),
     [
         (4, [*EVERYWHERE, "fsdp_with_tensor_parallel"]),
-        (2, ["compiled", "fsdp_with_fused_modules", "fsdp_with_offloading"]),
+        (2, ["compiled", "fsdp_with_fused_modules", "fsdp_with_offloading", "fsdp_with_experts"]),
         (2, ["fsdp_with_each_feature", "thunder_inside_wrappers"]),
     ],
 )

@@ -22,14 +22,15 @@ from tests.support import assert_same, value, varied
 
 # The errors that docs/tensor.md lists under "Limits".
 LIMITS = ["without its base", "also takes an alias", "flushed towards zero", "two graph outputs"]
-FINER_BLOCKS = "a symbolic size gave a result finer blocks, so a later write rounds differently"
+FINER_BLOCKS = "the graph gave a result other blocks, so a later write rounds differently"
 
 
 def is_limit(error, program):
-    if any(text in str(error) for text in LIMITS) or (
-        program.dynamic and FINER_BLOCKS in str(error)
-    ):
+    if any(text in str(error) for text in LIMITS) or (FINER_BLOCKS in str(error)):
         return True
+    if program.context == "copies" and "BackendCompilerFailed" in type(error).__name__:
+        # Hooks that copy what is saved excuse a later write in eager. A graph has no such hooks.
+        return "modified by an inplace operation" in str(error)
     # AOTAutograd miscounts the outputs of a graph that writes to a subclass which requires grad.
     # Inductor then compiles the backward pass for the strides of other tensors.
     strides = "_aot_stage2b_bw_compile" in _frames_of(error) or "Error in op: input" in str(error)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -6,6 +8,7 @@ from float8_scalar.kernels import probes
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn.grouped import grouped_mm
 from tests.kernels import cuda_rules
+from tests.support import varied
 
 COUNTS = [(5, 0, 33, 16), (0, 0, 0, 9), (40,), (0, 0)]
 
@@ -33,6 +36,16 @@ def expert_by_expert(linear):
 
 
 rowwise = expert_by_expert(lambda x, weight: f8.linear(x, weight, recipe="rowwise"))
+
+
+@pytest.mark.parametrize("counts", [*COUNTS, (130, 128, 0, 257)], ids=str)
+def test_equals_a_blockwise_linear_per_expert(counts):
+    shapes = ((sum(counts) + 3, 200), (len(counts), 130, 200), (sum(counts) + 3, 130))
+    x, weights, grad = (varied(*s, seed=i).requires_grad_() for i, s in enumerate(shapes))
+    inputs = x, weights, torch.tensor(counts).cumsum(0), grad
+    expected = results(expert_by_expert(partial(f8.linear, recipe="blockwise")), *inputs)
+    actual = results(partial(grouped_mm, recipe="blockwise"), *inputs)
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-2)
 
 
 @pytest.mark.parametrize("counts", COUNTS, ids=str)

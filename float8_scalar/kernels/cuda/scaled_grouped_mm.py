@@ -16,6 +16,8 @@ def refusal(signature: GroupedSignature) -> str | None:
     gpu = signature.gpu
     if gpu is None:
         return UNSUITED
+    if signature.blockwise:
+        return "it has only rowwise scales"
     if gpu.sm != 90 or not gpu.cutlass or signature.dtype != torch.bfloat16:
         return "it needs SM 9.0, a build of torch that has it, and a bfloat16 result"
     if signature.groups > _MAX_GROUPS or signature.is_empty:
