@@ -11,6 +11,7 @@ from float8_scalar.dispatch import rule
 from float8_scalar.formats import check_high_precision, format_of
 from float8_scalar.kernels import SCALE_RULES, Encoding
 from float8_scalar.parts import check_usable, checked_scale
+from float8_scalar.portable import run_portably
 from float8_scalar.tensor import Float8Tensor, decode, new
 
 LIBRARY = torch.library.Library("float8_scalar", "FRAGMENT")
@@ -134,7 +135,10 @@ def _quantize_op(
     x: Tensor, dtype: torch.dtype, block: list[int] | None, scale: Tensor | None, how: str, _: str
 ) -> Tensor:
     extents = None if block is None else tuple(extent or None for extent in block)
-    return quantize_checked(x, dtype, extents, how if scale is None else scale)
+    arguments = x, dtype, extents, how if scale is None else scale
+    if torch.compiler.is_exporting():
+        return run_portably(quantize_checked, *arguments)
+    return quantize_checked(*arguments)
 
 
 # Dynamo records this op and does not look inside; AOTAutograd then traces through it. The last

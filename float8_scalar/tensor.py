@@ -15,6 +15,7 @@ from float8_scalar.kernels.scales import reduce_blocks
 from float8_scalar.overlaps import note_input
 from float8_scalar.overrides import install_overrides
 from float8_scalar.parts import checked_scale
+from float8_scalar.portable import run_portably
 from float8_scalar.readable import Readable
 from float8_scalar.roots import Root, geometry_of, permutation, read_scale, reassembled_root
 
@@ -165,6 +166,8 @@ class Float8Tensor(Readable):
     ) -> Any:
         if len(types) > 1 and not all(issubclass(kind, _UNDERSTOOD) for kind in types):
             return NotImplemented  # DTensor and its like unwrap themselves first
+        if torch.compiler.is_exporting():
+            return run_portably(dispatch.run, op, args, kwargs or {})
         return dispatch.run(op, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Metadata]:

@@ -18,6 +18,7 @@ FOLDERS = ["float8_scalar", "ops", "passes", "integrations"]
 LAYERS = [
     ["formats", "blocks", "geometry", "compat", "fingerprint", "callers"],
     ["kernels"],
+    ["portable"],
     ["overrides", "overflow", "dispatch", "parts", "roots", "overlaps", "readable", "dtensors"],
     ["tensor", "casts"],
     ["ops"],
@@ -35,6 +36,8 @@ PUBLIC = {
     "float8_scalar.integrations.torchao": "CastConfig Float8GemmConfig Float8LinearConfig "
     "Float8LinearRecipeName ScalingGranularity ScalingType _auto_filter_for_recipe from_torchao "
     "convert_to_float8_training precompute_float8_dynamic_scale_for_fsdp to_torchao",
+    "float8_scalar.integrations.diffusers": "Float8Config",
+    "float8_scalar.integrations.transformers": "Float8Config",
     "float8_scalar.nn": "GatedMLP Linear grouped_mm",
     "float8_scalar.optim": "AdamW",
     "float8_scalar.passes": "explain tensorify_python_scalars",

@@ -86,7 +86,8 @@ def sibling(name: str, attribute: str) -> str:
 def roles_in(model: torch.nn.Module) -> dict[str, Role]:
     """By the name of each module's weight, and of each stack of experts."""
     roles: dict[str, Role] = {}
-    exempt = routers(model)
+    attentions = (m for m in model.modules() if isinstance(m, torch.nn.MultiheadAttention))
+    exempt = routers(model) | {attention.out_proj for attention in attentions}
     for name, module in named_layers(model):
         role: Role = "conv1d" if is_conv1d(module) else "other"
         if isinstance(module, torch.nn.Embedding):

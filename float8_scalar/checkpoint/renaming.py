@@ -21,20 +21,26 @@ from float8_scalar.tensor import Float8Tensor
 Routes = dict[str, tuple[str, Any, str | None]]
 
 
-def _transforms(model: Module, split_llama4: bool, legacy: bool) -> list[Any]:
+def _transforms(model: Any, legacy: bool) -> list[Any]:
     if not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
         return []
-    from transformers import core_model_loading as core
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    found = get_model_conversion_mapping(model, add_legacy=legacy)  # type: ignore[arg-type]
-    if split_llama4 and any("Llama4TextExperts" in type(m).__name__ for m in model.modules()):
-        # compressed-tensors holds these as linear layers, which transformers then builds instead.
-        stack, join, turn = core.MergeModulelist(0), core.Concatenate(1), core.Transpose(1, 2)
-        gate, up, down = (f"experts.*.{part}_proj.weight" for part in ("gate", "up", "down"))
-        found.append(core.WeightConverter([gate, up], "experts.gate_up_proj", [stack, join, turn]))
-        found.append(core.WeightConverter(down, "experts.down_proj", [stack, turn]))
-    return found
+    return get_model_conversion_mapping(model, add_legacy=legacy)
+
+
+def _llama4_transforms(model: Module) -> list[Any]:
+    """compressed-tensors holds these experts as linear layers, which transformers then builds."""
+    if not any("Llama4TextExperts" in type(module).__name__ for module in model.modules()):
+        return []
+    from transformers import core_model_loading as core
+
+    stack, join, turn = core.MergeModulelist(0), core.Concatenate(1), core.Transpose(1, 2)
+    gate, up, down = (f"experts.*.{part}_proj.weight" for part in ("gate", "up", "down"))
+    return [
+        core.WeightConverter([gate, up], "experts.gate_up_proj", [stack, join, turn]),
+        core.WeightConverter(down, "experts.down_proj", [stack, turn]),
+    ]
 
 
 def _in_order(name: str) -> list[Any]:
@@ -61,7 +67,7 @@ def routes_into(model: Module, own: Mapping[str, Any], entries: Entries) -> Rout
     """Where each entry goes among `own`, the model's tensors."""
     if all(name in own and own[name].shape == e.shape for name, e in entries.items()):
         return {name: (name, None, None) for name in entries}
-    transforms, routes = _transforms(model, split_llama4=True, legacy=True), {}
+    transforms, routes = _transforms(model, legacy=True) + _llama4_transforms(model), {}
     prefix = getattr(model, "base_model_prefix", "") + "."  # GPT-2's files leave it out
     for name in sorted(entries, key=_in_order):
         new, converter, pattern = _route(_renamed(name, transforms), transforms)
@@ -74,16 +80,25 @@ def as_in_model(model: Module, own: Mapping[str, Any], entries: Entries) -> Entr
     return _converted(model, entries, routes_into(model, own, entries), [])
 
 
-def as_in_files(model: Module, entries: Entries, split_llama4: bool) -> Entries:
+def as_in_files(model: Module, entries: Entries, layout: str) -> Entries:
     """As `save_pretrained` would write them, which is how other readers know them."""
-    forward = _transforms(model, split_llama4, legacy=False)
-    kept = [each for each in forward if type(each).__name__ != "PrefixChange"]
+    entries = {name: entry._replace(alias=name) for name, entry in entries.items()}
+    kept = [t for t in _transforms(model, legacy=False) if type(t).__name__ != "PrefixChange"]
+    return as_in_layout(model, _undone(model, entries, kept), layout)
+
+
+def as_in_layout(model: Module, entries: Entries, layout: str) -> Entries:
+    """What `layout` changes in the names of a model's files."""
+    own = _llama4_transforms(model) if layout == "compressed-tensors" else []
+    return _undone(model, entries, own)
+
+
+def _undone(model: Module, entries: Entries, kept: list[Any]) -> Entries:
     transforms, routes = [each.reverse_transform() for each in reversed(kept)], {}
     for name in sorted(entries, key=_in_order):
         route = _route(name, transforms)
         converts = route[1] and not readers.stays_stacked(name, entries, route[0])
         routes[name] = route if converts else (_renamed(name, transforms), None, None)
-    entries = {name: entry._replace(alias=name) for name, entry in entries.items()}
     return _converted(model, entries, routes, transforms)
 
 
@@ -139,7 +154,7 @@ class _Conversion:
                 f"the {len(sources)} tensor(s) such as {self.sources[0][0]!r} do not make "
                 f"{self.name!r} ({error}); the checkpoint is incomplete, or another model's"
             ) from None
-        first, made = sources[0], {}
+        first, size, made = sources[0], sum(entry.nbytes for entry in sources), {}
         for name, t in results.items():
             is_float8 = isinstance(t, Float8Tensor)
             was_stack = first.role.endswith("experts") and t.ndim == 2
@@ -151,6 +166,7 @@ class _Conversion:
                 pow2=all(entry.pow2 for entry in sources),
                 input_scale=first.input_scale if len(sources) == 1 else None,
                 same_as=None,
+                nbytes=size // len(results),
                 role="linear" if was_stack else first.role,
             )
         return made

@@ -57,7 +57,7 @@ def save(
     model = unwrapped(model) if isinstance(model, Module) else model
     entries = model_entries(model) if isinstance(model, Module) else state_entries(model)
     if isinstance(model, Module) and not writable()[format].standalone:
-        entries = as_in_files(model, _experts_as_layers(entries), format == "compressed-tensors")
+        entries = as_in_files(model, _experts_as_layers(entries), format)
     path = Path(path).expanduser()
     destination.check_replaceable(path)
     with torch.no_grad():

@@ -9,7 +9,7 @@ import torch
 
 from float8_scalar.checkpoint.entries import Entries, Entry, Role, guess_role, layer_of, roles_in
 from float8_scalar.checkpoint.files import INDEX_SUFFIX, MODELOPT_CONFIG, SUFFIX, shards_of
-from float8_scalar.checkpoint.renaming import routes_into
+from float8_scalar.checkpoint.renaming import as_in_layout, routes_into
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.inference.ties import identity
 
@@ -69,7 +69,7 @@ def _skeleton(config: dict[str, Any]) -> Any:
         return None
 
 
-def with_roles(source: Source, entries: Entries) -> tuple[Entries, set[str]]:
+def with_roles(source: Source, entries: Entries, layout: str) -> tuple[Entries, set[str]]:
     """The entries with their roles, and the names of the output layers among them.
 
     A layer that is tied to another, and so is in no file, is added as such.
@@ -91,6 +91,8 @@ def with_roles(source: Source, entries: Entries) -> tuple[Entries, set[str]]:
                 tie = {"same_as": first, "nbytes": 0, "role": roles.get(name, "other")}
                 entries[name] = entries[first]._replace(alias=name, **tie)  # type: ignore[arg-type]
                 known.add(name)
+        entries = as_in_layout(model, entries, layout)
+        known |= {name for name, entry in entries.items() if entry.alias}
         head = model.get_output_embeddings()
         heads |= {f"{name}.weight" for name, module in model.named_modules() if module is head}
         heads |= {name for name, entry in entries.items() if entry.alias in heads}

@@ -194,7 +194,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     beside = source.path.iterdir() if source.path.is_dir() else [source.path]
     destination.check_spares(dest, [*source.files, *beside])
     companions = _companions(source, dest)
-    entries, heads = models.with_roles(source, layouts.read(source)[1])
+    entries, heads = models.with_roles(source, layouts.read(source)[1], layout.name)
     chosen, block = _chosen(entries, heads, args), _block(args)
     if ready := [name for name, entry in entries.items() if entry.encoding is not None]:
         warnings.warn(

@@ -17,7 +17,7 @@ METHOD = "float8_scalar"  # the `quant_method` of `Float8Config`
 
 def _has_quantizer(model: Module) -> bool:
     """Whether `from_pretrained` made the model float8, and so can save it as such."""
-    return "hf_quantizer" in vars(model) and vars(model).get("quantization_method") == METHOD
+    return vars(model).get("quantization_method") == METHOD
 
 
 def forget_quantizer(model: Module) -> None:
@@ -30,6 +30,8 @@ def forget_quantizer(model: Module) -> None:
 def support_save_pretrained(model: Module) -> None:
     """Stand in for the method of each module that holds float8 weights, and of no other."""
     for module in (each for each in model.modules() if hasattr(type(each), "save_pretrained")):
+        if _has_quantizer(module):
+            continue
         if any(isinstance(p, Float8Tensor) for p in module.parameters()):
             vars(module).setdefault("save_pretrained", SavePretrained(module))
         elif isinstance(vars(module).get("save_pretrained"), SavePretrained):
@@ -53,7 +55,7 @@ class SavePretrained:
         if model is None:
             raise ReferenceError("the model was deleted; keep it in a variable while it is saved")
         stock = type(model).save_pretrained
-        if hasattr(model, "peft_config") or _has_quantizer(model):  # PEFT saves only adapters
+        if hasattr(model, "peft_config"):  # only the adapters are saved
             return stock(model, *args, **kwargs)
         if kwargs.get("state_dict") is not None:
             kwargs["state_dict"] = dict(kwargs["state_dict"])

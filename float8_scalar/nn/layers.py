@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from float8_scalar.nn.dispatched import has_patched_forward
+from float8_scalar.nn.adapters import adapters
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.tensor import Float8Tensor
 
@@ -39,11 +40,12 @@ def linear_layers(model: Module) -> Iterator[Found]:
     """Each module that holds a linear product, with the reason it cannot be converted, if any."""
     check_model(model)
     inside_attention = set()
+    trained = {module for module in adapters(model) if not isinstance(module, Float8Layer)}
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.MultiheadAttention):
             inside_attention.add(module.out_proj)
             yield name, module, "nn.MultiheadAttention does not call its projections as layers"
-        elif module in inside_attention:
+        elif module in inside_attention or module in trained:
             continue
         elif isinstance(module, torch.nn.Linear) or is_conv1d(module):
             yield name, module, _obstacle(module)

@@ -1,0 +1,116 @@
+"""`Float8Config`, and the quantizer that diffusers finds by it."""
+
+from typing import Any
+
+from diffusers.configuration_utils import FrozenDict
+from diffusers.quantizers import DiffusersQuantizer, auto
+from diffusers.quantizers.quantization_config import QuantizationConfigMixin
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from float8_scalar.checkpoint.entries import layer_of
+from float8_scalar.checkpoint.saving import state_entries, with_input_settings
+from float8_scalar.inference import revert
+from float8_scalar.inference.modules import QuantizedLinear
+from float8_scalar.inference.pretrained import METHOD
+from float8_scalar.integrations.options import Options
+from float8_scalar.integrations.pretrained import PARTS, Quantizing, Restoring, stored
+from float8_scalar.tensor import Float8Tensor
+
+
+class Float8Config(Options, QuantizationConfigMixin):
+    """The `quantization_config` with which `from_pretrained` rounds each weight as it is read.
+
+    The arguments are those of `f8.quantize_`, except that `calibrate` runs after loading, and so
+    cannot serve `scale="mse"`. `modules_to_not_convert` lists modules to leave in high precision,
+    by their names, the ends of those, or patterns such as "blocks.0.*". A bad option raises
+    ValueError or TypeError here, and a name that the model lacks raises ValueError on loading.
+    """
+
+
+def _note_inputs(model: Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """diffusers shows a quantizer the state dict only. Pickled models refer to this by name."""
+    layers = ((n, m) for n, m in model.named_modules() if isinstance(m, QuantizedLinear))
+    metadata[METHOD] = {name: layer.activations for name, layer in layers}
+
+
+class Float8Quantizer(DiffusersQuantizer):
+    quantization_config: Float8Config
+    use_keep_in_fp32_modules = True
+    # These are set only while a model loads.
+    _quantizing: Quantizing | None = None
+    _restoring: Restoring | None = None
+
+    def maybe_update_loaded_keys(self, loaded_keys: Any, checkpoint_files: Any) -> Any:
+        if self.pre_quantized:
+            self._restoring = Restoring(checkpoint_files)
+        return [key for key in loaded_keys if not key.endswith(PARTS)]
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if not self.pre_quantized:
+            self._quantizing = Quantizing(self.quantization_config, model, {})
+
+    def maybe_update_state_dict(self, state_dict: Any) -> Any:
+        entries = self._restoring.entries if self._restoring else {}
+        kept = {name: t for name, t in state_dict.items() if not name.endswith(PARTS)}
+        return kept | {name: entries[name].load() for name in kept if name in entries}
+
+    def check_if_quantized_param(
+        self, model: Any, t: Tensor, name: str, *_: Any, **__: Any
+    ) -> bool:
+        chosen = self._quantizing is not None and name in self._quantizing.places
+        return chosen or isinstance(t, Float8Tensor)
+
+    def check_quantized_param_shape(self, name: str, own: Tensor, t: Tensor) -> bool:
+        raise ValueError(f"{name} is {tuple(t.shape)} in the files, not {tuple(own.shape)}")
+
+    def create_quantized_param(
+        self, model: Any, t: Tensor, name: str, device: Any, *_: Any, **__: Any
+    ) -> None:
+        t = t.to(device)
+        weight = self._quantizing.rounded(name, t) if self._quantizing else Parameter(t, False)
+        setattr(model.get_submodule(layer_of(name)), name.rpartition(".")[2], weight)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self._quantizing is not None:
+            self._quantizing.finish(model, keep_plain=False)
+        if self._restoring is not None:
+            self._restoring.finish(model)
+        self._quantizing = self._restoring = None
+        model.register_state_dict_post_hook(_note_inputs)
+        return model
+
+    def get_state_dict_and_metadata(self, state_dict: Any, safe_serialization: bool = False) -> Any:
+        if not safe_serialization:
+            raise ValueError("a float8 model is saved with safetensors; drop safe_serialization")
+        inputs = state_dict._metadata[""][METHOD]
+        return stored(with_input_settings(state_entries(state_dict), inputs))
+
+    def dequantize(self, model: Any) -> Any:
+        return revert(model)
+
+    def remove_quantization_config(self, model: Any) -> None:
+        del model.hf_quantizer, model.quantization_method
+        model.is_quantized = False
+        kept = {key: value for key, value in model.config.items() if key != "quantization_config"}
+        model._internal_dict = FrozenDict(kept)
+
+    @property
+    def supports_parallel_loading(self) -> bool:
+        return False  # it would hold several shards
+
+    @property
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+auto.AUTO_QUANTIZER_MAPPING[METHOD] = Float8Quantizer
+auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = Float8Config

@@ -1,0 +1,82 @@
+"""What `Float8Config` holds, for transformers and for diffusers."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+
+from float8_scalar.blocks import Block, check_block
+from float8_scalar.checkpoint.entries import dtype_name
+from float8_scalar.inference.pretrained import METHOD
+from float8_scalar.inference.quantizing import check_activations
+from float8_scalar.inference.weights import check_options
+from float8_scalar.nn.layers import Filter
+
+VERSION = 1
+
+
+class Method(enum.StrEnum):
+    FLOAT8 = METHOD
+
+
+class Options:
+    def __init__(
+        self,
+        block: Block = (1, None),
+        activations: bool | Literal["dynamic", "static"] = False,
+        filter: Filter | None = None,
+        *,
+        dtype: torch.dtype = torch.float8_e4m3fn,
+        scale: str = "amax",
+        calibrate: Callable[[Any], object] | None = None,
+        modules_to_not_convert: Sequence[str] | str | None = None,
+    ) -> None:
+        check_options(block, dtype, scale)
+        check_activations(activations, scale, calibrate)
+        if calibrate is not None and scale == "mse":
+            raise ValueError(
+                'calibrating scale="mse" needs the model in high precision; load it so, then call '
+                "f8.quantize_"
+            )
+        skipped = modules_to_not_convert or []
+        skipped = [skipped] if isinstance(skipped, str) else list(skipped)
+        if not all(isinstance(name, str) for name in skipped):
+            raise TypeError(f"modules_to_not_convert is {skipped!r}; accepted is a list of names")
+        self.quant_method: Any = Method.FLOAT8
+        self.block, self.dtype, self.scale = check_block(block), dtype, scale
+        self.activations, self.calibrate = activations, calibrate
+        self.filter, self.modules_to_not_convert = filter, skipped
+
+    def to_dict(self) -> dict[str, Any]:
+        """For config.json. The functions are left out: the weights' files show what they chose."""
+        return {
+            "quant_method": METHOD,
+            "version": VERSION,
+            "block": self.block and list(self.block),
+            "activations": self.activations,
+            "dtype": dtype_name(self.dtype),
+            "scale": self.scale,
+            "modules_to_not_convert": list(self.modules_to_not_convert),
+        }
+
+    to_diff_dict = to_dict
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        """The inverse of `to_dict`. Raises ValueError for what a later release wrote."""
+        saved = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        if (version := saved.pop("version", VERSION)) != VERSION:
+            raise ValueError(
+                f"this quantization_config has version {version!r}, and this release reads "
+                f"version {VERSION}; upgrade float8-scalar"
+            )
+        if isinstance(name := saved.get("dtype"), str):
+            saved["dtype"] = getattr(torch, name.removeprefix("torch."), name)
+        is_static = saved.get("activations") == "static"  # its scales are stored with the weights
+        config = cls(**saved | ({"activations": True} if is_static else {}))
+        config.activations = "static" if is_static else config.activations
+        return (config, kwargs) if return_unused_kwargs else config
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)

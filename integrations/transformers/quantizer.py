@@ -1,0 +1,138 @@
+"""`Float8Config`, and the quantizer that transformers finds by it."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from float8_scalar.checkpoint.saving import model_entries
+from float8_scalar.inference import revert
+from float8_scalar.inference.pretrained import METHOD
+from float8_scalar.integrations.options import Options
+from float8_scalar.integrations.pretrained import PARTS, Quantizing, Restoring, stored
+
+
+@register_quantization_config(METHOD)
+class Float8Config(Options, QuantizationConfigMixin):
+    """The `quantization_config` with which `from_pretrained` rounds each weight as it is read.
+
+    The arguments are those of `f8.quantize_`, except that `calibrate` runs after loading, and so
+    cannot serve `scale="mse"`. `modules_to_not_convert` lists modules to leave in high precision,
+    by their names, the ends of those, or patterns such as "layers.0.*". A bad option raises
+    ValueError or TypeError here, and a name that the model lacks raises ValueError on loading.
+    """
+
+
+class _ForEachWeight(ConversionOps):
+    def __init__(self, make: Callable[[Any, str, Tensor], Tensor]) -> None:
+        self.make = make
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self  # transformers copies a converter for each weight
+
+    def convert(self, input_dict: Any, *_: Any, **context: Any) -> dict[str, Any]:
+        found = {n: t[0] if isinstance(t, list) else t for n, t in input_dict.items()}
+        if len(found) == 1:
+            found = {context["full_layer_name"]: next(iter(found.values()))}
+        return {name: self.make(context["model"], name, t) for name, t in found.items()}
+
+
+@register_quantizer(METHOD)
+class Float8Quantizer(HfQuantizer):
+    quantization_config: Float8Config
+    # These are set only while a model loads.
+    _quantizing: Quantizing | None = None
+    _restoring: Restoring | None = None
+    _on_disk: tuple[str, ...] = ()
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if isinstance(device_map, dict):
+            self._on_disk = tuple(name for name, where in device_map.items() if where == "disk")
+
+    def _goes_to_disk(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{each}.".lstrip(".")) for each in self._on_disk)
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError(
+                "Float8Config cannot load shards; quantise, then parallelise the model"
+            )
+        if not self.pre_quantized:
+            ties = model.all_tied_weights_keys
+            self._quantizing = Quantizing(self.quantization_config, model, ties)
+            return
+        if not kwargs.get("checkpoint_files"):
+            raise ValueError("a float8 model loads from its files; pass their folder")
+        self._restoring = Restoring(kwargs["checkpoint_files"])
+        known = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*known, *(f"{part}$" for part in PARTS)}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        chosen = self._quantizing is not None and param_name in self._quantizing.places
+        return chosen and not self._goes_to_disk(param_name)
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        restored = self._restoring and self._restoring.entry(model, param_name)
+        is_float8 = restored or self.param_needs_quantization(model, param_name)
+        return 1 if is_float8 else param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _ForEachWeight(self._rounded)
+
+    def _rounded(self, model: Any, name: str, weight: Tensor) -> Tensor:
+        if self._quantizing is None or not self.param_needs_quantization(model, name):
+            return weight
+        if weight.shape != (shape := model.get_parameter(name).shape):
+            raise ValueError(
+                f"{name} is {tuple(weight.shape)} in the checkpoint and {tuple(shape)} in the "
+                "model; list its module in modules_to_not_convert to start it afresh"
+            )
+        return self._quantizing.rounded(name, weight)
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
+        """What we saved has the model's own names."""
+        if self._restoring is None:
+            return weight_conversions
+        names = "|".join(map(re.escape, self._restoring.entries))
+        return [WeightConverter(f"^({names})$", r"\1", [_ForEachWeight(self._restored)])]
+
+    def _restored(self, model: Any, name: str, mark: Tensor) -> Tensor:
+        entry = self._restoring and self._restoring.entry(model, name)
+        assert entry
+        t = entry.load_as(mark.device, model.get_parameter(name).dtype)
+        return t.dequantize() if self._goes_to_disk(name) else Parameter(t, requires_grad=False)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self._quantizing is not None:
+            self._quantizing.finish(model, keep_plain=True)
+        if self._restoring is not None:
+            self._restoring.finish(model)
+            del model._weight_conversions
+        self._quantizing = self._restoring = None
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> Any:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapters are saved
+            return None, {}
+        model._weight_conversions = []  # they would cut the bytes apart from their scales
+        unsaved = model._keys_to_ignore_on_save or ()
+        return stored({n: e for n, e in model_entries(model).items() if n not in unsaved})
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        return revert(model).to(dtype) if dtype else revert(model)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
