@@ -74,7 +74,9 @@ class Options:
         if isinstance(name := saved.get("dtype"), str):
             saved["dtype"] = getattr(torch, name.removeprefix("torch."), name)
         is_static = saved.get("activations") == "static"  # its scales are stored with the weights
-        config = cls(**saved | ({"activations": True} if is_static else {}))
+        if is_static:
+            saved["activations"] = True
+        config = cls(**saved)
         config.activations = "static" if is_static else config.activations
         return (config, kwargs) if return_unused_kwargs else config
 

@@ -20,7 +20,7 @@ from float8_scalar.inference.choosing import (
     names_part,
     warn_of,
 )
-from float8_scalar.inference.modules import QuantizedLinear, serve
+from float8_scalar.inference.modules import serve
 from float8_scalar.inference.weights import quantize_weight
 from float8_scalar.integrations.options import Options
 from float8_scalar.tensor import Float8Tensor
@@ -95,19 +95,16 @@ class Restoring:
 
     def finish(self, model: Module) -> None:
         for name, p in list(model.named_parameters(remove_duplicate=False)):
-            entry, layer = self.entry(model, name), model.get_submodule(layer_of(name))
-            if entry is None and not isinstance(p, Float8Tensor):
-                continue
-            if entry is None:  # tied to a float8 weight by this model's class only
-                serve(layer)
-                continue
-            if not isinstance(p, Float8Tensor) and not p.is_meta:  # it came by way of the disk
-                p = Parameter(entry.load_as(p.device, p.dtype))
-                setattr(layer, name.rpartition(".")[2], p)
-            p.requires_grad_(False)
-            serve(layer, entry.activations, entry.input_scale and entry.input_scale())
-            if isinstance(layer, QuantizedLinear) and entry.encoding:
-                layer._weight_format = entry.encoding, entry.block
+            path, _, attribute = name.rpartition(".")
+            entry, layer = self.entry(model, name), model.get_submodule(path)
+            if entry is not None:
+                if not isinstance(p, Float8Tensor) and not p.is_meta:  # it came by way of the disk
+                    setattr(layer, attribute, p := Parameter(entry.load_as(p.device, p.dtype)))
+                p.requires_grad_(False)
+                inputs = entry.activations, entry.input_scale() if entry.input_scale else None
+                serve((path, layer, attribute), entry.encoding, entry.block, *inputs)
+            elif isinstance(p, Float8Tensor):  # tied to a float8 weight by this model's class only
+                serve((path, layer, attribute), p.qdata.dtype, p.block)
 
 
 class _Collected:

@@ -10,7 +10,7 @@ from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
 from float8_scalar.checkpoint.renaming import as_in_model
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers, state_of
-from float8_scalar.inference.modules import QuantizedLinear, serve
+from float8_scalar.inference.modules import QuantizedExperts, QuantizedLinear, serve
 from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import identity
 from float8_scalar.nn.delayed import new_history
@@ -50,12 +50,14 @@ def fill(
         if name == sibling(name, "weight") and layer_of(name) in past:
             history = past[layer_of(name)].to(t.device)
             module._set_history(history)  # type: ignore[operator]
-        if name == sibling(name, "weight") and (
-            isinstance(t, Float8Tensor) or isinstance(module, QuantizedLinear)
-        ):
-            serve(module, layers[name].activations, scales.get(name))
-        elif isinstance(t, Float8Tensor) and stacks_of(module, layer_of(name)):
-            serve(module)
+        place, entry = (layer_of(name), module, name.rpartition(".")[2]), layers[name]
+        is_stack = any(stack.weight == place[2] for stack in stacks_of(module, place[0]))
+        if isinstance(t, Float8Tensor) and (is_stack or place[2] == "weight"):
+            serve(place, t.qdata.dtype, t.block, entry.activations, scales.get(name))
+        elif place[2] == "weight" and isinstance(module, QuantizedLinear):
+            serve(place, None, None, entry.activations, scales.get(name))
+        elif is_stack and isinstance(module, QuantizedExperts):
+            module.activations = False
     support_save_pretrained(model)
     return {name: t.detach() for name, t in state.items()}
 

@@ -28,9 +28,10 @@ from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
 from float8_scalar.checkpoint.layouts import Layout, writable
 from float8_scalar.checkpoint.renaming import as_in_files
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
-from float8_scalar.inference.modules import QuantizedLinear
+from float8_scalar.inference.modules import QuantizedExperts, QuantizedLinear
 from float8_scalar.inference.ties import identity
 from float8_scalar.nn.dispatched import offloaded
+from float8_scalar.nn.stacks import stacks_of
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -57,7 +58,7 @@ def save(
     model = unwrapped(model) if isinstance(model, Module) else model
     entries = model_entries(model) if isinstance(model, Module) else state_entries(model)
     if isinstance(model, Module) and not writable()[format].standalone:
-        entries = as_in_files(model, _experts_as_layers(entries), format)
+        entries = as_in_files(model, entries, format)
     path = Path(path).expanduser()
     destination.check_replaceable(path)
     with torch.no_grad():
@@ -131,15 +132,6 @@ def _configs(model: Any) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _experts_as_layers(entries: Entries) -> Entries:
-    """Other readers treat the inputs of experts as they do those of the model's linear layers."""
-    inputs = any(entry.activations for entry in entries.values())
-    return {
-        name: e._replace(activations=inputs) if e.role.endswith("experts") else e
-        for name, e in entries.items()
-    }
-
-
 def model_entries(model: Module) -> Entries:
     state, away, layers = state_of(model), offloaded(model), dict(named_layers(model))
     for name in state if away else ():
@@ -147,16 +139,23 @@ def model_entries(model: Module) -> Entries:
             state[name] = place[0][place[1]]
     roles = roles_in(model)
     entries = {n: e._replace(role=roles.get(n, "other")) for n, e in state_entries(state).items()}
-    inputs = {
-        n: each.activations for n, each in layers.items() if isinstance(each, QuantizedLinear)
-    }
-    return with_input_settings(entries, inputs)
+    return with_input_settings(entries, input_settings(model))
 
 
-def with_input_settings(entries: Entries, activations: Mapping[str, bool]) -> Entries:
-    """Move each of these layers' setting, and its calibrated scale, to the entry of its weight."""
-    for layer, setting in activations.items():
-        if (name := f"{layer}.weight".lstrip(".")) in entries:
+def input_settings(model: Module) -> dict[str, bool]:
+    """By the name of a weight, whether its layer quantises inputs."""
+    settings: dict[str, bool] = {}
+    for name, layer in named_layers(model):
+        if isinstance(layer, QuantizedLinear | QuantizedExperts):
+            weights = [stack.weight for stack in stacks_of(layer, name)] or ["weight"]
+            settings |= {f"{name}.{each}".lstrip("."): layer.activations for each in weights}
+    return settings
+
+
+def with_input_settings(entries: Entries, settings: Mapping[str, bool]) -> Entries:
+    """Move each setting, and the layer's calibrated scale, to the entry of the weight."""
+    for name, setting in settings.items():
+        if name in entries:
             scale = entries.pop(sibling(name, "input_scale"), None)
             entries[name] = entries[name]._replace(
                 activations=setting, input_scale=scale.load if scale else None

@@ -15,6 +15,8 @@ from float8_scalar.blocks import Block, grid_of
 from float8_scalar.casts import decoded, quantize
 from float8_scalar.dtensors import local
 from float8_scalar.formats import scale_dtype
+from float8_scalar.inference.experts import RoundedInputs
+from float8_scalar.inference.ties import Place
 from float8_scalar.nn.conversion import unconvert
 from float8_scalar.nn.dispatched import follow_class, has_patched_forward
 from float8_scalar.nn.modules import Float8Layer
@@ -26,7 +28,7 @@ SETTINGS = ("activations", "_weight_format")  # what `serve` adds, beside `input
 
 
 class QuantizedLayer(Module):
-    """All that stacked experts, and layers with a forward of their own, gain."""
+    """A linear layer with a forward of its own gains only this."""
 
     plain_class: type  # what the layer was
 
@@ -74,6 +76,23 @@ class QuantizedEmbedding(QuantizedLayer):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Models add to their embeddings in place, which a float8 result would round."""
         return decoded(super().forward(*args, **kwargs))
+
+
+class QuantizedExperts(QuantizedLayer):
+    activations = False  # whether the inputs of the products are quantised
+    _weight_format: tuple[torch.dtype, Block]  # with the block in (out_features, in_features)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.activations:
+            return super().forward(*args, **kwargs)
+        dtype, block = self._weight_format
+        width = block[1] if block else None
+        with RoundedInputs(input_format(dtype), width, _input_rule(width)):
+            return super().forward(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        own = f"activations={'dynamic' if self.activations else False}"
+        return ", ".join(filter(None, [super().extra_repr(), own]))
 
 
 class QuantizedLinear(QuantizedLayer):
@@ -151,7 +170,11 @@ def _cast_beside(
     if block is None:
         return dtype, None, "amax"
     width = block[0 if transposed else 1]
-    return dtype, (1, width), "pow2" if width == 32 else "amax"  # MX kernels take exponents
+    return dtype, (1, width), _input_rule(width)
+
+
+def _input_rule(width: int | None) -> str:
+    return "pow2" if width == 32 else "amax"  # MX kernels take exponents
 
 
 def quantize_input(
@@ -184,8 +207,10 @@ def _needs_kernel_only(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def quantized_class(plain: type) -> type[QuantizedLayer]:
     """A subclass of `plain`, so that `isinstance` checks on a layer keep holding."""
     attributes: dict[str, Any] = {"plain_class": plain}
-    base: type = QuantizedEmbedding if issubclass(plain, torch.nn.Embedding) else QuantizedLayer
-    if _only_multiplies(plain):
+    base: type = QuantizedLayer if issubclass(plain, torch.nn.Linear) else QuantizedExperts
+    if issubclass(plain, torch.nn.Embedding):
+        base = QuantizedEmbedding
+    elif _only_multiplies(plain):
         base = QuantizedLinear
         if not issubclass(plain, torch.nn.Linear):
             attributes |= {"transposed": True, "__repr__": Module.__repr__}
@@ -203,24 +228,42 @@ def has_stock_forward(layer: Module) -> bool:
     return _only_multiplies(type(layer)) and not has_patched_forward(layer)
 
 
-def serve(layer: Any, activations: bool = False, input_scale: Tensor | None = None) -> None:
-    """Give a layer with float8 weights its quantised class."""
+def can_round_inputs(layer: Module, name: str) -> bool:
+    """Whether every product of the layer's forward is with one of its own weights."""
+    if not stacks_of(layer, name) or isinstance(layer, torch.nn.Linear):
+        return has_stock_forward(layer)
+    holds_layers = any(isinstance(module, torch.nn.Linear) for module in layer.modules())
+    return not holds_layers and not has_patched_forward(layer)
+
+
+def serve(
+    place: Place,
+    dtype: torch.dtype | None,
+    block: Block,
+    activations: bool = False,
+    input_scale: Tensor | None = None,
+) -> None:
+    """Give the layer of a weight, which has this format and block, its quantised class."""
+    name, attribute = place[0], place[2]
+    layer: Any = place[1]
     follow_class(layer)
     if hasattr(layer, "plain_class") and not isinstance(layer, QuantizedLayer):
         unconvert(layer, lambda module, _: module is layer)
-    is_linear = has_stock_forward(layer)
-    known = isinstance(layer, torch.nn.Linear | torch.nn.Embedding) or stacks_of(layer)
+    stacks, rounds = stacks_of(layer, name), can_round_inputs(layer, name)
+    known = stacks or isinstance(layer, torch.nn.Linear | torch.nn.Embedding)
     if not isinstance(layer, QuantizedLayer) and (
-        is_linear or (known and not _only_multiplies(type(layer)))
+        rounds or (known and not _only_multiplies(type(layer)))
     ):
         plain: type = type(layer)
         layer.__class__ = quantized_class(plain)
-    if is_linear:
-        weight = layer.weight
-        if isinstance(weight, Float8Tensor):
-            layer._weight_format = weight.qdata.dtype, weight.block
+    if isinstance(layer, QuantizedExperts) and dtype is not None:
+        transposed = any(stack.transposed for stack in stacks if stack.weight == attribute)
+        matrix = block and (block[:-3:-1] if transposed else block[-2:])
+        layer.activations, layer._weight_format = activations and rounds, (dtype, matrix)
+    elif isinstance(layer, QuantizedLinear) and rounds:
         layer.activations = activations
+        layer._weight_format = None if dtype is None else (dtype, block)
         if input_scale is not None:
-            device = None if weight.is_meta else weight.device  # it may be offloaded
+            device = None if layer.weight.is_meta else layer.weight.device  # it may be offloaded
             input_scale = input_scale.to(device, torch.float32, copy=True).reshape(())
         layer.register_buffer("input_scale", input_scale)

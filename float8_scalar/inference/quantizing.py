@@ -12,7 +12,7 @@ from float8_scalar import kernels
 from float8_scalar.blocks import Block
 from float8_scalar.inference.calibration import Seen, importance, observe
 from float8_scalar.inference.choosing import Notes, chosen_weights, is_transposed, warn_of
-from float8_scalar.inference.modules import has_stock_forward, input_format, serve
+from float8_scalar.inference.modules import can_round_inputs, input_format, serve
 from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import Place
 from float8_scalar.inference.weights import check_options, quantize_weight, stored_block
@@ -20,6 +20,7 @@ from float8_scalar.nn.conversion import unconvert
 from float8_scalar.nn.coverage import warn_of_large_weights
 from float8_scalar.nn.dispatched import follow_class
 from float8_scalar.nn.layers import Filter, is_conv1d
+from float8_scalar.nn.stacks import stacks_of
 from float8_scalar.tensor import Float8Tensor
 
 M = TypeVar("M", bound=Module)
@@ -39,8 +40,8 @@ def quantize_(
     ones, in place. Routers and PEFT's adapters stay as they are.
 
     block: the extent that shares a scale, in (out_features, in_features).
-    activations: True or "dynamic" also quantises each linear layer's input, with scales found on
-        the fly; "static" does so with one calibrated scale per layer.
+    activations: True or "dynamic" also quantises the inputs of linear layers and experts, with
+        scales found on the fly; "static" gives each linear layer one calibrated scale.
     filter: `filter(module, name)` chooses the layers. A tied weight needs all of its layers chosen.
     scale: "amax", "pow2" or "mx" as in `quantize`, or "mse" to search for the least squared error.
     calibrate: a function that runs the model on typical inputs. "static" needs it. With "mse" it
@@ -62,8 +63,10 @@ def quantize_(
     with torch.inference_mode(False), torch.no_grad():
         for group in groups:
             _replace_weight(group, block, dtype, scale, seen, notes)
-            for name, layer, _ in group:
-                serve(layer, bool(activations), _input_scale(name, layer, activations, seen, notes))
+            for place in group:
+                weight = getattr(*place[1:])
+                input_scale = _input_scale(*place[:2], activations, seen, notes)
+                serve(place, weight.qdata.dtype, weight.block, bool(activations), input_scale)
     support_save_pretrained(model)
     warn_of(notes)
     warn_of_large_weights(model, excused=excused)
@@ -117,10 +120,12 @@ def _input_scale(
 ) -> Tensor | None:
     if not activations or isinstance(layer, torch.nn.Embedding):
         return None
-    if not has_stock_forward(layer):
+    if not can_round_inputs(layer, name):
         note = "its input stays in high precision (it has its own forward)"
     elif activations != "static":
         return None
+    elif stacks_of(layer, name):
+        note = "its inputs are scaled on the fly (experts have no static scales)"
     elif layer in seen and seen[layer].largest > 0:
         return kernels.scale_from_amax(seen[layer].largest, input_format(layer.weight.qdata.dtype))
     else:

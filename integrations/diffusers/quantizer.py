@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from float8_scalar.checkpoint.entries import layer_of
-from float8_scalar.checkpoint.saving import state_entries, with_input_settings
+from float8_scalar.checkpoint.saving import input_settings, state_entries, with_input_settings
 from float8_scalar.inference import revert
-from float8_scalar.inference.modules import QuantizedLinear
 from float8_scalar.inference.pretrained import METHOD
 from float8_scalar.integrations.options import Options
 from float8_scalar.integrations.pretrained import PARTS, Quantizing, Restoring, stored
@@ -30,8 +29,7 @@ class Float8Config(Options, QuantizationConfigMixin):
 
 def _note_inputs(model: Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
     """diffusers shows a quantizer the state dict only. Pickled models refer to this by name."""
-    layers = ((n, m) for n, m in model.named_modules() if isinstance(m, QuantizedLinear))
-    metadata[METHOD] = {name: layer.activations for name, layer in layers}
+    metadata[METHOD] = input_settings(model)
 
 
 class Float8Quantizer(DiffusersQuantizer):

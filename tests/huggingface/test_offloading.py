@@ -25,7 +25,7 @@ CHANGES = {
     "inputs": lambda model: f8.quantize_(model, activations=True),
     "convert": f8.convert,
 }
-pytestmark = pytest.mark.filterwarnings("ignore:.*input stays in high precision")
+pytestmark = pytest.mark.filterwarnings("ignore:.*experts have no static scales")
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -50,8 +50,11 @@ def test_an_exported_graph_holds_only_torchs_ops(options):
 def test_a_package_runs_without_this_library(tmp_path):
     model = f8.quantize_(build())
     f8.quantize_(model, activations=True, filter=lambda _, name: name == "1")
+    quick = {"aot_inductor.compile_wrapper_opt_level": "O0"}
     package = str(tmp_path / "model.pt2")
-    torch._inductor.aoti_compile_and_package(exported(model), package_path=package)
+    torch._inductor.aoti_compile_and_package(
+        exported(model), package_path=package, inductor_configs=quick
+    )
     torch.save(tokens := TOKENS.repeat(2, 1), tmp_path / "tokens.pt")
     subprocess.run([sys.executable, "-c", RUN, tmp_path], check=True, cwd=tmp_path)
     assert_close(torch.load(tmp_path / "out.pt"), model(tokens), rtol=1e-4, atol=1e-4)
