@@ -7,8 +7,8 @@ import torch
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from float8_scalar.nn.dispatched import has_patched_forward
 from float8_scalar.nn.adapters import adapters
+from float8_scalar.nn.dispatched import has_patched_forward
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.tensor import Float8Tensor
 

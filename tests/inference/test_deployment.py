@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import float8_scalar as f8
+from tests.huggingface.families import qwen3_moe
 from tests.inference.models import TOKENS, llama, logits
 from tests.support import assert_close, relative_error
 
@@ -74,4 +75,12 @@ def test_training_under_the_rounding_that_is_served(block, activations):
     trained = logits(model)
     assert relative_error(logits(f8.revert(model)), trained) > 0.01
     f8.quantize_(model, block, activations, lambda module, _: isinstance(module, nn.Linear))
+    assert_close(logits(model), trained)
+
+
+def test_a_mixture_trained_blockwise_is_served_with_tiles():
+    model = f8.convert(qwen3_moe(hidden_size=256), "blockwise")
+    trained = logits(model)
+    assert relative_error(logits(f8.revert(model)), trained) > 0.01
+    f8.quantize_(model, (128, 128), True, lambda module, _: not isinstance(module, nn.Embedding))
     assert_close(logits(model), trained)
