@@ -238,13 +238,19 @@ def forget_stale_item(fake: Any) -> None:
         fake.item_memo = None
 
 
-def fake_kernel(target: Any) -> Callable[..., Any] | None:
-    """Return the fake kernel of a custom op, if it is written in Python."""
+def custom_op(target: Any) -> Any:
+    """Return the overload that `target` calls, if that is known and is not one of torch's own."""
     if isinstance(target, _get("OpOverloadPacket")) and len(target.overloads()) == 1:
         target = getattr(target, target.overloads()[0])
     if not isinstance(target, _get("OpOverload")) or target.namespace in ("aten", "prims"):
         return None
-    return _get("python_kernels").find(target.name()).fake_impl.kernel
+    return target
+
+
+def fake_kernel(target: Any) -> Callable[..., Any] | None:
+    """Return the fake kernel of a custom op, if it is written in Python."""
+    op = custom_op(target)
+    return None if op is None else _get("python_kernels").find(op.name()).fake_impl.kernel
 
 
 def decomposition(function: Any) -> Callable[..., Any] | None:

@@ -67,7 +67,7 @@ class Site:
     def replays(self) -> bool:
         """Whether the backward pass hands an op its old outputs, where it would run it again."""
         target = self.call.target
-        is_custom = compat.fake_kernel(target) is not None and compat.returns_only_tensors(target)
+        is_custom = compat.custom_op(target) is not None and compat.returns_only_tensors(target)
         return is_custom and not self.effects.written
 
 

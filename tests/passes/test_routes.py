@@ -226,3 +226,24 @@ def test_two_functions_in_the_graph_may_share_a_name():
     for s in VALUES:
         for k, function in functions.items():
             assert function(torch.ones(()), s).item() == pytest.approx(s + k)
+
+
+_LIBRARY = torch.library.Library("test_meta_kernels", "DEF")
+_LIBRARY.define("drop(Tensor x, float p) -> Tensor")
+_LIBRARY.impl("drop", lambda x, p: x * (torch.rand_like(x) > p), "CPU")
+_LIBRARY.impl("drop", lambda x, p: torch.empty_like(x), "Meta")
+torch.library.register_autograd(
+    "test_meta_kernels::drop",
+    lambda ctx, grad: (grad * (ctx.saved_tensors[0] != 0), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+)
+
+
+def test_the_gradient_of_a_custom_op_with_a_meta_kernel_belongs_to_its_own_draws():
+    graphs = Graphs()
+    compiled = passes.compile(lambda x, p: torch.ops.test_meta_kernels.drop(x, p), backend=graphs)
+    for p in (0.3, 0.5, 0.6):
+        x = torch.ones(200, requires_grad=True)
+        y = compiled(x, p)
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    assert len(graphs) == 2
