@@ -12,7 +12,6 @@ from float8_scalar.kernels.signatures import AdamWSignature
 
 # The addresses travel as arguments, not in a table: a copy from the host could not be captured.
 TENSORS_PER_LAUNCH = 8
-_ELEMENTS_PER_PROGRAM = 2048
 
 
 def refusal(signature: AdamWSignature) -> str | None:
@@ -28,8 +27,7 @@ def _unspecialized(number: int) -> int:
 def run(signature: AdamWSignature, slots: list[Slot], steps: Tensor, factors: Tensor) -> list[Slot]:
     assert signature.gpu is not None
     native = signature.gpu.has_native_cast(FORMAT)
-    width = 128 if signature.is_regular else 256
-    blocks_per_program = _ELEMENTS_PER_PROGRAM // width
+    width, blocks_per_program = (128, 16) if signature.is_regular else (256, 2)
     for first in range(0, len(slots), TENSORS_PER_LAUNCH):
         entries: list[Any] = []
         programs = 0

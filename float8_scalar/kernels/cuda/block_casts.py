@@ -54,7 +54,7 @@ def tiles_for(shape: Sequence[int], grids: Sequence[Grid], square: bool) -> tupl
         tile
         for tile in tiles
         if all(
-            b % t == 0 or t % b == 0 for each in blocks for b, t in zip(each, tile, strict=False)
+            b % t == 0 or t % b == 0 for each in blocks for b, t in zip(each, tile[:2], strict=True)
         )
     )
 
@@ -65,7 +65,7 @@ def _tiles(signature: OperandSignature, shape: Sequence[int]) -> tuple[Tile, ...
     tiles = tiles_for(shape, [encoding.grid for encoding in signature.encodings], square)
     if signature.op == "gated_backward":  # two tiles are in registers at once
         return tuple(
-            tile._replace(warps=min(tile.rows * tile.columns // 512, 16)) for tile in tiles
+            t._replace(warps=8, registers=128 if t[:2] == (64, 64) else 255) for t in tiles
         )
     return tiles
 

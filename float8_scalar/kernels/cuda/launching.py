@@ -15,6 +15,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
+    registers: int = 128  # at most, for each thread
 
 
 def triton_refusal(signature: Any) -> str | None:
@@ -78,7 +79,7 @@ class Launcher:
     def options(self, tile: Tile) -> dict[str, int]:
         """Left without a limit on registers, ptxas may spill a few to fit more programs."""
         options = {"TILE_R": tile.rows, "TILE_C": tile.columns, "num_warps": tile.warps}
-        return options | {"maxnreg": 128} if self._is_nvidia else options
+        return options | {"maxnreg": tile.registers} if self._is_nvidia else options
 
     def programs(self, rows: int, columns: int) -> int:
         return min(-(-self.extent[0] // rows) * -(-self.extent[1] // columns), self.max_programs)

@@ -17,7 +17,14 @@ from float8_scalar.kernels.cuda.triton_formats import (
     scale_from_amax,
     spread,
 )
-from float8_scalar.kernels.cuda.triton_inputs import PLAIN, corner, places, read, store_codes
+from float8_scalar.kernels.cuda.triton_inputs import (
+    PLAIN,
+    corner,
+    half_of,
+    places,
+    read,
+    store_codes,
+)
 
 
 @triton.jit
@@ -78,7 +85,7 @@ def measure_blocks(
     top, left = corner(tl.program_id(0), sizes, OP, TILE_R, TILE_C)
     tiles = read(source, top, left, sizes, OP, ACTIVATION, INPUT_FORMAT, TILE_R, TILE_C)
     for i in tl.static_range(len(tiles)):
-        start = left + i * (sizes[3] // 2)
+        start = left + i * half_of(sizes[3])
         _raise_maxima(tiles[i], amax0, top, start, sizes, BLOCK_R0, BLOCK_C0)
         if COUNT == 2:
             _raise_maxima(tiles[i], amax1, top, start, sizes, BLOCK_R1, BLOCK_C1)
@@ -118,7 +125,7 @@ def cast_blocks(
     top, left = corner(tl.program_id(0), sizes, OP, TILE_R, TILE_C)
     tiles = read(source, top, left, sizes, OP, ACTIVATION, INPUT_FORMAT, TILE_R, TILE_C)
     for i in tl.static_range(len(tiles)):
-        start = left + i * (sizes[3] // 2)
+        start = left + i * half_of(sizes[3])
         # Both sets of scales come first, or the magnitudes would stay in registers and spill.
         first = _tile_scales(
             tiles[i], top, start, sizes, scale0, amax0, FORMAT0, RULE0, LOCAL0, BLOCK_R0, BLOCK_C0

@@ -15,6 +15,12 @@ SILU, GELU, GELU_TANH = (tl.constexpr(i) for i in range(3))
 
 
 @triton.jit
+def half_of(size: Int) -> Int:
+    """Of a multiple of 256, in a form that shows Triton the alignment."""
+    return size // 256 * 128
+
+
+@triton.jit
 def _tiles_across(sizes: tl.tuple, OP: tl.constexpr, TILE_C: tl.constexpr) -> Int:
     return (sizes[3] // (2 if OP == GATED_BACKWARD else 1) - 1) // TILE_C + 1
 
@@ -96,7 +102,7 @@ def read(
 ) -> tuple:  # fmt: skip
     """One float32 tile, or for the gradients one tile of each half of the columns."""
     rows = sizes[0]
-    columns = sizes[1] // (2 if OP == GATED_BACKWARD else 1)
+    columns = half_of(sizes[1]) if OP == GATED_BACKWARD else sizes[1]
     if OP == PLAIN:
         x = _load(source[0], source[1], source[2], top, left, rows, columns, TILE_R, TILE_C)
         tiles = (x.to(tl.float32),)

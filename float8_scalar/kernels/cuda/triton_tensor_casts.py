@@ -14,7 +14,7 @@ from float8_scalar.kernels.cuda.triton_formats import (
     float_of,
     scale_from_amax,
 )
-from float8_scalar.kernels.cuda.triton_inputs import corner, read, store_codes, tile_count
+from float8_scalar.kernels.cuda.triton_inputs import corner, half_of, read, store_codes, tile_count
 
 MEASURE, CAST, CAST_AND_MEASURE, RECAST = (tl.constexpr(i) for i in range(4))
 
@@ -47,9 +47,9 @@ def _cast_tile(
         if STAGE != MEASURE:
             codes = encode(tiles[i], scale, TILE_R, TILE_C, FORMAT, NATIVE, RULE)
             if ROWS:
-                store_codes(q_rows, codes, top, left + i * (sizes[3] // 2), sizes, False)
+                store_codes(q_rows, codes, top, left + i * half_of(sizes[3]), sizes, False)
             if COLUMNS:
-                store_codes(q_columns, codes, top, left + i * (sizes[3] // 2), sizes, True)
+                store_codes(q_columns, codes, top, left + i * half_of(sizes[3]), sizes, True)
         if STAGE != CAST and STAGE != RECAST:
             _measure(tiles[i], work, RULE)
 
