@@ -52,19 +52,21 @@ bench-gpu:
 
 # Needs no card, but downloads a CUDA build of torch (several GB) for its Triton.
 CUDA_TORCH ?= 2.14.1
-CUDA_VENV ?= .venv-$(CUDA_TORCH)
+CUDA_VENV = .venv-$(CUDA_TORCH)
 CUDA_CHECKS = OMP_NUM_THREADS=1 $(CUDA_VENV)/bin/python -m pytest
 test-cuda-build: $(CUDA_VENV)/.ready-for-cuda-checks
 	$(CUDA_CHECKS) tests/kernels/cuda_build/check_compile.py tests/kernels/cuda_build/check_fake_cuda.py
 	$(CUDA_CHECKS) tests/kernels/cuda_build/check_inductor.py
 	TRITON_INTERPRET=1 $(CUDA_CHECKS) tests/kernels/cuda_build/check_interpreter.py
 
-bench-traffic: $(CUDA_VENV)/.ready-for-cuda-checks
-	$(CUDA_VENV)/bin/python -m benchmarks.traffic
+# Inductor's schedule differs between versions. The manual's figures are for this one.
+TRAFFIC_TORCH ?= 2.11.0
+bench-traffic: .venv-$(TRAFFIC_TORCH)/.ready-for-cuda-checks
+	.venv-$(TRAFFIC_TORCH)/bin/python -m benchmarks.traffic
 
-$(CUDA_VENV)/.ready-for-cuda-checks:
-	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet torch==$(CUDA_TORCH) pytest ml_dtypes torchao
+.venv-%/.ready-for-cuda-checks:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==$* pytest ml_dtypes torchao
 	touch $@
 
 # Runs the CPU kernels' tests on a sanitised build, in a copy so that the usual build stays.

@@ -211,3 +211,24 @@ def test_writes_to_inference_tensors_are_read_from_the_graph(monkeypatch):
 
     torch.compile(function, backend=backend)(*map(torch.ones, (1, 2, 3)))
     assert seen == {1: True, 2: True, 3: False}
+
+
+def test_nodes_are_numbered_in_order_and_a_bare_apply_records_one():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x, number = torch.ones((), requires_grad=True), compat.next_node_number()
+    y = compat.bare_apply(Twice)(x)
+    assert compat.node_number(y.grad_fn) == number < compat.next_node_number()
+    assert torch.autograd.grad(y, x) == (2,)
+
+
+def test_hooks_autocast_and_versions_show():
+    module, x = torch.nn.Identity(), torch.ones(2)
+    assert not compat.has_hooks(module) and not compat.has_saved_tensor_hooks()
+    with module.register_full_backward_hook(print), torch.autograd.graph.save_on_cpu():
+        assert compat.has_hooks(module) and compat.has_saved_tensor_hooks()
+    with torch.autocast("cpu"):
+        assert compat.is_autocasting(x.device)
+    assert not compat.is_autocasting(x.device)
+    assert compat.version(x) + 1 == compat.version(x[:1].add_(1)) == compat.version(x)

@@ -94,3 +94,8 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
     )
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python that serves `torch.func`, for callers that refuse it."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

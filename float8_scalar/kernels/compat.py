@@ -39,6 +39,7 @@ def tracer_of(*tensors: Tensor | None) -> str | None:
 
 
 def is_direct(*tensors: Tensor) -> bool:
+    """Whether these are real tensors, with no tracer or mode about."""
     return tracer_of(*tensors) is None
 
 

@@ -26,6 +26,7 @@ from float8_scalar.nn.recipes import Recipe, as_recipe
 from float8_scalar.nn.sharing import Sibling
 
 _NONE_FIXED = (None,) * 6
+_apply = compat.bare_apply(Float8Linear)
 
 
 def linear(
@@ -106,10 +107,9 @@ def _linear(
     if not (keep_input or (enabled and x.requires_grad)):
         probe = None
     given = Scales(fixed, None if history is None else past_of(history), usable(guesses, x))
+    call = Call(plan, given, dtype, keep_input, sibling)
     with compat.no_autocast(x.device):
-        return Float8Linear.apply(
-            x, weight, bias, probe, Call(plan, given, dtype, keep_input, sibling)
-        )
+        return _apply(x, weight, bias, probe, call)
 
 
 def as_plain(weight: Any) -> Tensor:

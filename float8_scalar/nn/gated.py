@@ -19,7 +19,7 @@ from float8_scalar.nn import checks
 from float8_scalar.nn.functional import as_plain, fixed_arguments, is_recording, usable
 from float8_scalar.nn.in_flight import past_of
 from float8_scalar.nn.plans import Plan, Scales, parse_plan, plan_of, plan_text
-from float8_scalar.nn.products import as_rows, cast_input, forward_product
+from float8_scalar.nn.products import as_rows, cast_input, forward_product, like_input
 from float8_scalar.tensor import Float8Tensor, new, plain, scaled
 
 
@@ -118,7 +118,7 @@ class _GatedMLP(torch.autograd.Function):
             halves = [t for half in halves for t in kernels.quantize(half, encoding)[:2]]
         ctx.save_for_backward(*saved, *more, *tensors[:count], *halves)
         ctx.call, ctx.products, ctx.shape, ctx.count = call, (first, second), x.shape, count
-        return compat.unsafe_view(output, (*x.shape[:-1], down.shape[0]))
+        return like_input(output, x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
