@@ -96,7 +96,9 @@ def compute(
     exact = whole and kind is not float and not hidden
     plain = name in _TORCH_KNOWS and not any(line.own for line in reads)
     number = _torchs(by_torch, kind, value if known else None) if exact or plain else None
-    own = number is None
+    # torch merges nodes that sympy takes for equal, as it does `v` and `v + 1e17 - 1e17`.
+    rounds = kind is float and name in ("add", "sub", "mul", "truediv")
+    own = number is None or (rounds and _is_taken(ledger, number))
     line = ledger.steps[source] = ledger.add(
         _fresh(ledger, kind, value if known else None) if own else number,
         value if known else None,
@@ -146,6 +148,11 @@ def _torchs(by_torch: Callable[[], Any] | None, kind: type, value: Any) -> Any:
         if _run(compat.python_source(number, lambda s: f"({hints[s]})"), {"torch": torch}) != value:
             return None
     return compat.renewed(number)
+
+
+def _is_taken(ledger: Ledger, number: Any) -> bool:
+    floats = (line.number for line in ledger.lines if isinstance(line.number, torch.SymFloat))
+    return any(each.node.expr == number.node.expr for each in floats)
 
 
 def _fresh(ledger: Ledger, kind: type, value: Any) -> Any:

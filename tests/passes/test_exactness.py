@@ -197,3 +197,10 @@ def test_a_float_too_large_for_an_integer_tensor_raises():
     assert compiled(n, 100.5) == 100
     with pytest.raises(RuntimeError, match="overflow"):
         compiled(n, 300.0)
+
+
+def test_terms_that_cancel_in_a_float_made_from_an_integer():
+    def function(x, step):
+        return x * (x + 1).item(), (float(step) + 1e17) - 1e17
+
+    check(function, ONE, (19, 3, 40), compile_options={"dynamic": True}, **EXACT)
