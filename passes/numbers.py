@@ -214,7 +214,10 @@ def _node_class() -> type:
                     number = compute(name, function, tuple(map(compat.number_of, nodes)), {})
                 if number is not None:
                     return number.node
-            return getattr(base, method)(*nodes)
+            node = getattr(base, method)(*nodes)
+            if from_data and type(node) is base:
+                node.__class__ = type(nodes[0])  # so that a branch on it breaks the graph
+            return node
 
         return step
 

@@ -204,3 +204,9 @@ def test_terms_that_cancel_in_a_float_made_from_an_integer():
         return x * (x + 1).item(), (float(step) + 1e17) - 1e17
 
     check(function, ONE, (19, 3, 40), compile_options={"dynamic": True}, **EXACT)
+
+
+def test_the_truth_of_an_integer_from_an_item_breaks_the_graph():
+    compiled = passes.compile(lambda x: x + 1 if round(x.item()) else x - 1, backend="aot_eager")
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert [compiled(torch.tensor(v)).item() for v in (0.25, 2.0)] == [-0.75, 3]
