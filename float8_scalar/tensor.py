@@ -243,9 +243,10 @@ def _wrap(
     stride: Any = None,
 ) -> Float8Tensor:
     qdata, scale, grid = data
+    shape = qdata.shape if type(qdata) is Tensor else compat.with_plain_ones(qdata.shape)
     t = compat.make_wrapper(
         Float8Tensor,
-        qdata.shape if size is None else size,
+        shape if size is None else size,
         qdata.stride() if stride is None else stride,
         qdata.storage_offset(),
         dtype=dtype,

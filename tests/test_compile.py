@@ -377,3 +377,16 @@ def test_data_and_its_transpose_cross_a_graph_break():
     total, transposed = f8.compile(function, backend="aot_eager")(t)
     assert torch.equal(total, t.dequantize() + 1)
     assert torch.equal(transposed.dequantize(), t.dequantize().T)
+
+
+@pytest.mark.parametrize("rows", [(2, 3, 6), (6, 2)], ids=str)
+def test_a_result_may_have_a_dynamic_size_of_one(rows):
+    def program(t):
+        half = t.chunk(2)[1]
+        return half, half.T, t[1:], t[1:] * 2
+
+    compiled = f8.compile(program, backend="aot_eager", dynamic=True)
+    for count in rows:
+        t = f8.quantize(varied(count + 1, 10), block=(1, None))[1:]
+        for pair in zip(compiled(t), program(t), strict=True):
+            assert_same(*pair)

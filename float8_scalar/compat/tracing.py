@@ -82,6 +82,12 @@ def is_zero(size: int) -> bool:
     return guard_or_false(size == 0)
 
 
+def with_plain_ones(shape: torch.Size) -> Any:
+    """Some views turn a symbolic size of 1 into the integer. AOTAutograd miscounts a subclass's
+    outputs if only one of its two passes sees that, so it is done from the start."""
+    return [1 if is_zero(size - 1) else size for size in shape]
+
+
 def surely_equal(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     """`first == second`, without adding a guard on symbolic sizes."""
     if all(isinstance(size, int) for size in first + second):

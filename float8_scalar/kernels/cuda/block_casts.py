@@ -79,7 +79,13 @@ def refusal(signature: OperandSignature) -> str | None:
     if signature.tracer and signature.op is None and max(blocks) <= 1:
         return FUSES_IN_INDUCTOR
     shape = padded_shape([size or 256 for size in signature.shape])
-    return None if _tiles(signature, shape) else DO_NOT_NEST
+    if not (tiles := _tiles(signature, shape)):
+        return DO_NOT_NEST
+    assert signature.gpu is not None
+    native = all(signature.gpu.has_native_cast(each.dtype) for each in signature.encodings)
+    if signature.input_format is not None and tiles[0][:2] == (128, 128) and not native:
+        return "without float8 instructions, these two tiles do not fit in registers"
+    return None
 
 
 def _numbered(first: dict[str, Any], last: dict[str, Any]) -> dict[str, Any]:

@@ -124,6 +124,8 @@ def test_fused_casts(compiler, encoding):
         Computed("gated_backward", gate, up, activation, grad),
         Computed("gated_backward", small, small, activation, grad),
     ):
+        if x.first is small and encoding == ENCODINGS[3] and compiler.gpu.sm < 90:
+            continue  # the kernel refuses that, as it would spill
         prepare(x, encoding)
         assert uses(compiler.ptx[-1], "ld.global.v4") and not uses(compiler.ptx[-1], "st.global.b8")
 

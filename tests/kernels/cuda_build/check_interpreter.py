@@ -197,6 +197,8 @@ def test_fused_casts_are_within_one_code(recipe, activation):
         Computed("gated_backward", gate, up, activation, grad),
         Computed("gated_backward", *small, activation, grad),
     ):
+        if recipe == "blockwise" and x.first is small[0]:  # it needs float8 instructions
+            encoding = Encoding(E4M3, grid_of((1, 64), 2))
         arguments = x, encoding, contract.flipped(encoding), CastState(torch.zeros(4))
         kernels.prepare(*arguments)
         with f8.use_kernels() as ran:
