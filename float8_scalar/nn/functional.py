@@ -102,6 +102,8 @@ def _linear(
     if is_dtensor(x) or is_dtensor(weight):
         local_linear = partial(_linear, fixed=fixed, history=history, guesses=guesses, probe=probe)
         return sharded.linear(x.to(dtype), weight, bias, plan, fixed, local_linear)
+    if history is not None:
+        sibling = None  # each layer's scale comes from the inputs that it alone has seen
     weight, enabled = as_plain(weight), torch.is_grad_enabled()
     keep_input = enabled and weight.requires_grad
     if not (keep_input or (enabled and x.requires_grad)):

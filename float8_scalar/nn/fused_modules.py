@@ -29,6 +29,8 @@ class Fused(Module):
     _fusion: dict[str, Any]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, Fused):  # reverted since an offloading hook kept this method
+            return type(self).forward(self, *args, **kwargs)
         inputs = (*args, *kwargs.values())
         is_named = not kwargs or self._fusion["argument"] in kwargs
         if len(inputs) == 1 and is_named and runs_fused(self, inputs[0]):
@@ -39,7 +41,12 @@ class Fused(Module):
         raise NotImplementedError
 
     def _obstacle(self) -> str | None:
-        raise NotImplementedError
+        """The forward was traced with the settings that the module had then."""
+        for name, before in self._fusion["settings"].items():
+            now = getattr(self, name, None)
+            if now is not before if callable(before) else now != before:
+                return f"{name} has changed since it was fused"
+        return None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         derive = fused_mlp_class if isinstance(self, FusedMLP) else fused_norm_class
@@ -108,7 +115,7 @@ class FusedMLP(Fused):
         for name, child in self._fusion["children"].items():
             if self._modules.get(name) is not child:
                 return f"{name} was replaced since it was fused; by an adapter, say"
-        return bypassed(self) or mlp_obstacle(self._layers())
+        return super()._obstacle() or bypassed(self) or mlp_obstacle(self._layers())
 
     def _fused_forward(self, x: Tensor) -> Tensor:
         return gated_mlp(x, self._layers(), self._fusion["activation"], self._fusion["compact"])
@@ -118,7 +125,8 @@ class FusedNorm(Fused):
     weight: Tensor
 
     def _obstacle(self) -> str | None:
-        return "its weight is float8" if isinstance(self.weight, Float8Tensor) else None
+        is_float8 = isinstance(self.weight, Float8Tensor)
+        return "its weight is float8" if is_float8 else super()._obstacle()
 
     def _fused_forward(self, x: Tensor) -> Tensor:
         fusion, weight = self._fusion, self.weight

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -67,6 +68,9 @@ def fuse(model: M, filter: Filter | None = None, compact: bool = False) -> M:
     check_filter(filter)
     if not _has_float8(model):
         raise ValueError("the model has no float8 layer to fuse; call f8.convert first")
+    for module in model.modules():
+        if vars(module).get("forward") == MethodType(type(module).forward, module):
+            del module.forward  # accelerate leaves it there when it removes its hooks
     chosen = [
         each for each in candidates(model) if filter is None or filter(each.module, each.name)
     ]
@@ -74,7 +78,7 @@ def fuse(model: M, filter: Filter | None = None, compact: bool = False) -> M:
         if obstacle is not None:
             continue
         if isinstance(module, GatedMLP):
-            module.compact = bool(compact)
+            module.compact = module.compact or bool(compact)
             join(module._layers())
         elif kind == SIBLINGS:
             for family in fusion:
@@ -96,10 +100,20 @@ def _install(module: Any, kind: str, fusion: dict[str, Any], compact: bool) -> N
     if not isinstance(module, Fused):
         plain: type = type(module)
         module.__class__ = fused_mlp_class(plain) if kind == MLP else fused_norm_class(plain)
-    module._fusion = fusion
+    module._fusion = fusion | {"settings": _settings(module, fusion.get("eps"))}
     if kind == MLP:
-        module._fusion = fusion | {"compact": compact, "children": dict(module._modules)}
+        module._fusion |= {"compact": compact, "children": dict(module._modules)}
         join(module._layers())
+
+
+def _settings(module: Module, eps: str | None) -> dict[str, Any]:
+    """The plain attributes that a forward may have read. A norm's `eps` is read at each call."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith("_") and name not in ("training", eps)
+        if value is None or isinstance(value, (int, float, str)) or inspect.isroutine(value)
+    }
 
 
 def unfuse_reverted(model: Module) -> None:
@@ -141,7 +155,8 @@ def candidates(model: Module) -> Iterator[Candidate]:
         found = _examined(name, module, MLP) if is_mlp else None
         if found is not None:
             yield found
-        if (found is None or found.obstacle) and (families := _siblings(module)):
+        is_whole = isinstance(module, Fused) or (found is not None and not found.obstacle)
+        if not is_whole and (families := _siblings(module)):
             yield Candidate(name, module, SIBLINGS, families, None)
 
 

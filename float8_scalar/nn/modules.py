@@ -1,5 +1,6 @@
 """Linear layers whose products run in float8."""
 
+import copyreg
 import itertools
 import weakref
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, kernels
+from float8_scalar import callers, compat, kernels
 from float8_scalar.dtensors import from_local, group_names, is_dtensor, local
 from float8_scalar.nn import delayed, sharded
 from float8_scalar.nn.functional import stateful_linear
@@ -129,7 +130,12 @@ class Float8Layer(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = {name: value for name, value in self.__getstate__().items() if name not in _LOCAL}
-        return reduced(self, float8_class, state)
+        if not callers.peft_copies_to_train():
+            return reduced(self, float8_class, state)
+        for name in ("_recipe", "_rank_order", "_place", "_joined_with"):
+            state.pop(name, None)
+        state["_buffers"] = {n: t for n, t in self._buffers.items() if n != "amax_history"}
+        return copyreg.__newobj__, (self.plain_class,), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from float8_scalar.casts import LIBRARY
 from float8_scalar.dtensors import is_dtensor
+from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels.adamw import adamw_step
 from float8_scalar.kernels.adamw_reference import Slot
 from float8_scalar.tensor import plain
@@ -27,6 +28,16 @@ def _slot(param: Any, grad: Any, mean: Any, rms: Any) -> Slot:
         grad = grad.wait() if hasattr(grad, "trigger_wait") else grad
     # A weight that is marked for a float8 all-gather holds a plain one.
     param, grad = (getattr(t, "plain", t) for t in (param, plain(grad)))
+    # The kernels trust these, and would write out of bounds.
+    wanted = param.shape, scale_dtype(param.dtype), param.device
+    for moment in (mean, rms):
+        if (moment.shape, moment.scale.dtype, moment.device) != wanted or grad.shape != param.shape:
+            raise ValueError(
+                f"a parameter is now {param.dtype} of shape {tuple(param.shape)} on "
+                f"{param.device}, with a gradient of shape {tuple(grad.shape)}, but its state is "
+                f"{moment.scale.dtype} of shape {tuple(moment.shape)} on {moment.device}; after "
+                "resizing, casting or moving a model, clear its gradients and make a new optimizer"
+            )
     return Slot(param, grad, mean.qdata, mean.scale, rms.qdata, rms.scale)
 
 

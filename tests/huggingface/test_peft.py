@@ -120,3 +120,12 @@ def test_the_trainer_then_a_merge_gives_a_plain_model(tmp_path):
     f8.revert(model).merge_and_unload().save_pretrained(tmp_path / "merged")
     assert "quantization" not in (tmp_path / "merged/config.json").read_text()
     assert_close(output(from_pretrained(plain, tmp_path / "merged")), expected)
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "delayed"])
+def test_the_trained_copy_of_a_converted_head_is_in_high_precision(recipe):
+    model = adapted(f8.convert(llama("ForCausalLM"), recipe), modules_to_save=["lm_head"])
+    head = model.get_base_model().lm_head
+    x = torch.randn(4, head.weight.shape[1])
+    assert torch.equal(head(x), torch.nn.functional.linear(x, head.weight))
+    assert type(head.original_module) is not torch.nn.Linear

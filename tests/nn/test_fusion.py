@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
@@ -213,7 +214,7 @@ def test_siblings_share_a_cast_only_of_the_same_values(recipe, between, casts, m
     expected, count = results(plain, x), counting_casts(monkeypatch)
     for pair in zip(results(fused, x), expected, strict=True):
         assert_same(*pair)
-    assert count() == casts
+    assert count() == (3 if recipe == "delayed" else casts)
     for pair in zip(results(compiled, x), expected, strict=True):
         assert_close(*pair)
     with torch.inference_mode():
@@ -343,3 +344,48 @@ def test_the_filter_and_bad_arguments():
         f8.nn.GatedMLP(4, 4, "relu")
     with pytest.raises(ValueError, match="the input has shape"):
         f8.nn.GatedMLP(4, 4)(torch.ones(5))
+
+
+def test_delayed_siblings_keep_to_their_own_histories():
+    def run(layers):
+        x = varied(8, 32)
+        (layers["a"](x) + layers["b"](100 * x)).sum().backward()
+        x = 100 * x
+        return torch.cat([layers["a"](x), layers["b"](x)])
+
+    layers = f8.convert(nn.ModuleDict({name: nn.Linear(32, 16) for name in "ab"}), "delayed")
+    assert torch.equal(run(f8.fuse(copy.deepcopy(layers))), run(layers))
+
+
+@pytest.mark.parametrize(("name", "new"), [("factor", 0.5), ("act", F.relu)])
+def test_a_changed_setting_brings_back_the_modules_own_forward(name, new):
+    mlp = MLP(lambda self, gate, up: self.act(gate) * up * self.factor)
+    mlp.act, mlp.factor = F.silu, 1.0
+    fused = f8.fuse(copy.deepcopy(f8.convert(mlp)))
+    x, compiled = varied(8, 48), f8.compile(fused, backend="aot_eager", fullgraph=True)
+    assert "changed" not in str(f8.describe(fused))
+    assert torch.equal(compiled(x), fused(x))
+    for each in (mlp, fused):
+        setattr(each, name, new)
+    assert torch.equal(fused(x), mlp(x))
+    assert torch.equal(compiled(x), mlp(x))
+    assert f"{name} has changed" in str(f8.describe(fused))
+
+
+def test_offloading_leaves_no_trace_on_fuse_or_revert():
+    def offload_and_back():
+        accelerate.cpu_offload(model, "cpu")
+        accelerate.hooks.remove_hook_from_submodules(model)
+
+    model = hf()
+    expected = model(IDS).logits
+    fused = f8.fuse(f8.convert(copy.deepcopy(model)))(IDS).logits
+    f8.convert(model)
+    offload_and_back()
+    assert torch.equal(f8.fuse(model)(IDS).logits, fused)
+    offload_and_back()
+    assert torch.equal(f8.revert(model)(IDS).logits, expected)
+
+
+def test_fuse_keeps_a_compact_layer_compact():
+    assert f8.fuse(nn.Sequential(f8.nn.GatedMLP(32, 64, compact=True)))[0].compact

@@ -228,3 +228,17 @@ def test_a_version_1_state_loads():
     optimizer = f8.optim.AdamW([torch.nn.Parameter(saved["param"])])
     optimizer.load_state_dict(saved["state"])
     assert_close(run(optimizer, 1, 3), saved["next"])
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x[:4], lambda x: x.repeat(2, 1), torch.Tensor.float, torch.Tensor.t]
+)
+def test_a_parameter_that_no_longer_fits_its_state_is_refused(change):
+    (param,) = parameters([(6, 300)], torch.float64)
+    optimizer = f8.optim.AdamW([param])
+    run(optimizer, 1)
+    param.grad, param.data = None, change(param.data)
+    before = param.detach().clone()
+    with pytest.raises(ValueError, match="make a new optimizer"):
+        run(optimizer, 1)
+    assert torch.equal(param, before)

@@ -83,8 +83,10 @@ def refusal(signature: OperandSignature) -> str | None:
         return DO_NOT_NEST
     assert signature.gpu is not None
     native = all(signature.gpu.has_native_cast(each.dtype) for each in signature.encodings)
-    if signature.input_format is not None and tiles[0][:2] == (128, 128) and not native:
-        return "without float8 instructions, these two tiles do not fit in registers"
+    spills = signature.input_format is not None and not native
+    spills |= signature.op == "gated_backward" and (signature.gpu.sm or 0) >= 100
+    if spills and tiles[0][:2] == (128, 128):
+        return "on this GPU, these two tiles do not fit in registers"
     return None
 
 

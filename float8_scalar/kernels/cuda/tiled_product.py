@@ -65,9 +65,12 @@ def run(
     right, b_format, b_block = _arguments(b.t(), native)
     # Few rows are bound by reading the weights, which narrow tiles spread over more of the GPU.
     tile_m, tile_n = (16, 32) if m <= 16 else (64, 32) if m <= 64 else (128, 128)
-    if tile_m == 128 and math.gcd(128, a_block, b_block) < 128:
-        tile_n = 64  # with such short blocks, a wider tile spills registers
-    longest = 64 if data_of(a).element_size() == 4 or (tile_m == 128 and not native) else 128
+    # Larger tiles spill registers with short blocks, with float32, and on cards before Hopper.
+    is_old, is_wide = 0 < (gpu.sm or 0) < 90, data_of(a).element_size() == 4
+    if tile_m == 128 and (is_old or math.gcd(128, a_block, b_block) < 128):
+        tile_n = 64
+    longest = 64 if is_wide or (tile_m == 128 and not native) else 128
+    longest = 32 if is_wide and is_old else longest
     out = data_of(b).new_empty((m, n), dtype=signature.dtype)
     launching.launch(
         launching.triton_kernel("triton_product", "product_tiles"),

@@ -124,7 +124,9 @@ def test_fused_casts(compiler, encoding):
         Computed("gated_backward", gate, up, activation, grad),
         Computed("gated_backward", small, small, activation, grad),
     ):
-        if x.first is small and encoding == ENCODINGS[3] and compiler.gpu.sm < 90:
+        sm = compiler.gpu.sm
+        spills = (x.first is small and sm < 90) or (x.op == "gated_backward" and sm >= 100)
+        if spills and encoding == ENCODINGS[3]:
             continue  # the kernel refuses that, as it would spill
         prepare(x, encoding)
         assert uses(compiler.ptx[-1], "ld.global.v4") and not uses(compiler.ptx[-1], "st.global.b8")
