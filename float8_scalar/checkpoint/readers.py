@@ -69,6 +69,10 @@ def ignored_layers(entries: Entries, kept: Iterable[str]) -> list[str]:
     return sorted(layers - {""})
 
 
+def _is_output(name: str) -> bool:
+    return layer_of(name).rpartition(".")[2] in _OUTPUT_LAYERS
+
+
 def must_decode(entries: Entries, layout: str) -> dict[str, str]:
     """The float8 weights that `layout` cannot hold as such, each with the reason."""
     tied = {entry.same_as for entry in entries.values()}
@@ -79,7 +83,7 @@ def must_decode(entries: Entries, layout: str) -> dict[str, str]:
             reasons[name] = "transformers applies no scales to experts that its files hold stacked"
         elif not entry.role.endswith("linear") or name in tied or entry.same_as:
             reasons[name] = f"{layout} holds only untied nn.Linear weights in float8"
-        elif layer_of(name).rpartition(".")[2] in _OUTPUT_LAYERS:
+        elif _is_output(name) or _is_output(entry.alias or name):
             reasons[name] = "vLLM applies no scale to an output layer"
     if layout == "fp8":
         ignored = tuple(ignored_layers(entries, set(float8) - reasons.keys()))

@@ -12,7 +12,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import float8_scalar as f8
 from float8_scalar.cli import main
-from tests.huggingface.families import FAMILIES, from_pretrained, llama, output, qwen3_moe
+from tests.huggingface.families import FAMILIES, from_pretrained, llama, output, qwen3_moe, text
 from tests.inference.models import float8_names, projections
 from tests.support import assert_close, relative_error
 
@@ -80,6 +80,19 @@ def test_what_vllm_would_not_scale_is_decoded(tmp_path, layout, filter, plain):
     assert [t.dtype for name, t in tensors.items() if plain in name] == [torch.float32]
     assert re.search(rf"{plain}[^(]*\(vLLM", told)
     assert_close(output(from_pretrained(model, tmp_path)), output(model))
+
+
+@pytest.mark.parametrize("layout", ["fp8", CT])
+def test_an_output_layer_that_the_files_name_otherwise_is_decoded(tmp_path, layout):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    heads = {"head_dim": 32, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16}
+    (model := text("DeepseekV4", **experts | heads)).save_pretrained(tmp_path / "in")
+    assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "cli"), "--format", layout]) == 0
+    assert_close(from_pretrained(model, tmp_path / "cli").lm_head.weight, model.lm_head.weight)
+    block = (16, 16) if layout == "fp8" else (1, None)
+    tensors, _, _ = exported(model, tmp_path / "out", layout, block=block, filter=None)
+    assert tensors["head.weight"].dtype == torch.float32
+    assert_close(output(from_pretrained(model, tmp_path / "out")), output(model))
 
 
 def test_a_scale_per_tensor_becomes_the_blocks_that_both_readers_know(tmp_path):
