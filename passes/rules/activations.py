@@ -46,9 +46,17 @@ def celu(op: Op, input: Tensor, alpha: Operand, inplace: bool = False) -> Tensor
 
 @rule("softplus", floats="beta threshold")
 def softplus(op: Op, input: Tensor, beta: Operand = 1.0, threshold: Operand = 20.0) -> Tensor:
-    x, beta = op.wide(input), op.wide(beta)
-    linear = x * beta > op.wide(threshold)
-    return torch.where(linear, x, torch.where(linear, 0.0, x * beta).exp().log1p() / beta)
+    x, beta = op.wide(input), op.tensor(beta, op.compute)
+    # Autograd would divide by beta and multiply by it again, which is NaN for these.
+    extreme = beta.isinf() | (beta == 0)
+    z = torch.where(extreme, x.detach() * beta, x * torch.where(extreme, 1.0, beta))
+    linear = z > op.wide(threshold)
+    z = torch.where(linear, 0.0, z)
+    curved = z.exp().log1p() / beta
+    if op.differentiable:
+        zero = torch.where(extreme & x.isfinite(), x.detach() - x, 0.0)
+        curved = curved - zero * z.detach().sigmoid()
+    return torch.where(linear, x, curved)
 
 
 @rule("hardtanh", floats="min_val max_val")
@@ -57,7 +65,9 @@ def hardtanh(
 ) -> Tensor:
     op.require(lambda low, high: low <= high, min_val, max_val)
     low, high = op.tensor(min_val), op.tensor(max_val)
-    return torch.where(input <= low, low, torch.where(input >= high, high, input))
+    clamped = torch.where(input <= low, low, torch.where(input >= high, high, input))
+    # A NaN bound makes every value NaN, but leaves the gradient alone.
+    return clamped - torch.where(low.isnan() | high.isnan(), low + high, 0.0)
 
 
 @rule("threshold", "_threshold", floats="threshold value")

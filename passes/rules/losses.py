@@ -63,7 +63,9 @@ def huber_loss(
 ) -> Tensor:
     op.require(lambda delta: delta > 0, delta)
     error, delta = (op.wide(input) - op.wide(target)).abs(), op.wide(delta)
-    loss = torch.where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta))
+    # Not a choice of two branches: an infinite delta in the unused one makes the gradient NaN.
+    slope = torch.where(error < delta, error, delta)
+    loss = slope * (error - 0.5 * slope)
     return _reduce(loss if weight is None else loss * weight, reduction)
 
 

@@ -61,7 +61,10 @@ class Op:
         """Return any operand as a tensor of `dtype`, by default the result's."""
         dtype = dtype or self.dtype
         if not isinstance(value, Tensor):
-            return torch.full((), value, dtype=dtype, device=self.device)
+            # `full` refuses a number that is too large, where an operand becomes inf.
+            large = dtype.is_floating_point and _exceeds(value, torch.finfo(dtype).max)
+            exact = torch.float64 if large else dtype
+            return torch.full((), value, dtype=exact, device=self.device).to(dtype)
         if self.changes(value) and not (dtype.is_floating_point or dtype.is_complex):
             self._require_fits(value, dtype)
         tensor = value.to(dtype)
@@ -91,6 +94,10 @@ class Op:
         """Guard on what eager checks, so that a bad value still raises eager's error."""
         if self._holds(lambda *numbers: not condition(*numbers), *values):
             raise NotImplementedError("the value is outside the range that the rule covers")
+
+
+def _exceeds(value: Operand, limit: float) -> bool:
+    return isinstance(value, int | float) and limit < abs(value) < torch.inf
 
 
 def is_constant(value: Operand, constant: float) -> bool:
