@@ -83,8 +83,15 @@ def _load_gated(
 def _activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
     """Each is `x` times a distribution function. This gives the value and the derivative."""
     if ACTIVATION == GELU:
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        # 1 + erf cancels in the left tail, which e5m2 resolves. This is a least-squares fit of the
+        # tail over the density (Mills' ratio), within 1e-6 of it for |x| up to 14.
         density = tl.exp(-0.5 * x * x) * 0.3989422804014327
+        t = 1 / (1 + 0.25 * tl.abs(x))
+        ratio = 0.701770604 + t * (-0.361968726 + t * 0.0598401092)
+        ratio = 0.093263641 + t * (0.478362501 + t * (-0.472897202 + t * ratio))
+        ratio = 0.250137806 + t * (0.247268334 + t * (0.257536739 + t * ratio))
+        tail = density * t * ratio
+        share = tl.where(x < 0, tail, 1 - tail)
     elif ACTIVATION == GELU_TANH:
         share = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
         density = share * (1 - share) * (1.5957691216057308 + 0.21406444881780073 * x * x)

@@ -21,6 +21,7 @@ from float8_scalar.kernels import (
     Encoding,
     Scaled,
     adamw,
+    computed,
     ids,
     probes,
     reference,
@@ -185,7 +186,13 @@ def test_a_delayed_cast_reads_once_if_it_has_a_history(finite, reads):
 @pytest.mark.parametrize(
     ("recipe", "activation"), list(zip([*RECIPES, "speculative"], ACTIVATIONS * 2, strict=False))
 )
-def test_fused_casts_are_within_one_code(recipe, activation):
+def test_fused_casts_are_within_one_code(recipe, activation, monkeypatch):
+    def in_float64(function):
+        return lambda *each: function(*(x.double() for x in each[:-1]), each[-1]).float()
+
+    # torch's float32 erf depends on the processor, and e5m2 resolves its error in GELU's tail.
+    for name in ("activate", "_activation_backward"):
+        monkeypatch.setattr(computed, name, in_float64(getattr(computed, name)))
     encoding = RECIPES.get(recipe, [Encoding(E5M2, None, "speculative")])[0]
     both, grad = 3 * probes.normal((20, 512)), probes.normal((20, 256), 1)
     both[3, 5] = torch.nan
