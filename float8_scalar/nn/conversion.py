@@ -111,7 +111,7 @@ def unconvert(model: M, filter: Filter | None = None) -> M:
 
 def large_enough(module: Module, name: str) -> bool:
     """A filter for `convert`: whether the layer is large enough to be faster in float8 on a GPU."""
-    stacks = stacks_of(module, name)
+    stacks = [] if hasattr(module, "weight") else stacks_of(module, name)
     weight: Any = getattr(module, stacks[0].weight if stacks else "weight")
     in_features, out_features = weight.shape[-2:]  # the bound is symmetric
     return in_features * out_features >= _BREAK_EVEN * (in_features + out_features) > 0

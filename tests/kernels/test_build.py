@@ -41,5 +41,5 @@ def test_a_wheel_builds_from_the_sdist(sdist, has_compiler, tmp_path):
     wheel = build("wheel", unpacked, **({} if has_compiler else {"CC": str(tmp_path / "no-cc")}))
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    assert "abi3" in wheel.name and "float8_scalar/kernels/cuda/triton_casts.py" in names
+    assert "abi3" in wheel.name and "float8_scalar/kernels/cuda/triton_block_casts.py" in names
     assert ("float8_scalar/kernels/cpu/_native.abi3.so" in names) == has_compiler

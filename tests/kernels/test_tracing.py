@@ -120,7 +120,8 @@ def test_inductor_keeps_the_copy_that_aligns(shape):
 def test_a_grouped_product_that_syncs_stays_out_of_cuda_graphs(sm, dtype, syncs, monkeypatch):
     monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.nvidia(sm, triton=False))
     arguments = torch.ones(7, 32, dtype=dtype), torch.ones(2, 16, 32, dtype=dtype)
-    graph = make_fx(grouped_mm, tracing_mode="symbolic")(*arguments, torch.tensor([3, 7]))
+    trace = make_fx(lambda *each: grouped_mm(*each), tracing_mode="symbolic")
+    graph = trace(*arguments, torch.tensor([3, 7]))
     (op,) = (node.target for node in graph.graph.nodes if "grouped_matmul" in str(node.target))
     assert (torch.Tag.cudagraph_unsafe in op.tags) == syncs
 
