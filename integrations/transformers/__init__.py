@@ -1,9 +1,13 @@
-"""Importing this lets transformers' `from_pretrained` quantise, and read what it saved."""
+"""Float8 weights for `from_pretrained`, and a float8 key-value cache for `generate`.
+
+Importing this also lets `from_pretrained` read the float8 models that it saved.
+"""
 
 from float8_scalar.integrations.optional import require
 
 require("transformers", "transformers")
 
+from float8_scalar.integrations.transformers.cache import Float8Cache  # noqa: E402
 from float8_scalar.integrations.transformers.quantizer import Float8Config  # noqa: E402
 
-__all__ = ["Float8Config"]
+__all__ = ["Float8Cache", "Float8Config"]

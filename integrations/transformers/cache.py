@@ -1,0 +1,152 @@
+"""A key-value cache that stores float8.
+
+Each key or value is packed into one row of bytes: its float8 elements, then its scale.
+transformers' own cache layers hold those rows. They only ever move whole rows, so appending,
+sliding, cropping and reordering round nothing, and cannot part a row from its scale.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
+from transformers.cache_utils import CacheLayerMixin
+
+from float8_scalar.casts import quantize
+from float8_scalar.formats import scale_dtype
+from float8_scalar.tensor import Float8Tensor
+
+FORMAT = torch.float8_e4m3fn
+PER_ROW = (1, None)
+
+
+class Float8Cache(Cache):
+    """A cache for `generate` that holds keys and values in e4m3, with a scale per token and head.
+
+    Each token is rounded once, as it is added. Attention gets the rounded keys and values in the
+    model's dtype. The states of linear-attention layers stay in high precision. The `keys` and
+    `values` of `layers` are packed bytes. No gradient flows through the cache: backward raises.
+
+    Args:
+        config: The model's config.
+        max_cache_len: With None the cache grows, as a `DynamicCache` does. With a number it is
+            allocated once for that many tokens, prompt included, and can be compiled, as a
+            `StaticCache` is.
+
+    Raises:
+        TypeError: `config` is not a config.
+        ValueError: `max_cache_len` is not a positive integer, or the model has cross-attention,
+            no attention, or cache layers of its own.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from float8_scalar.integrations.transformers import Float8Cache
+        >>> sizes = dict(hidden_size=64, intermediate_size=64, num_attention_heads=1)
+        >>> model = LlamaForCausalLM(LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes))
+        >>> cache, ids = Float8Cache(model.config), torch.tensor([[5, 6, 7]])
+        >>> model.generate(ids, cache=cache, min_new_tokens=4, max_new_tokens=4).shape
+        torch.Size([1, 7])
+    """
+
+    def __new__(cls, config: Any = None, max_cache_len: int | None = None) -> "Float8Cache":
+        is_static = cls is Float8Cache and max_cache_len is not None
+        return super().__new__(StaticFloat8Cache if is_static else cls)
+
+    def __init__(self, config: PreTrainedConfig, max_cache_len: int | None = None) -> None:
+        _check_config(config)
+        if max_cache_len is None:
+            layers = DynamicCache(config=config).layers
+        elif type(max_cache_len) is int and max_cache_len > 0:
+            layers = StaticCache(config=config, max_cache_len=max_cache_len).layers
+        else:
+            raise ValueError(
+                f"max_cache_len is {max_cache_len!r}; accepted are a positive integer, and None "
+                "for a cache that grows"
+            )
+        _check_layers(layers, config)
+        Cache.__init__(self, layers=layers)
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Add a layer's new keys and values, and return all that its attention reads."""
+        if key_states is None:  # a layer that shares another's
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        keys, values = super().update(
+            _pack(key_states), _pack(value_states), layer_idx, *args, **kwargs
+        )
+        return _unpack(keys, like=key_states), _unpack(values, like=value_states)
+
+    def early_initialization(
+        self,
+        batch_size: int,
+        num_heads: int | list[int],
+        head_dim: int | list[int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """Allocate the cache before its first use, as a compiled prefill needs."""
+        extra = scale_dtype(dtype).itemsize
+        width = head_dim + extra if isinstance(head_dim, int) else [d + extra for d in head_dim]
+        super().early_initialization(batch_size, num_heads, width, torch.uint8, device)
+
+
+class StaticFloat8Cache(Float8Cache, StaticCache):
+    """`generate` masks the unused slots for flash attention only if it sees a `StaticCache`."""
+
+
+def _pack(states: Tensor) -> Tensor:
+    rounded = quantize(states.detach(), FORMAT, PER_ROW)
+    scale = rounded.scale.flatten().view(torch.uint8)
+    scale = scale.view(*states.shape[:-1], rounded.scale.dtype.itemsize)
+    return torch.cat([rounded.qdata.view(torch.uint8), scale], dim=-1)
+
+
+def _unpack(rows: Tensor, like: Tensor) -> Tensor:
+    head_dim = like.shape[-1]
+    scale = rows[..., head_dim:].clone(memory_format=torch.contiguous_format)  # to align it
+    scale = scale.view(scale_dtype(like.dtype))
+    states = Float8Tensor(rows[..., :head_dim].view(FORMAT), scale, like.dtype, PER_ROW)
+    if like.requires_grad and torch.is_grad_enabled():
+        return _NoBackward.apply(states.dequantize(), like)
+    return states.dequantize()
+
+
+class _NoBackward(torch.autograd.Function):
+    """Without it, backward would leave out every path through keys and values in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, source: Tensor) -> Tensor:
+        return states.view_as(states)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        raise RuntimeError("no gradient flows through a Float8Cache; train without one")
+
+
+def _check_config(config: PreTrainedConfig) -> None:
+    if not isinstance(config, PreTrainedConfig):
+        raise TypeError(f"config is a {type(config).__name__}; pass model.config")
+    # Cross-attention reads a layer's `keys` and `values` itself, and would find packed bytes.
+    for each in (config, config.get_text_config(decoder=True)):
+        for flag in ("is_encoder_decoder", "add_cross_attention", "cross_attention_layers"):
+            if getattr(each, flag, None):
+                raise ValueError(
+                    f"Float8Cache serves models without cross-attention, and {config.model_type} "
+                    f"has {flag} set; use transformers' default cache"
+                )
+
+
+def _check_layers(layers: list[Any], config: PreTrainedConfig) -> None:
+    attention = [type(layer) for layer in layers if isinstance(layer, CacheLayerMixin)]
+    if not attention:
+        raise ValueError(
+            f"{config.model_type} has no keys and values to store in float8; use transformers' "
+            "default cache"
+        )
+    for kind in attention:
+        if kind.__module__ != Cache.__module__:
+            raise ValueError(
+                f"Float8Cache cannot pack {config.model_type}'s own cache layer {kind.__name__}; "
+                "use transformers' default cache"
+            )
