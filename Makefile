@@ -14,7 +14,7 @@ test: $(VENV)/.has-test
 test-versions:
 	$(MAKE) test
 	$(MAKE) test TORCH=2.11.0 VENV=.venv-2.11.0
-	$(MAKE) test TORCH=2.14.1 VENV=.venv-2.14.1
+	$(MAKE) test TORCH=2.16.0 VENV=.venv-2.16.0
 
 test-install: $(VENV)/.has-torch
 	PYTHON=$(abspath $(BIN))/python tests/install.sh

@@ -33,10 +33,26 @@ def test_the_rest_take_plain_ops():
 
     seen = [compat.tracer_of(torch.ones(2).as_subclass(Foreign))]
     torch.vmap(lambda t: seen.append(compat.tracer_of(t)) or t)(torch.ones(2))
+    assert seen == ["transform"] * 2
+
+
+def has_jit_trace():
+    try:
+        torch.jit.trace(lambda t: t + 1, torch.ones(2), check_trace=False)
+    except Exception:
+        return False
+    return True
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_takes_plain_ops():
+    if not has_jit_trace():
+        pytest.skip("this torch has no working torch.jit.trace")
+    seen = []
     torch.jit.trace(
         lambda t: seen.append(compat.tracer_of(t)) or t + 1, torch.ones(2), check_trace=False
     )
-    assert seen == ["transform"] * 3
+    assert seen == ["transform"]
 
 
 def test_is_known_adds_no_guard():

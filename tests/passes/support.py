@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -50,16 +52,19 @@ def with_gradient(function, x, *args):
     return result, torch.autograd.grad(result, x, cotangent, allow_unused=True)
 
 
+def python_cond(predicate, on_true, on_false, operands=()):
+    """What `torch.cond` means. Eager's compiles its branches, and from 2.15 fails on a float."""
+    return on_true(*operands) if predicate else on_false(*operands)
+
+
 def check(function, x=None, values=VALUES, compile_options=None, **tolerance):
     """Compare `function(x, s)` with eager, gradients included. Returns the graphs."""
     x = make_input().requires_grad_() if x is None else x
     graphs = Graphs()
     compiled = passes.compile(function, backend=graphs, fullgraph=True, **(compile_options or {}))
     for s in values:
-        torch.testing.assert_close(
-            with_gradient(compiled, x, s),
-            with_gradient(function, x, s),
-            equal_nan=True,
-            **tolerance,
-        )
+        actual = with_gradient(compiled, x, s)
+        with mock.patch.object(torch, "cond", python_cond):
+            expected = with_gradient(function, x, s)
+        torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
     return graphs
