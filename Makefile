@@ -57,7 +57,7 @@ CUDA_CHECKS = OMP_NUM_THREADS=1 $(CUDA_VENV)/bin/python -m pytest
 test-cuda-build: $(CUDA_VENV)/.ready-for-cuda-checks
 	$(CUDA_CHECKS) tests/kernels/cuda_build/check_compile.py tests/kernels/cuda_build/check_fake_cuda.py
 	$(CUDA_CHECKS) tests/kernels/cuda_build/check_inductor.py
-	TRITON_INTERPRET=1 $(CUDA_CHECKS) tests/kernels/cuda_build/check_interpreter.py
+	TRITON_INTERPRET=1 $(CUDA_CHECKS) tests/kernels/cuda_build/check_interpreter*.py
 
 # Inductor's schedule differs between versions. The manual's figures are for this one.
 TRAFFIC_TORCH ?= 2.11.0

@@ -8,6 +8,8 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.compat import OpOverload
 from float8_scalar.dispatch import rule
+from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.grouped import grouped_matmul, has_grouped_kernel
 from float8_scalar.ops.common import aten
 from float8_scalar.tensor import Float8Tensor, plain, scaled
 
@@ -46,12 +48,33 @@ def mv(op: OpOverload, a: Tensor, vector: Tensor) -> Tensor:
     return op(plain(a), plain(vector))
 
 
+def _in_one_kernel(a: Tensor, stack: Tensor, ends: Tensor) -> Tensor | None:
+    """Groups of the rows of `a` times the matrices of `stack`, if a GPU kernel takes them."""
+    if not isinstance(stack, Float8Tensor) or ends.device != a.device or not _fit(a, stack[0]):
+        return None
+    left = scaled(a) if isinstance(a, Float8Tensor) else a
+    arguments = left, scaled(stack.mT), ends, a.dtype  # type: ignore[arg-type]
+    return grouped_matmul(*arguments) if has_grouped_kernel(*arguments) else None
+
+
 @rule(aten.bmm.default, result="plain")
 def bmm(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
     """One kernel call where the batch shares its right operand, as in `matmul(x, weight)`."""
-    batched = a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0] > 0 and isinstance(b, Float8Tensor)
-    if batched and (b.shape[0] == 1 or b.stride(0) == 0) and _fit(a[0], b[0]):
+    batched = a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0] > 0
+    if (
+        batched
+        and isinstance(b, Float8Tensor)
+        and (b.shape[0] == 1 or b.stride(0) == 0)
+        and _fit(a[0], b[0])
+    ):
         return _product(a.flatten(0, 1), b[0], a.dtype).view(*a.shape[:2], b.shape[2])
+    if batched and gpus.gpu_at(a.device) is not None:
+        # transformers' `batched_mm` puts each token, as a column, after its own expert.
+        is_flipped = isinstance(a, Float8Tensor) and b.shape[2] == 1
+        x, stack = (b.mT, a.mT) if is_flipped else (a, b)
+        ends = torch.arange(1, x.shape[0] + 1, device=x.device) * x.shape[1]
+        if (out := _in_one_kernel(x.flatten(0, 1), stack, ends)) is not None:
+            return out.view(*a.shape[:2], b.shape[2])
     return op(plain(a), plain(b))
 
 
@@ -59,9 +82,12 @@ def bmm(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
 def grouped_mm(
     op: OpOverload, a: Tensor, b: Tensor, offs: Any = None, *args: Any, **kw: Any
 ) -> Any:
-    """Where reading the offsets costs no sync, only the experts that have tokens are read."""
+    """Only the experts that have tokens are read: by one GPU kernel, or one by one on a CPU."""
     per_expert = a.ndim == 2 and b.ndim == 3 and offs is not None and offs.shape == b.shape[:1]
-    if per_expert and len(b) and not (args or kw) and offs.is_cpu and not compat.is_traced(offs):
+    per_expert = per_expert and len(b) > 0 and not (args or kw)
+    if per_expert and offs.dtype == torch.int32 and (out := _in_one_kernel(a, b, offs)) is not None:
+        return out
+    if per_expert and offs.is_cpu and not compat.is_traced(offs):
         ends = [0, *offs.tolist()]
         if _fit(a, b[0]) and ends == sorted(ends) and ends[-1] <= len(a):
             out = a.new_zeros(len(a), b.shape[2])

@@ -14,6 +14,7 @@ from float8_scalar.nn import fusion
 from float8_scalar.nn.conversion import experts_of
 from float8_scalar.nn.experts import Float8Experts
 from float8_scalar.nn.fused_modules import Fused, GatedMLP
+from float8_scalar.nn.grouped import grid_for
 from float8_scalar.nn.layers import linear_layers
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.plans import GRAD, WEIGHT, X, parse_plan, plan_text
@@ -55,8 +56,11 @@ def describe(
 
 
 def _grouped_products(layer: Any, tokens: int, dtype: torch.dtype, *where: Any) -> Iterator[Any]:
-    count = getattr(layer, "num_experts", 1)
-    yield "all", *explain_grouped(dtype, name_of(layer.recipe) == "blockwise", count, *where)
+    """The forward one, with `tokens` shared among the experts."""
+    stack = next(p for p in layer.parameters() if p.ndim > 1)
+    sizes = tokens, getattr(layer, "num_experts", 1), stack.shape[-2], stack.shape[-1]
+    grids = [grid_for(rank, layer._scaling == "blockwise") for rank in (2, 3)]
+    yield "all", *explain_grouped((grids[0], grids[1]), sizes, dtype, *where)
 
 
 def _products(layer: Any, tokens: int, dtype: torch.dtype, *where: Any) -> Iterator[Any]:

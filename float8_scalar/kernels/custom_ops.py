@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from float8_scalar.blocks import Grid
+from float8_scalar.kernels.scaled import Operand, Scaled
 
 _library = torch.library.Library("float8_kernels", "FRAGMENT")
 
@@ -43,3 +44,17 @@ def flatten_grid(grid: Grid) -> list[int]:
 
 def unflatten_grid(flat: list[int]) -> Grid:
     return tuple((flat[i] or None, flat[i + 1]) for i in range(0, len(flat), 2)) or None
+
+
+def flatten_operand(operand: Operand) -> tuple[torch.Tensor, torch.Tensor | None, list[int]]:
+    if isinstance(operand, torch.Tensor):
+        return operand, None, []
+    return operand.qdata, operand.scale, flatten_grid(operand.grid)
+
+
+def unflatten_operands(flat: Any) -> list[Any]:
+    """The two that a product's arguments start with."""
+    return [
+        data if scale is None else Scaled(data, scale, unflatten_grid(grid))
+        for data, scale, grid in (flat[:3], flat[3:6])
+    ]

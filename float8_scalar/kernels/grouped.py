@@ -1,76 +1,148 @@
 """The work of multiplying groups of tokens, each group with its own matrix.
 
 Both operands have the summed dimension last, and `ends` says where each group ends. Two forms:
-  - a (T, K) with scales (T,), and b (E, N, K) with scales (E, N), give (T, N);
-  - a (M, T) with scales (E, M), and b (N, T) with scales (E, N), give (E, M, N). Here each group
-    must hold a positive multiple of 16 tokens.
-
-Those scales are rowwise. Blockwise ones have a grid's shape: 1x128 on a matrix, and 128x128 on each
-of a stack. In the second form each group then holds a multiple of 128 tokens.
+  - a (T, K), plain or float8, and b (E, N, K) give (T, N). Rows after the last group are zeros.
+  - a (M, T) and b (N, T) give (E, M, N). Each group must hold a positive multiple of 16 tokens, and
+    whole blocks. With no blocks along T, each group has its own scales: (M, E) and (N, E).
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from float8_scalar.kernels import compat, probes
-from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.custom_ops import define
+from float8_scalar.blocks import WHOLE, Grid, scale_shape
+from float8_scalar.kernels import compat, probes, reference, verdicts
+from float8_scalar.kernels.cuda import gpus, grouped_product
+from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
 from float8_scalar.kernels.per_group import result_shape
+from float8_scalar.kernels.scaled import Operand, Scaled, data_of, tensors_of
 from float8_scalar.kernels.selection import Choice, Work, explain, run
-from float8_scalar.kernels.signatures import GroupedSignature
+from float8_scalar.kernels.signatures import Factor, GroupedSignature, dense_strides, static
+
+_SYNCING = ("per_group", "reference")
 
 
 def grouped_matmul(
-    a: Tensor,
-    a_scale: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    ends: Tensor,
-    dtype: torch.dtype,
-    blockwise: bool,
+    a: Operand, b: Scaled, ends: Tensor, dtype: torch.dtype, fast_accum: bool = False
 ) -> Tensor:
-    signature = _signature(a, b, ends, dtype, blockwise)
-    syncs = signature.gpu and explain(GROUPED_PRODUCT, signature).name in ("per_group", "reference")
-    return (_op_with_sync if syncs else _op)(a, a_scale, b, b_scale, ends, dtype, blockwise)
+    """The products as one contiguous tensor of `dtype`. `fast_accum` is as in `matmul`."""
+    signature = _signature(a, b, ends, dtype, fast_accum)
+    if signature.tracer is None and not ends.is_meta:
+        return run(GROUPED_PRODUCT, signature, a, b, ends)
+    op = _op_with_sync if signature.gpu and _syncs(signature) else _op
+    return op(*flatten_operand(a), *flatten_operand(b), ends, dtype, fast_accum)
+
+
+def has_grouped_kernel(a: Operand, b: Scaled, ends: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `grouped_matmul` would take these in one GPU kernel, with no sync."""
+    if gpus.gpu_at(ends.device) is None:
+        return False
+    signature = _signature(a, b, ends, dtype, False)
+    return signature.tracer != "transform" and not _syncs(signature)
+
+
+def _syncs(signature: GroupedSignature) -> bool:
+    return explain(GROUPED_PRODUCT, signature._replace(tracer=None)).name in _SYNCING
 
 
 def _signature(
-    a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype, blockwise: bool
+    a: Operand, b: Scaled, ends: Tensor, dtype: torch.dtype, fast_accum: bool
 ) -> GroupedSignature:
-    is_empty = compat.is_known(a.numel() * b.numel() == 0)
-    groups = len(ends) if isinstance(ends.shape[0], int) else 1
-    gpu = gpus.gpu_at(a.device)
-    return GroupedSignature(a.device, gpu, None, dtype, blockwise, b.ndim == 2, groups, is_empty)
+    def factor(x: Operand) -> Factor:
+        data = data_of(x)
+        plain = data.dtype, static(data.shape), static(data.stride())
+        if isinstance(x, Tensor):
+            return Factor(*plain)
+        return Factor(*plain, x.grid, x.scale.dtype, None, static(x.scale.stride()))
+
+    device, tracer = data_of(a).device, compat.tracer_of(*tensors_of(a, b), ends)
+    where, (groups,) = (device, gpus.gpu_at(device), tracer), static(ends.shape)
+    return GroupedSignature(*where, factor(a), factor(b), dtype, groups, fast_accum)
 
 
 def explain_grouped(
-    dtype: torch.dtype, blockwise: bool, groups: int, device: torch.device, gpu: gpus.Gpu | None
+    grids: tuple[Grid, Grid],
+    sizes: tuple[int, int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    gpu: gpus.Gpu | None,
 ) -> Choice:
-    signature = GroupedSignature(device, gpu, None, dtype, blockwise, False, groups, False)
-    return explain(GROUPED_PRODUCT, signature)
+    """The kernel for e4m3 operands on these grids, where `sizes` are T, E, N and K."""
+    (tokens, groups, n, k), format = sizes, gpus.native_format(torch.float8_e4m3fn, gpu)
+    a, b = (
+        Factor(format, shape, dense_strides(shape), grid, torch.float32)
+        for shape, grid in zip(((tokens, k), (groups, n, k)), grids, strict=True)
+    )
+    return explain(GROUPED_PRODUCT, GroupedSignature(device, gpu, None, a, b, dtype, groups, False))
+
+
+def _resized(factor: Factor, shape: tuple[int, ...], groups: int | None = None) -> Factor:
+    """Dense, with the same one of the last two dimensions adjacent."""
+    strides = dense_strides(shape)
+    if factor.strides[-1] != 1:
+        strides = (*strides[:-2], 1, shape[-2])
+    factor = factor._replace(shape=shape, strides=strides)
+    if factor.scale_dtype is None:
+        return factor
+    scales = scale_shape(shape, factor.grid)
+    if groups and factor.grid and factor.grid[1] == WHOLE:
+        scales = scales[0], groups
+    return factor._replace(scale_strides=dense_strides(scales) if scales else ())
+
+
+def _size_class(signature: GroupedSignature) -> GroupedSignature:
+    """Triton builds a kernel for each tile and layout, for ragged sizes, and for many groups."""
+    a, b = signature.a, signature.b
+    n = 139 if (b.shape[-2] or 0) % 16 else 144
+    if signature.sums_tokens:
+        m = 139 if (a.shape[0] or 0) % 16 else 144
+        return signature._replace(a=_resized(a, (m, 640), 3), b=_resized(b, (n, 640), 3), groups=3)
+    k = 300 if (a.shape[1] or 0) % 16 else 304
+    groups = max(3, grouped_product.padded_groups(signature.groups or 1) // 8)
+    rows = grouped_product.tile_rows(signature) * groups // 2 - 1
+    return signature._replace(
+        a=_resized(a, (rows, k)), b=_resized(b, (groups, n, k)), groups=groups
+    )
 
 
 def _probe(signature: GroupedSignature) -> tuple[Any, ...]:
-    shapes: list[tuple[int, ...]]
-    if signature.sums_tokens:
-        shapes, ends = [(50, 96), (3, 50), (48, 96), (3, 48)], [16, 64, 80]
-    else:
-        shapes, ends = [(50, 64), (50,), (3, 48, 64), (3, 48)], [7, 7, 45]
-    probe = [probes.normal(shape, seed) for seed, shape in enumerate(shapes)]
-    a, b = (each.to(torch.float8_e4m3fn) for each in probe[::2])
-    here = (a, probe[1].abs(), b, probe[3].abs(), torch.tensor(ends, device="cpu"))
-    return tuple(each.to(signature.device) for each in here)
+    """Of the rows, one group has several tiles, most have none, and some belong to no group."""
+    seed, device, groups = 2 * len(verdicts.faults), signature.device, signature.groups or 1
+    operands: Any = [probes.operand(x, seed + i, device) for i, x in enumerate(signature[3:5])]
+    if not signature.sums_tokens:
+        counts = [3, *[0] * (groups - 2), signature.a.shape[0] - 8]
+        return *operands, torch.tensor([*itertools.accumulate(counts)], device=device)
+    in_blocks = operands[0].grid[1] != WHOLE
+    for i, (qdata, _, grid) in enumerate([] if in_blocks else operands):
+        scale = probes.normal((len(qdata), groups), seed + i).abs().to(device)
+        operands[i] = Scaled(qdata, scale, grid)
+    return *operands, torch.tensor([128, 384, 512] if in_blocks else [16, 352, 624], device=device)
+
+
+def _dequantized(*flat: Any) -> Any:
+    (a, b), (ends, dtype, _) = unflatten_operands(flat), flat[6:]
+    if data_of(b).ndim == 2:
+        return NotImplemented
+    left, right = (reference.dequantize(x, dtype) if isinstance(x, Scaled) else x for x in (a, b))
+    return torch.nn.functional.grouped_mm(left, right.mT, offs=ends.int())
 
 
 def _define(name: str, *tags: torch.Tag) -> Callable[..., Tensor]:
+    def kernel(*flat: Any) -> Tensor:
+        a, b = unflatten_operands(flat)
+        return run(
+            GROUPED_PRODUCT, _signature(a, b, *flat[6:])._replace(tracer=None), a, b, flat[6]
+        )
+
     return define(
-        f"{name}(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor ends, "
-        "ScalarType dtype, bool blockwise) -> Tensor",
-        lambda *x: run(GROUPED_PRODUCT, _signature(x[0], x[2], *x[4:]), *x[:5]),
-        lambda a, _, b, __, ends, dtype, ___: a.new_empty(result_shape(a, b, ends), dtype=dtype),
+        f"{name}(Tensor a, Tensor? a_scale, int[] a_grid, Tensor b, Tensor b_scale, int[] b_grid, "
+        "Tensor ends, ScalarType dtype, bool fast_accum) -> Tensor",
+        kernel,
+        lambda *x: x[0].new_empty(result_shape(x[0], x[3], x[6]), dtype=x[7]),
+        _dequantized,
         tags=tags,
     )
 
@@ -83,7 +155,7 @@ GROUPED_PRODUCT = Work(
     "grouped product",
     GroupedSignature._make,
     _op,
-    lambda signature: signature._replace(groups=3, is_empty=False),
+    _size_class,
     _probe,
     agree=lambda _, actual, expected: probes.same_product(actual, expected),
 )

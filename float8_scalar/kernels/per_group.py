@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
-from float8_scalar.blocks import EACH, WHOLE
+from float8_scalar.blocks import WHOLE, count, replace
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.product import matmul
-from float8_scalar.kernels.scaled import Scaled
+from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 from float8_scalar.kernels.signatures import GroupedSignature
 
-BLOCK = 128
 BAD_OFFSETS = "offsets must be each expert's end: a running total of tokens, at most the rows of x"
 
 
@@ -20,37 +20,52 @@ def result_shape(a: Tensor, b: Tensor, ends: Tensor) -> tuple[int, ...]:
     return (a.shape[0], b.shape[1]) if b.ndim == 3 else (ends.shape[0], a.shape[0], b.shape[0])
 
 
-def _operands(blockwise: bool, group: int, span: slice, *tensors: Tensor) -> list[Scaled]:
+def _sliced(x: Any, dim: int, span: slice) -> Operand:
+    if isinstance(x, Tensor):
+        return x[span]
+    qdata, scale, grid = x
+    qdata = qdata.narrow(dim, span.start, span.stop - span.start)
+    if grid is None or grid[dim] == WHOLE:
+        return Scaled(qdata, scale, grid)
+    first, offset = divmod(span.start + grid[dim][1], grid[dim][0])
+    axis = grid[dim][0], offset
+    scale = scale.narrow(dim, first, count(qdata.shape[dim], axis))
+    return Scaled(qdata, scale, replace(grid, dim, axis))
+
+
+def _operands(group: int, span: slice, a: Any, b: Any) -> list[Any]:
     """One group's two matrices."""
-    a, a_scale, b, b_scale = tensors
-    strips, tiles = (EACH, (BLOCK, 0)), ((BLOCK, 0), (BLOCK, 0))
-    if blockwise and b.ndim == 3:
-        return [Scaled(a[span], a_scale[span], strips), Scaled(b[group], b_scale[group], tiles)]
-    if blockwise:
-        blocks = slice(span.start // BLOCK, span.stop // BLOCK)
-        return [Scaled(q[:, span], s[:, blocks], strips) for q, s in ((a, a_scale), (b, b_scale))]
-    if b.ndim == 3:
-        pairs = (a[span], a_scale[span]), (b[group], b_scale[group])
-    else:
-        pairs = (a[:, span], a_scale[group]), (b[:, span], b_scale[group])
-    return [Scaled(qdata, scale[:, None], (EACH, WHOLE)) for qdata, scale in pairs]
+    if b.qdata.ndim == 3:
+        qdata, scale, grid = _sliced(b, 0, slice(group, group + 1))
+        return [
+            _sliced(a, 0, span),
+            Scaled(qdata[0], scale[0] if grid else scale, grid and grid[1:]),
+        ]
+    if b.grid[1] == WHOLE:
+        a, b = (x._replace(scale=x.scale[:, group, None]) for x in (a, b))
+    return [_sliced(a, 1, span), _sliced(b, 1, span)]
 
 
-def _run(multiply: Callable[..., Tensor], signature: GroupedSignature, *tensors: Tensor) -> Tensor:
-    (a, a_scale, b, b_scale, ends), dtype = tensors, signature.dtype
-    if gpus.is_capturing(a.device):
+def _run(
+    multiply: Callable[..., Tensor],
+    signature: GroupedSignature,
+    a: Operand,
+    b: Scaled,
+    ends: Tensor,
+) -> Tensor:
+    if gpus.is_capturing(signature.device):
         raise RuntimeError(
-            "grouped_mm can be captured in a CUDA graph only rowwise in bfloat16 on SM 9.0, after "
+            "grouped_mm can be captured in a CUDA graph only with Triton on SM 8.0 or later, after "
             "one uncaptured step; otherwise it reads the offsets on the host, so call it outside"
         )
-    bounds = [0, *ends.tolist()]
-    if bounds != sorted(bounds) or bounds[-1] > a.shape[0 if b.ndim == 3 else 1]:
-        raise ValueError(f"{BAD_OFFSETS}, {a.shape[0]}; got {bounds[1:]}")
-    out = a.new_zeros(result_shape(a, b, ends), dtype=dtype)
+    bounds, tokens = [0, *ends.tolist()], signature.a.shape[signature.sums_tokens]
+    if bounds != sorted(bounds) or bounds[-1] > tokens:
+        raise ValueError(f"{BAD_OFFSETS}, {tokens}; got {bounds[1:]}")
+    out = b.qdata.new_zeros(result_shape(data_of(a), b.qdata, ends), dtype=signature.dtype)
     for group, span in enumerate(map(slice, bounds, bounds[1:])):
         if span.start < span.stop:
-            left, right = _operands(signature.blockwise, group, span, a, a_scale, b, b_scale)
-            out[group if b.ndim == 2 else span] = multiply(left, right.t(), dtype)
+            left, right = _operands(group, span, a, b)
+            out[group if signature.sums_tokens else span] = multiply(left, right.t(), out.dtype)
     return out
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from float8_scalar.blocks import Grid, scale_shape
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.scaled import Operand, Scaled
-from float8_scalar.kernels.scales import spread
+from float8_scalar.kernels.scales import spread, with_exponent_scale
+from float8_scalar.kernels.signatures import Factor
 
 LARGE = 2**21  # elements; from here on, a kernel's tile matters more than its launch
 
@@ -59,6 +60,20 @@ def factor(shape: Sequence[int], dtype: torch.dtype, grid: Grid, seed: int) -> S
     """A finite operand whose scales are powers of two that differ from block to block."""
     qdata = normal(shape, seed).mul(4).to(dtype)
     return Scaled(qdata, reference.floor_pow2(scales(shape, grid) / 4), grid)
+
+
+def operand(described: Factor, seed: int, device: torch.device) -> Operand:
+    """One with exactly the strides of a signature, since kernels take them from there."""
+
+    def placed(x: Tensor, strides: Sequence[int]) -> Tensor:
+        return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=device).copy_(x)
+
+    dtype, shape, strides, grid, scale_dtype, _, scale_strides = described
+    if scale_dtype is None:
+        return placed(normal(shape, seed).to(dtype), strides)
+    made = factor(shape, dtype, grid, seed)
+    scale = with_exponent_scale(made).scale if scale_dtype == torch.uint8 else made.scale
+    return Scaled(placed(made.qdata, strides), placed(scale.to(scale_dtype), scale_strides), grid)
 
 
 def moved(operand: Operand, device: torch.device) -> Operand:

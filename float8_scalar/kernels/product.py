@@ -9,11 +9,10 @@ from torch import Tensor
 from float8_scalar.blocks import scale_shape
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import checks, compat, decoded_product, probes, verdicts
-from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.custom_ops import define, flatten_grid, unflatten_grid
+from float8_scalar.kernels.cuda import few_tokens, gpus
+from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
 from float8_scalar.kernels.padding import padded_shape
 from float8_scalar.kernels.scaled import Encoding, Operand, Scaled, data_of
-from float8_scalar.kernels.scales import with_exponent_scale
 from float8_scalar.kernels.selection import Choice, Work, explain, run
 from float8_scalar.kernels.signatures import Factor, ProductSignature, dense_strides, static
 
@@ -120,15 +119,22 @@ def _dense(factor: Factor, shape: tuple[int, ...], transposed: bool = False) -> 
 
 
 def _size_class(signature: ProductSignature) -> ProductSignature:
-    """Triton builds a kernel for each tile, and for ragged sums. Sums of 128x128 blocks that are
-    no multiple of 512 take another call of cuBLAS."""
-    m, k = signature.a.shape
+    """Triton builds a kernel for each tile and layout, for ragged sizes, and for a K that is split.
+    Sums of 128x128 blocks that are no multiple of 512 take another call of cuBLAS."""
+    a, b, gpu = signature.a, signature.b, signature.gpu
+    (m, n), k = signature.shape or (a.shape[0], b.shape[1]), a.shape[1]
     rows = 273 if m is None or m > 128 else 1 if m == 1 else max(16, 1 << (m - 1).bit_length()) - 9
+    k = k and min(k, b.shape[0] or k)
     k = 1024 if k is None or k % 512 == 0 else 1000 if k % 16 else 896 if k % 128 == 0 else 912
+    k += few_tokens.GEMV_TILE[1] * (m == 1)
+    n = 267 if n and n % 16 else 272
+    if gpu is not None and few_tokens.takes_one_launch(signature):
+        gpu = gpu._replace(sms=1)  # which a probe's few tiles fill, as the call's fill the real one
     return signature._replace(
-        a=_dense(signature.a, (rows, k)),
-        b=_dense(signature.b, (k, 272), transposed=True),
-        bias=signature.bias and _dense(signature.bias, (272,)),
+        gpu=gpu,
+        a=_dense(a, (rows, k), transposed=a.strides is not None and a.strides[1] != 1),
+        b=_dense(b, (k, n), transposed=b.strides is None or b.strides[0] == 1),
+        bias=signature.bias and _dense(signature.bias, (n,)),
         shape=None,
     )
 
@@ -136,49 +142,27 @@ def _size_class(signature: ProductSignature) -> ProductSignature:
 def _probe(signature: ProductSignature) -> tuple[Any, ...]:
     # New values each time: torch builds its kernels for other GPUs as empty functions, which
     # would leave an earlier probe's right answer in the result's memory.
-    seed, (a, b), device = 2 * len(verdicts.faults), signature[3:5], signature.device
-    left = _probe_operand(a, a.shape, a.grid, seed)
-    right = _probe_operand(b, b.shape[::-1], b.grid and b.grid[::-1], seed + 1).t()
+    seed, device = 2 * len(verdicts.faults), signature.device
+    a, b = (probes.operand(each, seed + i, device) for i, each in enumerate(signature[3:5]))
     bias = None
     if signature.bias is not None:
         bias = probes.normal(signature.bias.shape).mul(32).to(device, signature.bias.dtype)
-    operands = probes.moved(left, device), probes.moved(right, device)
-    return *operands, bias, None, signature.dtype, signature.fast_accum
-
-
-def _probe_operand(factor: Factor, shape: Any, grid: Any, seed: int) -> Operand:
-    if factor.scale_dtype is None:
-        return probes.normal(shape, seed).to(factor.dtype)
-    scaled = probes.factor(shape, factor.dtype, grid, seed)
-    if factor.scale_dtype == torch.uint8:
-        return with_exponent_scale(scaled)
-    return scaled._replace(scale=scaled.scale.to(factor.scale_dtype))
-
-
-def _flatten(operand: Operand) -> tuple[Tensor, Tensor | None, list[int]]:
-    if isinstance(operand, Tensor):
-        return operand, None, []
-    return operand.qdata, operand.scale, flatten_grid(operand.grid)
-
-
-def _operands(flat: Any) -> list[Operand]:
-    return [
-        data if scale is None else Scaled(data, scale, unflatten_grid(grid))
-        for data, scale, grid in (flat[:3], flat[3:6])
-    ]
+    return a, b, bias, None, signature.dtype, signature.fast_accum
 
 
 def _as_op(a: Operand, b: Operand, bias: Any, shape: Any, dtype: Any, fast_accum: bool) -> Tensor:
     shape = shape or (data_of(a).shape[0], data_of(b).shape[1])
-    return _matmul_op(*_flatten(a), *_flatten(b), dtype, bias, shape, fast_accum)
+    return _matmul_op(*flatten_operand(a), *flatten_operand(b), dtype, bias, shape, fast_accum)
 
 
 _matmul_op = define(
     "matmul(Tensor a, Tensor? a_scale, int[] a_grid, Tensor b, Tensor? b_scale, int[] b_grid, "
     "ScalarType dtype, Tensor? bias, SymInt[] shape, bool fast_accum) -> Tensor",
-    lambda *x: matmul(*_operands(x), x[6], x[7], tuple(x[8]), x[9]),  # type: ignore[call-arg,arg-type,misc]
+    lambda *x: matmul(*unflatten_operands(x), x[6], x[7], tuple(x[8]), x[9]),  # type: ignore[call-arg,arg-type,misc]
     lambda *x: x[0].new_empty(x[8], dtype=x[6]),
-    lambda *x: decoded_product.run_reference(None, *_operands(x), x[7], tuple(x[8]), x[6], x[9]),
+    lambda *x: decoded_product.run_reference(
+        None, *unflatten_operands(x), x[7], tuple(x[8]), x[6], x[9]
+    ),
 )
 
 PRODUCT = Work(

@@ -81,14 +81,21 @@ class ProductSignature(NamedTuple):
 
 
 class GroupedSignature(NamedTuple):
+    """Both operands have K last. They have strides under a tracer too, and no `scale_shape`."""
+
     device: torch.device
     gpu: Gpu | None
     tracer: str | None
+    a: Factor
+    b: Factor
     dtype: torch.dtype
-    blockwise: bool
-    sums_tokens: bool  # the form of the weight's gradient
-    groups: int
-    is_empty: bool
+    groups: int | None
+    fast_accum: bool
+
+    @property
+    def sums_tokens(self) -> bool:
+        """Whether it has the form of the weights' gradient."""
+        return len(self.b.shape) == 2
 
 
 class AdamWSignature(NamedTuple):

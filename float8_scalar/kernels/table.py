@@ -11,11 +11,14 @@ from float8_scalar.kernels.cpu import fused_product
 from float8_scalar.kernels.cuda import adamw as triton_adamw
 from float8_scalar.kernels.cuda import (
     block_casts,
+    few_tokens,
     folded_casts,
+    grouped_product,
     scaled_grouped_mm,
     scaled_mm,
     tensor_casts,
     tiled_product,
+    token_cast,
 )
 from float8_scalar.kernels.restriction import REFERENCE
 from float8_scalar.kernels.selection import Kernel
@@ -38,6 +41,7 @@ KERNELS = (
     Kernel("cpu_cast", "cast", cpu_casts.refusal, cpu_casts.quantize),
     _reference("cast", lambda _, x, encoding: reference.quantize(x, encoding)),
     #
+    Kernel("triton_token_cast", "operand cast", token_cast.refusal, token_cast.run),
     Kernel("triton_tensor_cast", "operand cast", tensor_casts.refusal, tensor_casts.run),
     Kernel("triton_block_cast", "operand cast", block_casts.refusal, block_casts.run),
     Kernel("staged", "operand cast", staged.refusal, staged.run, True, delegates=True),
@@ -47,12 +51,13 @@ KERNELS = (
     Kernel("cpu_decode", "decode", cpu_casts.refusal, cpu_casts.dequantize),
     _reference("decode", lambda _, scaled, dtype: reference.dequantize(scaled, dtype)),
     #
+    Kernel("triton_gemv", "product", few_tokens.gemv_refusal, partial(few_tokens.run, True)),
+    Kernel("triton_split_k", "product", few_tokens.split_k_refusal, partial(few_tokens.run, False)),
     _scaled_mm("tensorwise", scaled_mm.tensorwise_refusal, traceable=True),
     _scaled_mm("rowwise", scaled_mm.rowwise_refusal, traceable=True),
     _scaled_mm("rescaled", scaled_mm.rescaled_refusal, traceable=True),
     _scaled_mm("blockwise", scaled_mm.blockwise_refusal, traceable=False),
     _scaled_mm("mx", scaled_mm.mx_refusal, traceable=False),
-    Kernel("triton_weight_only", "product", tiled_product.weight_only_refusal, tiled_product.run),
     Kernel("triton", "product", tiled_product.refusal, tiled_product.run),
     Kernel("cpu_fused", "product", fused_product.refusal, fused_product.run),
     Kernel("decode", "product", decoded_product.refusal, decoded_product.run, delegates=True),
@@ -62,6 +67,7 @@ KERNELS = (
     Kernel(
         "scaled_grouped_mm", "grouped product", scaled_grouped_mm.refusal, scaled_grouped_mm.run
     ),
+    Kernel("triton_grouped", "grouped product", grouped_product.refusal, grouped_product.run),
     Kernel("per_group", "grouped product", lambda signature: None, per_group.run, delegates=True),
     _reference("grouped product", per_group.run_reference),
     #

@@ -1,5 +1,6 @@
 """What a module of stacked experts gains by conversion: its products go through `grouped_mm`."""
 
+import dataclasses
 import itertools
 from functools import cache
 from typing import Any
@@ -26,14 +27,20 @@ class Float8Experts(Module):
 
     plain_class: type  # what the module was
     _scaling: str
+    _fast_accum = True
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe.named(self._scaling)
+        recipe = Recipe.named(self._scaling)
+        return recipe if self._fast_accum else dataclasses.replace(recipe, fast_accum=False)
 
     @recipe.setter
     def recipe(self, recipe: Recipe | str) -> None:
-        self._scaling = scaling_for(as_recipe(recipe))
+        recipe = as_recipe(recipe)
+        self._scaling, self._fast_accum = scaling_for(recipe), recipe.fast_accum
+
+    def _grouped_mm(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        return grouped_mm(x, weights, offsets, self._scaling, fast_accum=self._fast_accum)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"recipe={self._scaling}"]))
@@ -58,7 +65,7 @@ class _Routed(Float8Experts):
 
         def project(x: Tensor, name: str) -> Tensor:
             weights = getattr(self, name)
-            y = grouped_mm(x, weights.mT if self.is_transposed else weights, offsets, self._scaling)
+            y = self._grouped_mm(x, weights.mT if self.is_transposed else weights, offsets)
             return y + getattr(self, f"{name}_bias")[experts].to(y.dtype) if self.has_bias else y
 
         rows = hidden_states[order // top_k]
@@ -80,8 +87,8 @@ class _EqualShares(Float8Experts):
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
         rows, count = hidden_states.reshape(-1, self.hidden_size), self.down_proj.shape[0]
         offsets = torch.arange(1, count + 1, device=rows.device) * (rows.shape[0] // count)
-        gate, up = grouped_mm(rows, self.gate_up_proj.mT, offsets, self._scaling).chunk(2, -1)
-        return grouped_mm(up * self.act_fn(gate), self.down_proj.mT, offsets, self._scaling)
+        gate, up = self._grouped_mm(rows, self.gate_up_proj.mT, offsets).chunk(2, -1)
+        return self._grouped_mm(up * self.act_fn(gate), self.down_proj.mT, offsets)
 
 
 class _OneProjection(Float8Experts):
@@ -89,7 +96,7 @@ class _OneProjection(Float8Experts):
 
     def forward(self: Any, inputs: Tensor, expert_size: list[int]) -> Tensor:
         offsets = torch.tensor([*itertools.accumulate(expert_size)], device=inputs.device)
-        return grouped_mm(inputs, self.weight, offsets, self._scaling)
+        return self._grouped_mm(inputs, self.weight, offsets)
 
 
 class _OneExpert(Float8Experts):

@@ -6,20 +6,22 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.blocks import EACH, WHOLE
+from float8_scalar.blocks import EACH, WHOLE, Axes
 from float8_scalar.casts import LIBRARY
 from float8_scalar.dtensors import is_dtensor
-from float8_scalar.kernels import Encoding
+from float8_scalar.kernels import Encoding, Scaled
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.grouped import grouped_matmul
-from float8_scalar.kernels.per_group import BLOCK
 from float8_scalar.nn import checks
 from float8_scalar.nn.functional import is_recording
 
+_BLOCK = 128
 _RUN = 16  # the CUDA kernel sums over groups of a multiple of this many tokens
 
 
-def grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor, recipe: str = "rowwise") -> Tensor:
+def grouped_mm(
+    x: Tensor, weights: Tensor, offsets: Tensor, recipe: str = "rowwise", *, fast_accum: bool = True
+) -> Tensor:
     """Rows `offsets[e - 1]:offsets[e]` of `x` times `weights[e].t()`, for each expert `e`.
 
     Args:
@@ -27,6 +29,7 @@ def grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor, recipe: str = "rowwi
         weights: (experts, out_features, in_features).
         offsets: The running total of the experts' tokens. An expert may have none.
         recipe: "rowwise" or "blockwise". Each expert rounds as a linear layer with that recipe.
+        fast_accum: As in `Recipe`, for the forward product. "blockwise" never has it.
 
     Returns:
         (tokens, out_features). Rows after the last offset are zeros.
@@ -36,10 +39,10 @@ def grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor, recipe: str = "rowwi
     """
     if recipe not in ("rowwise", "blockwise"):
         raise ValueError(f"recipe is {recipe!r}; grouped_mm accepts rowwise and blockwise")
+    arguments = x, weights, offsets, recipe == "blockwise", fast_accum and recipe == "rowwise"
     if is_recording():
-        op = torch.ops.float8_scalar.grouped_mm
-        return op(x, weights, offsets, recipe == "blockwise", kernels.compile_key())
-    return _grouped_mm(x, weights, offsets, recipe == "blockwise")
+        return torch.ops.float8_scalar.grouped_mm(*arguments, kernels.compile_key())
+    return _grouped_mm(*arguments)
 
 
 def _check(x: Tensor, weights: Tensor, offsets: Tensor) -> None:
@@ -62,27 +65,37 @@ def _check(x: Tensor, weights: Tensor, offsets: Tensor) -> None:
     checks.check_devices([x, weights, offsets], "x, weights and offsets")
 
 
-def _grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor, blockwise: bool) -> Tensor:
+def _grouped_mm(
+    x: Tensor, weights: Tensor, offsets: Tensor, blockwise: bool, fast_accum: bool
+) -> Tensor:
     _check(x, weights, offsets)
     x = x.to(checks.output_dtype([x, weights], "x and weights"))
     keep_input = torch.is_grad_enabled() and weights.requires_grad
     with compat.no_autocast(x.device):
-        return _Grouped.apply(x, weights, offsets, blockwise, keep_input)
+        return _Grouped.apply(x, weights, offsets, blockwise, fast_accum, keep_input)
 
 
 def _format(t: Tensor) -> torch.dtype:
     return gpus.native_format(torch.float8_e4m3fn, gpus.gpu_at(t.device))
 
 
-def _along_last(t: Tensor, blockwise: bool) -> tuple[Tensor, Tensor]:
-    """The bytes and scales for a product that sums along the last dimension."""
+def grid_for(rank: int, blockwise: bool) -> Axes:
+    """Of the tokens, at rank 2, or of the weights, at rank 3. The sum is along the last axis."""
     if blockwise:
-        grid = (EACH, (BLOCK, 0)) if t.ndim == 2 else (EACH, (BLOCK, 0), (BLOCK, 0))
-        return kernels.quantize(t, Encoding(_format(t), grid))[:2]
-    qdata, scale, _ = kernels.quantize(
-        t, Encoding(_format(t), (*[EACH] * (t.ndim - 1), WHOLE), "pow2")
-    )
-    return qdata, scale.squeeze(-1)
+        return EACH, *[(_BLOCK, 0)] * (rank - 1)
+    return *[EACH] * (rank - 1), WHOLE
+
+
+def _for_tensor_cores(scaled: Scaled) -> Scaled:
+    """They need the summed dimension adjacent. Inductor fuses this copy into the cast."""
+    is_on_gpu = gpus.gpu_at(scaled.qdata.device) is not None
+    return scaled._replace(qdata=scaled.qdata.contiguous()) if is_on_gpu else scaled
+
+
+def _along_last(t: Tensor, blockwise: bool) -> Scaled:
+    """For a product that sums along the last dimension."""
+    encoding = Encoding(_format(t), grid_for(t.ndim, blockwise), "amax" if blockwise else "pow2")
+    return _for_tensor_cores(kernels.quantize(t, encoding))
 
 
 def _regrouped(t: Tensor, offsets: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -102,17 +115,18 @@ def _regrouped(t: Tensor, offsets: Tensor, length: int) -> tuple[Tensor, Tensor,
     return rows, expert, ends * length
 
 
-def _along_tokens(t: Tensor, offsets: Tensor, blockwise: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Transposed bytes, scales that span no two experts, and offsets, for the weight gradient."""
-    rows, expert, ends = _regrouped(t, offsets, BLOCK if blockwise else _RUN)
+def _along_tokens(t: Tensor, offsets: Tensor, blockwise: bool) -> tuple[Scaled, Tensor]:
+    """The transpose, with scales that span no two experts, and offsets, for the weight gradient."""
+    rows, expert, ends = _regrouped(t, offsets, _BLOCK if blockwise else _RUN)
     if blockwise:
-        return *_along_last(rows.t(), True), ends
+        return _along_last(rows.t(), True), ends
     grid = ((_RUN, 0), EACH)
     per_run = kernels.amax(rows, grid)
     largest = per_run.new_zeros(offsets.shape[0], t.shape[1])
     largest = largest.scatter_reduce(0, expert[:, None].expand_as(per_run), per_run, "amax")
     scale = kernels.scale_from_amax(largest, _format(t), "pow2")
-    return kernels.quantize(rows, Encoding(_format(t), grid, scale[expert])).qdata.t(), scale, ends
+    qdata = kernels.quantize(rows, Encoding(_format(t), grid, scale[expert])).qdata
+    return _for_tensor_cores(Scaled(qdata.t(), scale.t(), grid_for(2, False))), ends
 
 
 class _Grouped(torch.autograd.Function):
@@ -120,11 +134,17 @@ class _Grouped(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, offsets: Tensor, blockwise: bool, keep_input: bool
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        offsets: Tensor,
+        blockwise: bool,
+        fast_accum: bool,
+        keep_input: bool,
     ) -> Tensor:
-        operands = *_along_last(x, blockwise), *_along_last(weights, blockwise)
-        out, ctx.blockwise = grouped_matmul(*operands, offsets, x.dtype, blockwise), blockwise
-        kept = _along_tokens(x, offsets, blockwise)[:2] if keep_input and x.shape[0] > 0 else ()
+        operands = _along_last(x, blockwise), _along_last(weights, blockwise)
+        out, ctx.blockwise = grouped_matmul(*operands, offsets, x.dtype, fast_accum), blockwise
+        kept = _along_tokens(x, offsets, blockwise)[0][:2] if keep_input and x.shape[0] > 0 else ()
         ctx.save_for_backward(weights, offsets, *kept)
         return out
 
@@ -136,21 +156,20 @@ class _Grouped(torch.autograd.Function):
         blockwise = ctx.blockwise
         with compat.no_autocast(grad.device):
             if ctx.needs_input_grad[0]:
-                operands = *_along_last(grad, blockwise), *_along_last(weights.mT, blockwise)
-                grad_x = grouped_matmul(*operands, offsets, grad.dtype, blockwise)
+                operands = _along_last(grad, blockwise), _along_last(weights.mT, blockwise)
+                grad_x = grouped_matmul(*operands, offsets, grad.dtype)
             if kept:
-                qdata, scale, ends = _along_tokens(grad, offsets, blockwise)
-                product = grouped_matmul(
-                    qdata, scale, kept[0], kept[1], ends, grad.dtype, blockwise
-                )
-                grad_weights = product.to(weights.dtype)
+                left, ends = _along_tokens(grad, offsets, blockwise)
+                right = Scaled(kept[0], kept[1], left.grid)
+                grad_weights = grouped_matmul(left, right, ends, grad.dtype).to(weights.dtype)
             elif ctx.needs_input_grad[1]:
                 grad_weights = torch.zeros_like(weights)
-        return grad_x, grad_weights, None, None, None
+        return grad_x, grad_weights, None, None, None, None
 
 
 # Dynamo records this op and does not look inside; AOTAutograd then traces through it.
 LIBRARY.define(
-    "grouped_mm(Tensor x, Tensor weights, Tensor offsets, bool blockwise, str code) -> Tensor"
+    "grouped_mm(Tensor x, Tensor weights, Tensor offsets, bool blockwise, bool fast_accum, "
+    "str code) -> Tensor"
 )
-LIBRARY.impl("grouped_mm", lambda *a: _grouped_mm(*a[:4]), "CompositeImplicitAutograd")
+LIBRARY.impl("grouped_mm", lambda *a: _grouped_mm(*a[:5]), "CompositeImplicitAutograd")

@@ -9,7 +9,15 @@ import math
 import torch
 
 from float8_scalar.kernels import compat, selection, verdicts
-from float8_scalar.kernels.cuda import block_casts, folded_casts, gpus, tensor_casts
+from float8_scalar.kernels.cuda import (
+    block_casts,
+    few_tokens,
+    folded_casts,
+    gpus,
+    grouped_product,
+    tensor_casts,
+    token_cast,
+)
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -130,7 +138,7 @@ def scaled_mm_v2(gpu, calls, a, b, scale_a, kind_a, scale_b, kind_b, *, output_d
     return (values[0] @ values[1].t()).to(output_dtype)
 
 
-def scaled_grouped_mm(gpu, calls, a, b, scale_a, scale_b, *, offs, out_dtype):
+def scaled_grouped_mm(gpu, calls, a, b, scale_a, scale_b, *, offs, out_dtype, use_fast_accum):
     """Rows that no group covers are left uninitialised on a GPU, and are NaN here."""
     require(gpu.sm == 90 and a.dtype == b.dtype == E4M3, "e4m3 on SM 9.0")
     require(gpu.cutlass, "a build with the grouped kernel")
@@ -143,7 +151,7 @@ def scaled_grouped_mm(gpu, calls, a, b, scale_a, scale_b, *, offs, out_dtype):
     require_aligned(a, b, scale_a, scale_b)
     groups, (m, _), n = len(offs), a.shape, b.shape[-1]
     spans = list(zip([0, *offs.tolist()], offs.tolist(), strict=False))
-    calls.append("grouped")
+    calls.append("fast grouped" if use_fast_accum else "grouped")
     if b.ndim == 3:
         require(
             scale_a.shape == (m,) and scale_b.shape == (groups, n), "a scale per row and column"
@@ -164,8 +172,9 @@ def forget(monkeypatch):
     monkeypatch.setattr(verdicts, "faults", {})
     monkeypatch.setattr(verdicts, "seconds", {})
     monkeypatch.setattr(selection, "chosen", {})
-    for plans in (tensor_casts._plan, block_casts._plan, folded_casts._launcher):
-        plans.cache_clear()
+    folded_casts._launcher.cache_clear()
+    for module in (tensor_casts, block_casts, token_cast, few_tokens, grouped_product):
+        module._plan.cache_clear()
 
 
 def assume_sound(monkeypatch):

@@ -210,8 +210,9 @@ def test_describe_answers_for_an_absent_gpu(recipe, capability, name):
 def test_the_kernel_for_plain_inputs_depends_on_their_rows():
     recipe = f8.Recipe(output=(None, f8.Cast(block=(1, None))))
     layer = f8.nn.Linear(4096, 4096, device="meta", dtype=torch.bfloat16, recipe=recipe)
-    names = [f8.describe(layer, m, capability=(9, 0)).splitlines()[1].split()[2] for m in (1, 512)]
-    assert names == ["triton_weight_only", "decode"]
+    rows = (1, 2, 128, 129)
+    names = [f8.describe(layer, m, capability=(9, 0)).splitlines()[1].split()[2] for m in rows]
+    assert names == ["triton_gemv", "triton_split_k", "triton_split_k", "decode"]
 
 
 def linear_results(recipe, dtype):

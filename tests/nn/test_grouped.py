@@ -83,7 +83,7 @@ def test_obeys_the_cuda_rules(counts, sm, monkeypatch):
     results(grouped_mm, *inputs)  # the first use also compares the kernel with the reference
     calls.clear()
     torch.testing.assert_close(results(grouped_mm, *inputs), expected)
-    assert calls == ["grouped"] * 3 if sm == 90 else "grouped" not in calls
+    assert calls == ["fast grouped", "grouped", "grouped"] if sm == 90 else "grouped" not in calls
 
 
 def test_one_graph_serves_any_routing():

@@ -26,6 +26,7 @@ class Gpu(NamedTuple):
     cuda: tuple[int, int]  # the toolkit that torch was built with
     triton: bool
     cutlass: bool = True  # whether torch's rowwise and grouped kernels are safe to call
+    sms: int = 132  # streaming multiprocessors; an H100's, for a GPU that is not there
 
     def has_triton_type(self, dtype: torch.dtype) -> bool:
         """Whether Triton has a type for this format here. Torch 2.11's Inductor assumes so."""
@@ -69,9 +70,11 @@ def gpu_at(device: torch.device) -> Gpu | None:
     properties = torch.cuda.get_device_properties(device)
     triton = importlib.util.find_spec("triton") is not None
     if torch.version.cuda is None:
-        return amd(properties.gcnArchName.partition(":")[0], triton)
-    major, minor = map(int, torch.version.cuda.split(".")[:2])
-    return nvidia(10 * properties.major + properties.minor, (major, minor), triton)
+        gpu = amd(properties.gcnArchName.partition(":")[0], triton)
+    else:
+        major, minor = map(int, torch.version.cuda.split(".")[:2])
+        gpu = nvidia(10 * properties.major + properties.minor, (major, minor), triton)
+    return gpu._replace(sms=properties.multi_processor_count)
 
 
 def native_format(dtype: torch.dtype, gpu: Gpu | None) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Hashable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ def triton_refusal(signature: Any) -> str | None:
     return None if signature.gpu.triton else "it needs Triton, and SM 8.0 or later"
 
 
+@cache
 def triton_kernel(module: str, name: str) -> Any:
     """Triton takes a while to import, so the files that hold its kernels load on first use."""
     return getattr(importlib.import_module(f"float8_scalar.kernels.cuda.{module}"), name)

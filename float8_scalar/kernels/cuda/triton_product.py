@@ -1,4 +1,4 @@
-"""A Triton product for what torch has no kernel for: other blocks, older cards, plain inputs."""
+"""A Triton product for what torch has no kernel for: other blocks, and older GPUs."""
 
 import triton
 import triton.language as tl
@@ -19,9 +19,8 @@ def product_tiles(
     A_FORMAT: tl.constexpr, A_BLOCK_K: tl.constexpr,
     B_FORMAT: tl.constexpr, B_BLOCK_K: tl.constexpr,
     HAS_BIAS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`a @ b.t() + bias`. A plain `a` has format -1. A BLOCK_K of 0 spans all of k."""
+    """`a @ b.t() + bias`. A BLOCK_K of 0 spans all of k."""
     sweep_size = _SWEEP * tl.cdiv(n, TILE_N)
     first = tl.program_id(0) // sweep_size * _SWEEP
     height = tl.minimum(tl.cdiv(m, TILE_M) - first, _SWEEP)
@@ -44,17 +43,14 @@ def product_tiles(
             (columns[None, :] < n) & (ks[:, None] < k),
             other=0.0,
         )
-        if A_FORMAT < 0:
-            part = tl.dot(left, decode(right, B_FORMAT).to(left.dtype), input_precision=PRECISION)
-        elif left.dtype == tl.uint8:  # every float8 value is exact in float16
+        if left.dtype == tl.uint8:  # every float8 value is exact in float16
             part = tl.dot(
                 decode(left, A_FORMAT).to(tl.float16), decode(right, B_FORMAT).to(tl.float16)
             )
         else:
             part = tl.dot(left, right)
-        if A_FORMAT >= 0:
-            a_step = start // A_BLOCK_K * a_scale_stride_k if A_BLOCK_K else 0
-            part *= tl.load(a_scales + a_step, rows < m, other=0.0)[:, None]
+        a_step = start // A_BLOCK_K * a_scale_stride_k if A_BLOCK_K else 0
+        part *= tl.load(a_scales + a_step, rows < m, other=0.0)[:, None]
         b_step = start // B_BLOCK_K * b_scale_stride_k if B_BLOCK_K else 0
         total += part * tl.load(b_scales + b_step, columns < n, other=0.0)[None, :]
     if HAS_BIAS:

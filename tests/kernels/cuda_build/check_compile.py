@@ -12,11 +12,12 @@ from triton.runtime.jit import JITFunction
 
 import float8_scalar as f8
 from float8_scalar import kernels
-from float8_scalar.blocks import grid_of
+from float8_scalar.blocks import grid_of, scale_shape
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import CastState, Computed, Encoding, probes, reference
+from float8_scalar.kernels import CastState, Computed, Encoding, compat, probes, reference
 from float8_scalar.kernels.computed import COMPACT_GRID
 from float8_scalar.kernels.cuda import gpus, launching
+from float8_scalar.kernels.grouped import grouped_matmul
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import E4M3, E5M2, RECIPES
 
@@ -59,6 +60,7 @@ def spilled_bytes(compiled):
 
 
 def compiling_for(sm, monkeypatch):
+    monkeypatch.setattr(compat, "assert_async", lambda *_: None)
     compiler = Compiler(sm)
     cuda_rules.assume_sound(monkeypatch)
     monkeypatch.setattr(driver, "_active", compiler)
@@ -184,9 +186,13 @@ def test_sizes_of_one_and_given_scales(compiler):
     scaled = kernels.quantize(x, given)
     kernels.dequantize(scaled, x.dtype)
     kernels.prepare(x, given, given)
-    with f8.use_kernels("triton"):
-        kernels.matmul(scaled, scaled, x.dtype, x[0])
-    assert len(compiler.ptx) == 5
+    kernels.prepare(x, Encoding(E5M2, None), None)
+    for name in ("triton", "triton_gemv", "triton_split_k"):
+        with f8.use_kernels(name):
+            kernels.matmul(scaled, scaled, x.dtype, x[0])
+    stack = scaled._replace(qdata=scaled.qdata[None])
+    grouped_matmul(x, stack, torch.ones(1, dtype=torch.int32), x.dtype)
+    assert len(compiler.ptx) == 9
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
@@ -198,20 +204,93 @@ def test_block_products_use_tensor_cores(compiler, recipe):
     assert uses(compiler.ptx[-1], wanted[compiler.gpu.sm])
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.bfloat16), (40, torch.float32)], ids=str)
-def test_weight_only_products(compiler, rows, dtype):
-    weights = probes.factor((256, 512), E4M3, grid_of((1, None), 2), 0)
-    kernels.matmul(torch.empty(rows, 512, dtype=dtype), weights.t(), dtype, torch.empty(256))
-    assert uses(compiler.ptx[-1], "mma")
+ROW, STRIP, TILE = (1, None), (1, 128), (128, 128)
+BF16 = torch.bfloat16
 
 
-def test_amd_gpus_get_a_precision_that_their_triton_has(monkeypatch):
-    from triton.backends.amd.compiler import HIPOptions
+def unset(shape, kind, transposed=False):
+    """A plain operand if `kind` is a dtype, and else an e4m3 one with that block."""
+    if isinstance(kind, torch.dtype):
+        return torch.empty(shape, dtype=kind)
+    grid = grid_of(kind, len(shape))
+    qdata = torch.empty(shape, dtype=E4M3)
+    qdata = qdata.mT.contiguous().mT if transposed else qdata
+    return kernels.Scaled(qdata, torch.empty(scale_shape(shape, grid)), grid)
 
-    seen = {}
-    cuda_rules.assume_sound(monkeypatch)
-    monkeypatch.setattr(launching, "launch", lambda *arguments, **constants: seen.update(constants))
-    monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.amd("gfx942"))
-    weights = probes.factor((32, 64), E4M3, None, 0)
-    kernels.matmul(torch.empty(1, 64), weights.t(), torch.float32)
-    assert seen["PRECISION"] in HIPOptions.allowed_dot_input_precisions
+
+@pytest.fixture(params=[80, 86, 89, 90, 100], ids="sm{}".format)
+def serving(request, monkeypatch):
+    return compiling_for(request.param, monkeypatch)
+
+
+def assert_streams_weights(ptx, gpu):
+    """Tensor cores multiply, while the next weights are copied to shared memory."""
+    assert uses(ptx, "mma") and uses(ptx, "cp.async") and not uses(ptx, "atom.")
+    assert uses(ptx, "e4m3") == (gpu.sm >= 89) or uses(ptx, "kind::f8f6f4")
+
+
+PAIRS = [(BF16, ROW), (BF16, TILE), (ROW, ROW), (STRIP, TILE)]
+
+
+@pytest.mark.parametrize(("x", "w"), [*PAIRS, (torch.float32, (1, 32)), (None, None)], ids=str)
+def test_one_token(serving, x, w):
+    kernels.matmul(unset((1, 4096), x), unset((1024, 4096), w).t(), BF16, torch.empty(1024))
+    (ptx,) = serving.ptx
+    assert uses(ptx, "ld.global.v4") and not uses(ptx, "ld.global.b8") and not uses(ptx, "mma")
+
+
+@pytest.mark.parametrize(("x", "w"), [*PAIRS, (torch.float32, ROW), (BF16, (1, 32))], ids=str)
+def test_few_tokens(serving, x, w):
+    for tokens, n in ((16, 1024), (32, 14336), (64, 14336), (128, 1024)):
+        serving.ptx.clear()
+        kernels.matmul(unset((tokens, 4096), x), unset((n, 4096), w).t(), BF16, torch.empty(n))
+        assert_streams_weights(serving.ptx[0], serving.gpu)
+        assert len(serving.ptx) == (2 if n == 1024 else 1)
+
+
+@pytest.mark.parametrize(("x", "w"), [*PAIRS[:3], (BF16, (None, 1))], ids=str)
+def test_few_tokens_with_transposed_weights(serving, x, w):
+    for tokens in (1, 128):
+        kernels.matmul(unset((tokens, 4096), x), unset((1024, 4096), w, True).t(), BF16)
+        assert_streams_weights(serving.ptx[-2], serving.gpu)
+
+
+@pytest.mark.parametrize("block", [None, ROW], ids=str)
+def test_token_casts(serving, block):
+    kernels.prepare(torch.empty(3, 28672, dtype=BF16), Encoding(E4M3, grid_of(block, 2)), None)
+    (ptx,) = serving.ptx
+    assert_exact_and_vectorised(ptx, serving.gpu, E4M3)
+
+
+@pytest.mark.parametrize(("x", "w"), [*PAIRS, (BF16, (None, 1))], ids=str)
+def test_frozen_experts(serving, x, w):
+    for tokens, groups, transposed in ((8, 256, False), (1024, 4, False), (1024, 4, True)):
+        a, b = unset((tokens, 512), x), unset((groups, 256, 512), w, transposed)
+        with f8.use_kernels("triton_grouped"):
+            grouped_matmul(a, b, torch.zeros(groups, dtype=torch.int32), BF16)
+        assert_streams_weights(serving.ptx[-1], serving.gpu)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_training_experts(serving, recipe):
+    x, w = (torch.ones(s, dtype=BF16, requires_grad=True) for s in ((512, 256), (2, 256, 256)))
+    with f8.use_kernels("triton_grouped"):
+        f8.nn.grouped_mm(x, w, torch.tensor([100, 512]), recipe).sum().backward()
+    assert len(serving.ptx) == 3
+    for ptx in serving.ptx:
+        assert_streams_weights(ptx, serving.gpu)
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, BF16), (16, BF16), (16, torch.float32)], ids=str)
+def test_few_tokens_build_for_amd_gpus(tokens, dtype, monkeypatch):
+    compiler, built = compiling_for(942, monkeypatch), []
+
+    def launch(kernel, device, programs, *arguments, **constants):
+        built.append(kernel.warmup(*arguments, grid=(programs,), **constants).asm["amdgcn"])
+
+    compiler.gpu = gpus.amd("gfx942")
+    compiler.get_current_target = lambda: GPUTarget("hip", "gfx942", 64)
+    compiler.get_current_device = lambda: 942
+    monkeypatch.setattr(launching, "launch", launch)
+    kernels.matmul(unset((tokens, 512), dtype), unset((256, 512), ROW).t(), dtype)
+    assert ("mfma" in built[0]) == (tokens > 1)

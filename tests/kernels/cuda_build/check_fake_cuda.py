@@ -18,7 +18,7 @@ def test_a_step_stays_on_the_card(sm, recipe, dtype, monkeypatch):
     monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.nvidia(sm))
     cuda_rules.assume_sound(monkeypatch)
     with FakeTensorMode():
-        shapes = ((7, 40), (50, 40), (7, 50))
+        shapes = ((135, 40), (150, 40), (135, 150))
         inputs = [torch.empty(shape, dtype=dtype, device="cuda:0") for shape in shapes]
     graph = make_fx(products_of(recipe), tracing_mode="fake")(*inputs)
     in_torch = sm >= 89 and recipe in ("tensorwise", "rowwise")

@@ -4,9 +4,7 @@ The interpreter's float8 and bfloat16 roundings are not the hardware's, so casts
 integer encoder of GPUs without float8, and results are float32 or float16.
 """
 
-import os
 
-import numpy as np
 import pytest
 import torch
 from triton.runtime import interpreter
@@ -25,56 +23,17 @@ from float8_scalar.kernels import (
     ids,
     probes,
     reference,
-    verdicts,
 )
 from float8_scalar.kernels.computed import ACTIVATIONS, COMPACT_GRID
-from float8_scalar.kernels.cuda import gpus, launching
+from float8_scalar.kernels.cuda import gpus
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import BLOCKS, E4M3, E5M2, RECIPES, assert_identical, assert_product
+from tests.kernels.cuda_build.interpreting import *  # noqa: F403
 
 pytestmark = pytest.mark.filterwarnings(
     "error:float8_scalar's", "ignore:(invalid|overflow|divide).* encountered"
 )
 EXACT = (torch.float32, torch.float16)
-
-
-@pytest.fixture(autouse=True)
-def loop_bounds(monkeypatch):
-    """Triton 3.6's interpreter takes `int` of a 1-D array for them, which NumPy 2.4 refuses."""
-    original = interpreter._patch_lang_tensor
-
-    def patch(tensor, scope):
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
-
-
-@pytest.fixture(autouse=True)
-def fused_multiply_add(monkeypatch):
-    """The interpreter rounds the product. In float64 it is exact."""
-
-    def fma(self, x, y, z):
-        exact = x.data.astype(np.float64) * y.data + z.data
-        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fma)
-
-
-@pytest.fixture(autouse=True)
-def launches(monkeypatch):
-    assert os.environ.get("TRITON_INTERPRET") == "1"
-    cuda_rules.pretend(monkeypatch, gpus.nvidia(80))
-    names, launch = [], launching.launch
-
-    def record(kernel, *arguments, **constants):
-        names.append(kernel.fn.__name__)
-        launch(kernel, *arguments, **constants)
-
-    monkeypatch.setattr(launching, "launch", record)
-    monkeypatch.setattr(launching, "autotune", lambda launcher, arguments: launcher.tiles[-1])
-    yield names
-    assert names and not any(verdicts.faults.values())
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
@@ -245,17 +204,7 @@ def test_adamw_follows_the_reference_over_many_tensors_in_a_launch(dtype, launch
 @pytest.mark.parametrize("sizes", [(7, 40, 50), (150, 200, 130)], ids=str)
 def test_the_three_products_of_a_linear_layer(recipe, sizes, launches):
     contract.check_linear(kernels, recipe, sizes, torch.float32)
-    assert launches.count("product_tiles") >= 3
-
-
-@pytest.mark.parametrize("sm", [80, 89])
-@pytest.mark.parametrize("grid", [None, ((1, 0), (None, 0)), ((128, 5), (96, 0))], ids=str)
-def test_weight_only_products(grid, sm, monkeypatch):
-    cuda_rules.pretend(monkeypatch, gpus.nvidia(sm))
-    for rows, dtype in ((1, torch.float32), (20, torch.float16)):
-        x, bias = probes.normal((300, rows)).t().to(dtype), probes.normal([260]).to(dtype)[::2]
-        weights = probes.factor((130, 300), E4M3, grid, 1).t()
-        assert_product(kernels.matmul(x, weights, dtype, bias), x, weights, dtype, bias)
+    assert launches.count("product_tiles" if min(sizes) > 128 else "split_k") >= 3
 
 
 def test_float8_operands_on_tensor_cores(monkeypatch):

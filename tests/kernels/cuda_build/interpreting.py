@@ -1,0 +1,109 @@
+"""Fixtures that run the Triton kernels in the interpreter, as on SM 8.0."""
+
+import os
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+from triton.runtime import interpreter
+
+from float8_scalar.kernels import verdicts
+from float8_scalar.kernels.cuda import gpus, launching
+from tests.kernels import cuda_rules
+
+
+def permute(low, high, selectors):
+    """PTX's `prmt`: a selector's top bit asks for the sign of its byte, eight times."""
+    source, result = low.astype(np.uint64) | (high.astype(np.uint64) << 32), 0
+    for place in range(4):
+        selector = int(selectors[0]) >> 4 * place
+        byte = (source >> 8 * (selector & 7)) & 0xFF
+        result |= ((byte >> 7) * 0xFF if selector & 8 else byte) << 8 * place
+    return result
+
+
+def paired_fma(half):
+    def fma(*words):
+        x, y, z = (each.view(half).astype(np.float64) for each in words)
+        return (x * y + z).astype(half).view(np.uint32)
+
+    return fma
+
+
+INSTRUCTIONS = {
+    "mov.b32": np.copy,
+    "and.b32": np.bitwise_and,
+    "or.b32": np.bitwise_or,
+    "add.u32": np.add,
+    "shl.b32": np.left_shift,
+    "prmt.b32": permute,
+    "fma.rn.f16x2": paired_fma(np.float16),
+    "fma.rn.bf16x2": paired_fma(ml_dtypes.bfloat16),
+}
+
+
+def run_ptx(text, codes):
+    """The 16-bit results of assembly that takes four bytes in $2, and gives $0 and $1."""
+    registers = {"$2": np.ascontiguousarray(codes).reshape(-1).view(np.uint32)}
+    for name, operands in re.findall(r"^ *(\w[\w.]+) (.*);", text, re.MULTILINE):
+        target, *sources = operands.split(", ")
+        values = [
+            np.full_like(registers["$2"], int(each, 0)) if each[0].isdigit() else registers[each]
+            for each in sources
+        ]
+        registers[target] = INSTRUCTIONS[name](*values).astype(np.uint32)
+    return np.stack([registers["$0"], registers["$1"]], 1).view(np.uint16).reshape(codes.shape)
+
+
+@pytest.fixture(autouse=True)
+def inline_assembly(monkeypatch):
+    class Call:
+        def __init__(self, text, constraints, values, types, is_pure, pack):
+            assert (constraints, pack) == ("=r,=r,r", 4)
+            self.bits, self.dtype = run_ptx(text, values[0].data), types[0].scalar
+
+        def get_result(self, index):
+            data = self.bits.view(np.float16) if self.dtype.is_fp16() else self.bits
+            return interpreter.TensorHandle(data, self.dtype)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", Call)
+
+
+@pytest.fixture(autouse=True)
+def loop_bounds(monkeypatch):
+    """Triton 3.6's interpreter takes `int` of a 1-D array for them, which NumPy 2.4 refuses."""
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
+@pytest.fixture(autouse=True)
+def fused_multiply_add(monkeypatch):
+    """The interpreter rounds the product. In float64 it is exact."""
+
+    def fma(self, x, y, z):
+        exact = x.data.astype(np.float64) * y.data + z.data
+        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fma)
+
+
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    assert os.environ.get("TRITON_INTERPRET") == "1"
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(80))
+    names, launch = [], launching.launch
+
+    def record(kernel, *arguments, **constants):
+        names.append(kernel.fn.__name__)
+        launch(kernel, *arguments, **constants)
+
+    monkeypatch.setattr(launching, "launch", record)
+    monkeypatch.setattr(launching, "autotune", lambda launcher, arguments: launcher.tiles[-1])
+    yield names
+    assert names and not any(verdicts.faults.values())
