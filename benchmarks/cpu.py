@@ -14,7 +14,7 @@ from torch import Tensor
 
 import float8_scalar as f8
 from float8_scalar import kernels
-from float8_scalar.blocks import grid_of
+from float8_scalar.tensor import kernel_weight
 
 E4M3 = torch.float8_e4m3fn
 BLOCKS = (None, (1, None), (None, 1), (1, 128), (128, 128), (1, 32))
@@ -104,7 +104,7 @@ def weight_only(size: int, compiled: bool) -> None:
     for shape, block in itertools.product(stacks, ((1, None), (128, 128))):
         plain = list(torch.randn(shape))
         tensors = [f8.quantize(weight, E4M3, block) for weight in plain]
-        scaled = [kernels.Scaled(t.qdata, t.scale, grid_of(block, 2)) for t in tensors]
+        scaled = [kernel_weight(t, False) for t in tensors]
         calls = {"float32": (F.linear, plain), "F.linear": (F.linear, tensors)}
         calls["kernel"] = (kernels.linear, scaled)
         inputs = [torch.randn(batch, shape[2]) for batch in batches]

@@ -6,12 +6,15 @@ It needs no GPU. The library is told that it has an H100, the tensors are tiny a
 a Triton launch does nothing. A product, in float8 or not, only allocates its result.
 """
 
+import copy
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import torch
 from torch import nn
 
+import float8_scalar as f8
 from benchmarks import llama
 from benchmarks.timing import race, ratio, row, table
 from float8_scalar.kernels import compat, selection
@@ -67,6 +70,15 @@ def main():
     with stubbed_h100():
         times = race({name: training_step(llama.variant(model, name), x) for name in VARIANTS}, 25)
     table("Host time of a linear layer, forward and backward", "Variant", "µs", "Over bfloat16's")
+    for name, took in times.items():
+        row(name, 1e3 * took, ratio(times, name, "bfloat16"))
+    layers = {"bfloat16": nn.Linear(32, 16, bias=False, dtype=torch.bfloat16)}
+    for name, activations in (("weight-only", False), ("with activations", True)):
+        layers[name] = f8.quantize_(copy.deepcopy(layers["bfloat16"]), activations=activations)
+    token = torch.ones(1, 1, 32, dtype=torch.bfloat16)
+    with stubbed_h100(), torch.no_grad():
+        times = race({name: partial(layer, token) for name, layer in layers.items()}, 25)
+    table("Host time of a quantised layer, for one token", "Variant", "µs", "Over bfloat16's")
     for name, took in times.items():
         row(name, 1e3 * took, ratio(times, name, "bfloat16"))
 

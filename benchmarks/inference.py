@@ -38,7 +38,6 @@ def variants(tokens: torch.Tensor) -> dict:
 
     searched = partial(f8.quantize_, scale="mse")
     return {
-        "float32": lambda model: None,
         "torchao": partial(with_torchao, filter_fn=in_blocks),
         "amax": partial(f8.quantize_, filter=in_blocks),
         "mse": partial(searched, filter=in_blocks),
@@ -68,7 +67,7 @@ def report_perplexity(model, tokens, args) -> None:
     changes, tokens = variants(tokens), tokens[: args.tokens]
     base = perplexity(model, tokens)
     row("float32", f"{base:.3f}", None)
-    for name in args.variants or list(changes)[1:]:
+    for name in args.variants or changes:
         value = perplexity(changed(model, changes[name]), tokens)
         row(name, f"{value:.3f}", f"{value / base - 1:+.2%}")
 
@@ -76,15 +75,16 @@ def report_perplexity(model, tokens, args) -> None:
 def report_decoding(model, tokens, args) -> None:
     changes, count = variants(tokens), 16
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
-    works = {
-        name: partial(changed(model, changes[name]).generate, tokens[None, :4], **options)
-        for name in ("float32", "torchao", "amax", "all-amax")
-    }
+    changes["all-amax, fused"] = lambda model: f8.fuse(f8.quantize_(model))
+    model, plain = model if args.dtype == "float32" else copy.deepcopy(model).bfloat16(), args.dtype
+    works = {plain: partial(model.generate, tokens[None, :4], **options)}
+    for name in ("torchao", "amax", "all-amax", "all-amax, fused"):
+        works[name] = partial(changed(model, changes[name]).generate, tokens[None, :4], **options)
     times = race({name: work for name, work in works.items() if name != "torchao"}, rounds=7)
     times |= race({"torchao": works["torchao"]}, rounds=1)  # it takes seconds a round
     table(f"Decoding on {torch.get_num_threads()} thread(s)", "weights", "tokens/s", "speed")
     for name in works:
-        row(name, 1e3 * count / times[name], f"{times['float32'] / times[name]:.2f}x")
+        row(name, 1e3 * count / times[name], f"{times[plain] / times[name]:.2f}x")
 
 
 @torch.no_grad()
@@ -115,8 +115,11 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--tokens", type=int, default=20_000)
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="of decoding"
+    )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--variants", nargs="+", choices=list(variants(torch.empty(0)))[1:])
+    parser.add_argument("--variants", nargs="+", choices=variants(torch.empty(0)))
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokens = torch.tensor(tokenizer(args.text.read_text("utf-8"), verbose=False).input_ids)

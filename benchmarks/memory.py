@@ -1,13 +1,15 @@
-"""Bytes kept for backward by a Hugging Face Llama block, and bytes of optimizer state.
+"""Bytes kept for backward by a Llama block, of optimizer state, and of a LoRA step.
 
     python -m benchmarks.memory
 
 The block has the proportions of Llama 3 8B's at an eighth of its width. Parameters are not counted.
 """
 
+import itertools
+
 import torch
 from torchao.optim import AdamWFp8
-from transformers import LlamaConfig, LlamaModel
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaModel
 
 import float8_scalar as f8
 from benchmarks import llama
@@ -60,6 +62,29 @@ def optimizer_state(kind):
     return sum(held(x for state in optimizer.state.values() for x in state.values()).values())
 
 
+def lora_peak(model, loss):
+    """The most bytes held during a step, with the parameters, by the allocator's records."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss().backward()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return sum(held(model.parameters()).values()) + max(itertools.accumulate(changes))
+
+
+def lora_step_peak(activations):
+    """Llama 3 8B's proportions at a quarter of its width, with 8 layers, on 64 tokens."""
+    from peft import LoraConfig, get_peft_model
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 32064}
+    config = LlamaConfig(**sizes, num_hidden_layers=8, num_attention_heads=8, num_key_value_heads=2)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if activations is not None:
+        f8.quantize_(model, activations=activations)
+    model = get_peft_model(model, LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+    tokens = torch.arange(64)[None]
+    return lora_peak(model, lambda: model(tokens, labels=tokens, use_cache=False).loss)
+
+
 def main():
     backends = None, "aot_eager_decomp_partition"  # Inductor's partitioner, with no code built
     table("Kept for backward, over bfloat16's", "Variant", "Eager", "Compiled")
@@ -69,6 +94,9 @@ def main():
     table("Optimizer state, over that of torch.optim.AdamW", "f8.optim.AdamW", "torchao AdamWFp8")
     full = optimizer_state(torch.optim.AdamW)
     row(optimizer_state(f8.optim.AdamW) / full, optimizer_state(AdamWFp8) / full)
+    table("Peak of a LoRA step, over that with bfloat16 weights", "Weight-only", "With activations")
+    full = lora_step_peak(None)
+    row(lora_step_peak(False) / full, lora_step_peak(True) / full)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from float8_scalar import callers, compat, dispatch, kernels, overflow
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
 from float8_scalar.formats import FORMATS, check_high_precision, format_of
 from float8_scalar.kernels import Scaled
+from float8_scalar.kernels.compat import tracer_of
 from float8_scalar.kernels.scales import reduce_blocks
 from float8_scalar.overlaps import note_input
 from float8_scalar.overrides import install_overrides
@@ -19,7 +20,7 @@ from float8_scalar.portable import run_portably
 from float8_scalar.readable import Readable
 from float8_scalar.roots import Root, geometry_of, permutation, read_scale, reassembled_root
 
-FIELDS = ("qdata", "_scale", "_grid", "_root", "_is_part", "_scale_is_copy")
+FIELDS = ("qdata", "_scale", "_grid", "_root", "_is_part", "_scale_is_copy", "_kernel_weights")
 PICKLE_VERSION = 1
 
 
@@ -48,6 +49,7 @@ class Float8Tensor(Readable):
     _root: Root
     _is_part: bool  # a view, other than detach() or alias() of a root
     _scale_is_copy: bool
+    _kernel_weights: Any = None  # see `kernel_weight`
 
     __torch_function__ = compat.no_torch_function
 
@@ -283,6 +285,18 @@ def view_of(
 
 def scaled(t: Float8Tensor) -> Scaled:
     return Scaled(t.qdata, t.scale, t._grid)
+
+
+def kernel_weight(t: Float8Tensor, transposed: bool) -> kernels.Weight:
+    """The matrix `t` as the weight of `kernels.linear`. It is kept while `t` has the same memory.
+    `transposed` says that `t` is (in_features, out_features)."""
+    kept, qdata = t._kernel_weights, t.qdata
+    if kept and not tracer_of() and kept[0] == (qdata.data_ptr(), t._scale.data_ptr(), qdata.shape):
+        return kept[1 + transposed]
+    weights = kernels.Weight(scaled(t).t()), kernels.Weight(scaled(t))
+    if weights[0].kind is not None and not t._scale_is_copy and not qdata.is_meta:
+        t._kernel_weights = (qdata.data_ptr(), t._scale.data_ptr(), qdata.shape), *weights
+    return weights[transposed]
 
 
 def decode(t: Float8Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from float8_scalar.dispatch import rule
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.grouped import grouped_matmul, has_grouped_kernel
 from float8_scalar.ops.common import aten
-from float8_scalar.tensor import Float8Tensor, plain, scaled
+from float8_scalar.tensor import Float8Tensor, kernel_weight, plain, scaled
 
 
 def _fit(a: Tensor, b: Tensor, *others: Tensor) -> bool:
@@ -39,6 +39,22 @@ def addmm(op: OpOverload, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alp
     if is_row and _fit(a, b, bias) and beta == 1 and alpha == 1:
         return _product(a, b, a.dtype, bias)
     return op(bias, plain(a), plain(b), beta=beta, alpha=alpha)
+
+
+@rule(aten.linear.default, result="plain")
+def linear(op: OpOverload, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """It arrives whole under `inference_mode`, and one rule takes less time than its parts."""
+    if type(weight) is not Float8Tensor or type(x) is not Tensor or weight.qdata.ndim != 2:
+        return NotImplemented
+    if x.is_nested or x.layout != torch.strided or x.dtype != weight.dtype or x.ndim == 0:
+        return NotImplemented
+    if x.shape[-1] != weight.shape[1] or x.device != weight.device:
+        return NotImplemented
+    if bias is not None:
+        bias = plain(bias)
+        if (bias.shape, bias.dtype, bias.device) != (weight.shape[:1], x.dtype, x.device):
+            return NotImplemented
+    return kernels.linear(x, kernel_weight(weight, False), bias)
 
 
 @rule(aten.mv.default, result="plain")

@@ -7,8 +7,25 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 in_func_transform: Any = torch._C._are_functorch_transforms_active
+_is_any_autocast_enabled: Any = torch._C._is_any_autocast_enabled
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_unobserved() -> bool:
+    """Whether there is no autocast, forward-mode autograd, func transform or dispatch mode."""
+    return not (
+        _is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or in_func_transform()
+        or _count_dispatch_modes()
+    )
 
 
 def in_backward_formula() -> bool:
@@ -69,7 +86,7 @@ def version(x: torch.Tensor) -> int:
 
 
 def is_autocasting(device: torch.device) -> bool:
-    if not torch._C._is_any_autocast_enabled():
+    if not _is_any_autocast_enabled():
         return False
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 

@@ -32,11 +32,6 @@ def view_base(x: Tensor) -> Tensor | None:
     return x._base
 
 
-def unsafe_view(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`view` of a temporary, which autograd need not track as a view when it is written to."""
-    return x if x.ndim == len(shape) else torch.ops.aten._unsafe_view.default(x, shape)
-
-
 def arguments(op: OpOverload) -> list[Any]:
     return op._schema.arguments
 

@@ -97,14 +97,18 @@ def surely_equal(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     return statically_known_true(sym_eq(first, second))
 
 
+def bare_make_fx_mode() -> Any:
+    """That of a `make_fx` outside AOTAutograd, which cannot follow a subclass's inner tensors."""
+    keys, mode_at = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
+    return mode_at(keys.PROXY) if mode_at(keys.FUNCTIONAL) is None else None
+
+
 def record_call(function: Callable[..., Tensor], args: tuple[Any, ...], result: Tensor) -> None:
     """Tell a bare `make_fx` how a subclass was made; it would bake the result in as a constant.
 
     Nothing is recorded under AOTAutograd, which takes subclasses apart itself.
     """
-    keys = torch._C._TorchDispatchModeKey
-    mode = torch._C._get_dispatch_mode(keys.PROXY)
-    if mode is None or torch._C._get_dispatch_mode(keys.FUNCTIONAL) is not None:
+    if (mode := bare_make_fx_mode()) is None:
         return
     from torch.fx.experimental.proxy_tensor import get_proxy_slot, track_tensor_tree
 

@@ -7,24 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Module
 
-from float8_scalar import callers, kernels
-from float8_scalar.blocks import Block, grid_of
-from float8_scalar.casts import decoded, quantize
-from float8_scalar.dtensors import local
-from float8_scalar.formats import scale_dtype
+from float8_scalar import callers
+from float8_scalar.blocks import Block
+from float8_scalar.casts import decoded
 from float8_scalar.inference.experts import RoundedInputs
 from float8_scalar.inference.ties import Place
 from float8_scalar.nn.conversion import unconvert
 from float8_scalar.nn.dispatched import follow_class, has_patched_forward
+from float8_scalar.nn.frozen import FrozenLayer
+from float8_scalar.nn.frozen_inputs import input_format, input_rule
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.pickling import reduced
 from float8_scalar.nn.stacks import stacks_of
-from float8_scalar.tensor import Float8Tensor, scaled
+from float8_scalar.tensor import Float8Tensor
 
-SETTINGS = ("activations", "_weight_format")  # what `serve` adds, beside `input_scale`
+SETTINGS = ("activations", "_weight_format", "_place")  # a layer gains these, and `input_scale`
 
 
 class QuantizedLayer(Module):
@@ -87,7 +86,7 @@ class QuantizedExperts(QuantizedLayer):
             return super().forward(*args, **kwargs)
         dtype, block = self._weight_format
         width = block[1] if block else None
-        with RoundedInputs(input_format(dtype), width, _input_rule(width)):
+        with RoundedInputs(input_format(dtype), width, input_rule(width)):
             return super().forward(*args, **kwargs)
 
     def extra_repr(self) -> str:
@@ -95,42 +94,7 @@ class QuantizedExperts(QuantizedLayer):
         return ", ".join(filter(None, [super().extra_repr(), own]))
 
 
-class QuantizedLinear(QuantizedLayer):
-    weight: Tensor
-    bias: Tensor | None
-    input_scale: Tensor | None  # calibrated; None where scales follow from each input
-    activations = False  # whether the input is quantised
-    transposed = False  # the weight is (in_features, out_features)
-    _weight_format: tuple[torch.dtype, Block] | None = None  # outlasts an offload to disk
-
-    def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if torch.compiler.is_compiling() or not _needs_kernel_only(input, weight, bias):
-            return self._dispatched(input, weight, bias)
-        data = scaled(weight).t() if self.transposed else scaled(weight)  # type: ignore[arg-type]
-        if not self.activations:
-            return kernels.linear(input, data, bias)
-        dtype, block, scale = _input_cast(input, weight, self.input_scale, self.transposed)
-        rows = as_matrix(input)
-        x = kernels.prepare(rows, kernels.Encoding(dtype, grid_of(block, 2), scale), None)[0]
-        assert x is not None
-        shape = (rows.shape[0], data.qdata.shape[0])
-        return kernels.matmul(x, data.t(), rows.dtype, bias, shape).view(
-            *input.shape[:-1], shape[1]
-        )
-
-    def _dispatched(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The same product by torch's ops, which autograd, autocast and compilers understand."""
-        matrix = weight.t() if self.transposed else weight
-        if not self.activations:
-            return torch.nn.functional.linear(x, matrix, bias)
-        if self._weight_format is not None and type(weight) is torch.nn.Parameter:
-            cast = _cast_beside(x, *self._weight_format, self.input_scale, self.transposed)
-            rows: Tensor = quantize(as_matrix(x), *cast)
-        else:
-            rows = quantize_input(as_matrix(x), weight, self.input_scale, self.transposed)
-        return torch.nn.functional.linear(rows, matrix, bias).view(*x.shape[:-1], matrix.shape[0])
-
+class QuantizedLinear(QuantizedLayer, FrozenLayer):
     def extra_repr(self) -> str:
         how = "dynamic" if self.input_scale is None else "static"
         own = f"activations={how if self.activations else False}"
@@ -144,63 +108,6 @@ class QuantizedLinear(QuantizedLayer):
         if before is not None and after is not None and after.dtype != before.dtype:
             self.input_scale = before.to(after.device)
         return self
-
-
-def input_format(weights: torch.dtype) -> torch.dtype:
-    fnuz = weights in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-    return torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
-
-
-def _input_cast(
-    x: Tensor, weight: Tensor, input_scale: Tensor | None, transposed: bool
-) -> tuple[torch.dtype, Block, Tensor | str]:
-    dtype, block, weight = torch.float8_e4m3fn, None, local(weight)
-    if isinstance(weight, Float8Tensor):
-        dtype, block = weight.qdata.dtype, weight.block
-    return _cast_beside(x, dtype, block, input_scale, transposed)
-
-
-def _cast_beside(
-    x: Tensor, weights: torch.dtype, block: Block, input_scale: Tensor | None, transposed: bool
-) -> tuple[torch.dtype, Block, Tensor | str]:
-    """Inputs are cut along their features as the weight is, which is what GPU kernels take."""
-    dtype = input_format(weights)
-    if input_scale is not None:
-        return dtype, None, input_scale.to(scale_dtype(x.dtype))
-    if block is None:
-        return dtype, None, "amax"
-    width = block[0 if transposed else 1]
-    return dtype, (1, width), _input_rule(width)
-
-
-def _input_rule(width: int | None) -> str:
-    return "pow2" if width == 32 else "amax"  # MX kernels take exponents
-
-
-def quantize_input(
-    rows: Tensor, weight: Tensor, input_scale: Tensor | None, transposed: bool
-) -> Tensor:
-    return quantize(rows, *_input_cast(rows, weight, input_scale, transposed))
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
-
-
-def _needs_kernel_only(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether the dispatcher has nothing to add. For one token it costs more than the product."""
-    if type(weight) is not Float8Tensor or type(x) is not Tensor or x.is_nested or x.is_sparse:
-        return False
-    if x.dtype != weight.dtype or x.ndim == 0 or not (x.is_cpu or x.is_cuda):
-        return False
-    if bias is not None and (bias.dtype != x.dtype or isinstance(bias, Float8Tensor)):
-        return False
-    if torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (x, weight, bias)
-    ):
-        return False
-    autocast = torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
-    return not autocast and forward_ad.unpack_dual(x).tangent is None
 
 
 @cache
@@ -220,7 +127,7 @@ def quantized_class(plain: type) -> type[QuantizedLayer]:
 def _only_multiplies(kind: type) -> bool:
     owner = next(c for c in kind.__mro__ if "forward" in vars(c))
     conv1d = owner.__name__ == "Conv1D" and owner.__module__.startswith("transformers.")
-    return conv1d or owner in (torch.nn.Linear, Float8Layer, QuantizedLinear)
+    return conv1d or owner in (torch.nn.Linear, Float8Layer, FrozenLayer)
 
 
 def has_stock_forward(layer: Module) -> bool:

@@ -12,13 +12,14 @@ from float8_scalar import kernels
 from float8_scalar.blocks import Block
 from float8_scalar.inference.calibration import Seen, importance, observe
 from float8_scalar.inference.choosing import Notes, chosen_weights, is_transposed, warn_of
-from float8_scalar.inference.modules import can_round_inputs, input_format, serve
+from float8_scalar.inference.modules import can_round_inputs, serve
 from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import Place
 from float8_scalar.inference.weights import check_options, quantize_weight, stored_block
 from float8_scalar.nn.conversion import unconvert
 from float8_scalar.nn.coverage import warn_of_large_weights
 from float8_scalar.nn.dispatched import follow_class
+from float8_scalar.nn.frozen_inputs import input_format
 from float8_scalar.nn.layers import Filter, is_conv1d
 from float8_scalar.nn.stacks import stacks_of
 from float8_scalar.tensor import Float8Tensor

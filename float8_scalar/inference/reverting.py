@@ -11,6 +11,7 @@ from float8_scalar.inference.pretrained import forget_quantizer, support_save_pr
 from float8_scalar.inference.ties import Place, tied_places
 from float8_scalar.nn.conversion import unconvert
 from float8_scalar.nn.dispatched import follow_class, offloaded
+from float8_scalar.nn.fusion import unfuse_reverted
 from float8_scalar.nn.layers import Filter, filtered, listed, weighted_layers
 from float8_scalar.nn.stacks import accepts, stacked_experts
 from float8_scalar.tensor import Float8Tensor
@@ -55,6 +56,7 @@ def revert(model: M, filter: Filter | None = None) -> M:
         for setting in SETTINGS:
             vars(layer).pop(setting, None)
         layer.__class__ = layer.plain_class
+    unfuse_reverted(model)
     support_save_pretrained(model)
     forget_quantizer(model)
     return model

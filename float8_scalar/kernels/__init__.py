@@ -5,10 +5,12 @@ or syncs with the host after a kernel's first use, and all of it traces: with fa
 functional tensors and with symbolic sizes. Callers switch autocast off around products.
 """
 
+from float8_scalar.kernels.bound import Weight, linear
 from float8_scalar.kernels.casts import amax, dequantize, quantize
 from float8_scalar.kernels.computed import Computed
 from float8_scalar.kernels.operands import new_guesses, prepare
-from float8_scalar.kernels.product import linear, matmul
+from float8_scalar.kernels.paired import paired_linear
+from float8_scalar.kernels.product import matmul
 from float8_scalar.kernels.reference import scale_from_amax
 from float8_scalar.kernels.restriction import compile_key, use_kernels
 from float8_scalar.kernels.scaled import SCALE_RULES, CastState, Encoding, Operand, Scaled
@@ -22,12 +24,14 @@ __all__ = [
     "Encoding",
     "Operand",
     "Scaled",
+    "Weight",
     "amax",
     "compile_key",
     "dequantize",
     "linear",
     "matmul",
     "new_guesses",
+    "paired_linear",
     "prepare",
     "quantize",
     "scale_from_amax",

@@ -1,5 +1,6 @@
 """The private torch names that kernels use. tests/kernels/test_compat.py has their canaries."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,3 +51,8 @@ def is_known(condition: bool) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
+
+
+def unsafe_view(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`view` of a temporary, which autograd need not track as a view when it is written to."""
+    return torch.ops.aten._unsafe_view.default(x, shape)

@@ -5,12 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8_scalar.blocks import count, replace
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import casts, reference
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.padding import unpadded
 from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, ProductSignature
+
+# On a CPU a larger weight is dequantized this many elements at a time. In float32 the whole of it
+# would take four times the memory that it is stored in, and would not stay in the cache.
+_SLAB = 2**21
 
 
 def refusal(signature: ProductSignature) -> str | None:
@@ -33,10 +38,41 @@ def run(
     # Beside a plain half-precision operand, float32 would give up the tensor cores for nothing.
     beside_plain = any(isinstance(x, Tensor) and x.dtype == dtype for x in operands)
     wide = dtype if beside_plain and signature.gpu is not None else scale_dtype(dtype)
-    left, right = (
-        casts.dequantize(x, wide) if isinstance(x, Scaled) else x.to(wide) for x in operands
-    )
+    a, b = operands
+    left = _values(a, wide)
+    if (
+        isinstance(b, Scaled)
+        and not (signature.gpu or signature.tracer)
+        and b.qdata.numel() > 2 * _SLAB
+    ):
+        out = _in_slabs(left, b)
+        return (out if bias is None else out.add_(bias)).to(dtype)
+    right = _values(b, wide)
     return (left @ right if bias is None else torch.addmm(bias.to(wide), left, right)).to(dtype)
+
+
+def _values(x: Operand, dtype: torch.dtype) -> Tensor:
+    return casts.dequantize(x, dtype) if isinstance(x, Scaled) else x.to(dtype)
+
+
+def _in_slabs(left: Tensor, right: Scaled) -> Tensor:
+    """Cuts the longer side of `right`, so that each product stays wide."""
+    (k, n), out = right.qdata.shape, left.new_zeros(len(left), right.qdata.shape[1])
+    step = max(_SLAB // min(k, n), 256)
+    for start in range(0, max(k, n), step):
+        part = slice(start, start + step)
+        slab = casts.dequantize(_narrow(right, int(n >= k), start, step), left.dtype)
+        out[:, part].addmm_(left, slab) if n >= k else out.addmm_(left[:, part], slab)
+    return out
+
+
+def _narrow(x: Scaled, dim: int, start: int, length: int) -> Scaled:
+    qdata = x.qdata.narrow(dim, start, min(length, x.qdata.shape[dim] - start))
+    if x.grid is None or (block := x.grid[dim][0]) is None:
+        return x._replace(qdata=qdata)
+    first, offset = divmod(start + x.grid[dim][1], block)
+    scale = x.scale.narrow(dim, first, count(qdata.shape[dim], (block, offset)))
+    return Scaled(qdata, scale, replace(x.grid, dim, (block, offset)))
 
 
 def run_reference(signature: Any, *arguments: Any) -> Tensor:

@@ -1,6 +1,5 @@
 """The work of multiplying two matrices, either of which may be float8."""
 
-import math
 from typing import Any
 
 import torch
@@ -31,9 +30,15 @@ def matmul(
     vector. `shape` is the result's, given when the operands come from `prepare` and so may be
     padded. `fast_accum` allows the faster, less exact accumulation of some GPU kernels.
     """
+    arguments = a, b, bias, shape, dtype, fast_accum
+    return run(PRODUCT, fields_of(*arguments), *arguments)
+
+
+def fields_of(a: Operand, b: Operand, bias: Any, shape: Any, *options: Any) -> tuple[Any, ...]:
+    """Those of a `ProductSignature`. `options` are the dtype and `fast_accum`."""
     tensors: list[Tensor] = []
-    factors = _factor(a, tensors), _factor(b, tensors)
-    added = None if bias is None else _factor(bias, tensors)
+    factors = factor_of(a, tensors), factor_of(b, tensors)
+    added = None if bias is None else factor_of(bias, tensors)
     device, tracer = tensors[0].device, compat.tracer_of(*tensors)
     for tensor in tensors:
         if tensor.device != device:
@@ -41,16 +46,8 @@ def matmul(
     sizes = shape
     if tracer:
         factors, added = (_traced(factors[0]), _traced(factors[1])), added and _traced(added)
-        sizes = shape and static(shape)  # type: ignore[assignment]
-    fields = device, gpus.gpu_at(device), tracer, *factors, dtype, added, sizes, fast_accum
-    return run(PRODUCT, fields, a, b, bias, shape, dtype, fast_accum)
-
-
-def linear(x: Tensor, weight: Scaled, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.t() + bias` for an `x` of any rank."""
-    *leading, k = x.shape
-    out = matmul(x.reshape(math.prod(leading), k), weight.t(), x.dtype, bias)
-    return out.view(*leading, weight.qdata.shape[0])
+        sizes = shape and static(shape)
+    return device, gpus.gpu_at(device), tracer, *factors, options[0], added, sizes, options[1]
 
 
 def explain_product(
@@ -76,7 +73,7 @@ def explain_product(
     return explain(PRODUCT, signature)
 
 
-def _factor(x: Operand, tensors: list[Tensor]) -> tuple[Any, ...]:
+def factor_of(x: Operand, tensors: list[Tensor]) -> tuple[Any, ...]:
     """The fields of a `Factor`. Its tensors are added to `tensors`."""
     if isinstance(x, Scaled):
         qdata, scale, grid = x

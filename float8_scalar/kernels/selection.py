@@ -26,6 +26,9 @@ class Kernel(NamedTuple):
     run: Callable[..., Any]  # run(signature, *arguments)
     traceable: bool = False  # it is torch's own ops, which a graph may hold
     delegates: bool = False  # it only calls works that select in turn, so it needs no comparison
+    # For a product: bind(signature, result's shape) gives a quicker `run` of (a, b, bias) alone.
+    # That reads a contiguous `a` by its address, so `a` and the result may have any rank.
+    bind: Callable[..., Callable[..., Any]] | None = None
 
 
 class Choice(NamedTuple):
@@ -50,7 +53,8 @@ class Work:
     check: Callable[..., None] | None = None  # raises for bad arguments; once for each signature
 
 
-chosen: dict[tuple[Work, str, Any], tuple[Kernel, Any]] = {}  # by work, restriction and signature
+# The kernel and signature, by work, restriction and signature. `bound.py` adds its bound kernels.
+chosen: dict[Any, Any] = {}
 
 
 def run(work: Work, fields: Any, *arguments: Any) -> Any:

@@ -4,7 +4,14 @@ nothing. A new kernel needs a file of its own and an entry here."""
 from functools import partial
 from typing import Any
 
-from float8_scalar.kernels import adamw_reference, decoded_product, per_group, reference, staged
+from float8_scalar.kernels import (
+    adamw_reference,
+    decoded_product,
+    paired,
+    per_group,
+    reference,
+    staged,
+)
 from float8_scalar.kernels.cpu import adamw as cpu_adamw
 from float8_scalar.kernels.cpu import casts as cpu_casts
 from float8_scalar.kernels.cpu import fused_product
@@ -30,6 +37,11 @@ def _reference(work: str, run: Any) -> Kernel:
 
 def _scaled_mm(kind: str, refusal: Any, traceable: bool) -> Kernel:
     return Kernel(f"scaled_mm_{kind}", "product", refusal, partial(scaled_mm.run, kind), traceable)
+
+
+def _cpu_product(name: str, instructions: str, refusal: Any) -> Kernel:
+    run, bind = partial(fused_product.run, instructions), partial(fused_product.bind, instructions)
+    return Kernel(name, "product", refusal, run, bind=bind)
 
 
 KERNELS = (
@@ -59,10 +71,22 @@ KERNELS = (
     _scaled_mm("blockwise", scaled_mm.blockwise_refusal, traceable=False),
     _scaled_mm("mx", scaled_mm.mx_refusal, traceable=False),
     Kernel("triton", "product", tiled_product.refusal, tiled_product.run),
-    Kernel("cpu_fused", "product", fused_product.refusal, fused_product.run),
+    _cpu_product("cpu_fused_avx512", "avx512", fused_product.avx512_refusal),
+    _cpu_product("cpu_fused", "avx2", fused_product.refusal),
     Kernel("decode", "product", decoded_product.refusal, decoded_product.run, delegates=True),
     Kernel("mm", "product", decoded_product.plain_refusal, decoded_product.run, True, True),
     _reference("product", decoded_product.run_reference),
+    #
+    Kernel(
+        "in_turn",
+        "paired product",
+        lambda _: None,
+        paired.run_in_turn,
+        True,
+        True,
+        paired.bind_in_turn,
+    ),
+    _reference("paired product", paired.run_reference),
     #
     Kernel(
         "scaled_grouped_mm", "grouped product", scaled_grouped_mm.refusal, scaled_grouped_mm.run

@@ -14,6 +14,7 @@ from torch.nn import Module
 from float8_scalar import compat
 from float8_scalar.dtensors import is_dtensor
 from float8_scalar.kernels.computed import ACTIVATIONS, activate
+from float8_scalar.nn.frozen import FrozenLayer, gate_and_up
 from float8_scalar.nn.gated import gated_mlp
 from float8_scalar.nn.modules import Float8Layer, Linear
 from float8_scalar.nn.pickling import reduced
@@ -83,14 +84,21 @@ def bypassed(module: Module) -> str | None:
 
 def mlp_obstacle(layers: list[Any]) -> str | None:
     """Why these layers cannot be one function: gate, up and down, or a joined layer and down."""
+    kind: Any = FrozenLayer if isinstance(layers[0], FrozenLayer) else Float8Layer
     for layer in layers:
-        if not isinstance(layer, Float8Layer) or type(layer).forward is not Float8Layer.forward:
+        if not isinstance(layer, kind) or type(layer).forward is not kind.forward:
             return "one of its projections is not a converted linear layer; an adapter, say"
         if layer.transposed:
             return "its weights are transposed"
     gate, up = layers[0], layers[-2]
     if gate is up:
         return None
+    if kind is FrozenLayer:
+        return (
+            None
+            if gate.activations == up.activations
+            else "only one of gate and up rounds its input"
+        )
     if gate.recipe is not up.recipe and not _same_recipe(gate.recipe, up.recipe):
         return "gate and up have different recipes"
     if gate.weight.dtype != up.weight.dtype or (gate.bias is None) != (up.bias is None):
@@ -118,7 +126,14 @@ class FusedMLP(Fused):
         return super()._obstacle() or bypassed(self) or mlp_obstacle(self._layers())
 
     def _fused_forward(self, x: Tensor) -> Tensor:
-        return gated_mlp(x, self._layers(), self._fusion["activation"], self._fusion["compact"])
+        return _run_mlp(x, self._layers(), self._fusion["activation"], self._fusion["compact"])
+
+
+def _run_mlp(x: Tensor, layers: list[Any], activation: str, compact: bool) -> Tensor:
+    if not isinstance(layers[0], FrozenLayer):
+        return gated_mlp(x, layers, activation, compact)
+    gate, up = gate_and_up(x, *layers[:2]) if len(layers) == 3 else layers[0](x).chunk(2, -1)
+    return layers[-1].forward(activate(gate, activation) * up)
 
 
 class FusedNorm(Fused):
@@ -157,9 +172,13 @@ def fused_norm_class(plain: type) -> type:
 
 
 def join(layers: list[Any]) -> None:
-    """Tell gate and up of each other, so that an all-gather can give them one scale."""
-    for layer in layers[:-1] if len(layers) == 3 else ():
-        layer._joined_with = tuple(layers[:-1])
+    """Tell gate and up of each other, so that an all-gather can give them one scale. Frozen ones
+    share their input's cast also once adapters have come between."""
+    for place, layer in enumerate(layers[:-1] if len(layers) == 3 else ()):
+        if isinstance(layer, FrozenLayer):
+            layer._place = place, 2
+        else:
+            layer._joined_with = tuple(layers[:-1])
 
 
 class GatedMLP(Module):
@@ -211,7 +230,7 @@ class GatedMLP(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if runs_fused(self, x):
-            return gated_mlp(x, self._layers(), self.activation, self.compact)
+            return _run_mlp(x, self._layers(), self.activation, self.compact)
         return self.down_proj(activate(self.gate_proj(x), self.activation) * self.up_proj(x))
 
     def extra_repr(self) -> str:

@@ -1,4 +1,4 @@
-"""`fuse`: finding what can be fused in a converted model, and doing and undoing it."""
+"""`fuse`: finding what can be fused in a converted or quantised model, and doing and undoing it."""
 
 import inspect
 import warnings
@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module
 
 from float8_scalar.nn.experts import Float8Experts
+from float8_scalar.nn.frozen import FrozenLayer
 from float8_scalar.nn.fused_modules import (
     Fused,
     FusedMLP,
@@ -28,6 +29,7 @@ from float8_scalar.nn.modules import Float8Layer
 M = TypeVar("M", bound=Module)
 MLP, NORM, SIBLINGS = "gated MLP", "RMSNorm", "shared input"
 MARKS = ("_place", "_joined_with")  # what fusion sets on linear layers
+_LINEAR = (Float8Layer, FrozenLayer)
 _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 
 
@@ -40,17 +42,18 @@ class Candidate(NamedTuple):
 
 
 def fuse(model: M, filter: Filter | None = None, compact: bool = False) -> M:
-    """Fuse a converted model's gated MLPs, RMSNorms and sibling linear layers, in place.
+    """Fuse a float8 model's gated MLPs, RMSNorms and sibling linear layers, in place.
 
-    A gated MLP becomes one function, whose activation is never stored. Linear layers that read
-    one input share its cast and its saved copy. An RMSNorm keeps only its input and one number per
+    After `convert`, a gated MLP becomes one function, whose activation is never stored. After
+    `quantize_`, its gate and up take one launch for a few tokens. Linear layers that read one
+    input share its cast and its saved copy. An RMSNorm keeps only its input and one number per
     row. Parameters, names and the `state_dict` do not change, and `revert` undoes it.
 
     A module is fused only once its forward is shown to be that function. One whose hooks, adapters
     or shards fusion would bypass is left alone, and `describe` says why.
 
     Args:
-        model: A model that `convert` has changed.
+        model: A model that `convert` or `quantize_` has changed.
         filter: A function `(module, name) -> bool`, which is asked about each MLP, each norm, and
             each module whose linear layers could share an input.
         compact: Also keep gate and up in float8 for backward, which halves their memory.
@@ -67,7 +70,9 @@ def fuse(model: M, filter: Filter | None = None, compact: bool = False) -> M:
     check_model(model)
     check_filter(filter)
     if not _has_float8(model):
-        raise ValueError("the model has no float8 layer to fuse; call f8.convert first")
+        raise ValueError(
+            "the model has no float8 layer to fuse; call f8.convert or f8.quantize_ first"
+        )
     for module in model.modules():
         if vars(module).get("forward") == MethodType(type(module).forward, module):
             del module.forward  # accelerate leaves it there when it removes its hooks
@@ -121,7 +126,7 @@ def unfuse_reverted(model: Module) -> None:
     for parent in model.modules():
         if isinstance(parent, FusedMLP):
             layers = parent._fusion["children"]
-            if not all(isinstance(layers[n], Float8Layer) for n in parent._fusion["layers"]):
+            if not all(isinstance(layers[n], _LINEAR) for n in parent._fusion["layers"]):
                 for layer in layers.values():
                     vars(layer).pop("_joined_with", None)
                 _uninstall(parent)
@@ -139,7 +144,7 @@ def _uninstall(module: Any) -> None:
 
 
 def _has_float8(module: Module) -> bool:
-    return any(isinstance(each, (Float8Layer, Float8Experts)) for each in module.modules())
+    return any(isinstance(each, (*_LINEAR, Float8Experts)) for each in module.modules())
 
 
 def candidates(model: Module) -> Iterator[Candidate]:
@@ -184,12 +189,12 @@ def _looks_like_a_norm(module: Module) -> bool:
     return is_leaf and list(parameters) == ["weight"] and parameters["weight"].ndim == 1
 
 
-def _siblings(module: Module) -> list[list[Float8Layer]]:
+def _siblings(module: Module) -> list[list[Any]]:
     """Layers that may read one input. Whether they do shows when they are called."""
     families = defaultdict(list)
     for child in () if isinstance(module, torch.nn.Sequential) else module.children():
         layer = getattr(child, "base_layer", child)  # PEFT's adapters pass their input on
-        if isinstance(layer, Float8Layer):
+        if isinstance(layer, _LINEAR):
             families[layer.weight.shape[0 if layer.transposed else 1]].append(layer)
     return [family for family in families.values() if len(family) > 1]
 
@@ -201,10 +206,8 @@ def _examined(name: str, module: Any, kind: str) -> Candidate:
     if kind == MLP:
         layers = _projections(module)
         obstacle = obstacle or bypassed(module)
-        if not all(isinstance(layer, Float8Layer) for layer in layers):
-            obstacle = obstacle or mlp_obstacle(
-                [x for x in layers if not isinstance(x, Float8Layer)]
-            )
+        if not all(isinstance(layer, _LINEAR) for layer in layers):
+            obstacle = obstacle or mlp_obstacle([x for x in layers if not isinstance(x, _LINEAR)])
     if obstacle is not None:
         return Candidate(name, module, kind, None, obstacle)
     try:

@@ -13,13 +13,14 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.casts import LIBRARY
 from float8_scalar.kernels import Computed, Encoding, Scaled
+from float8_scalar.kernels.bound import like_input
 from float8_scalar.kernels.computed import COMPACT_GRID, Matrix
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import checks
 from float8_scalar.nn.functional import as_plain, fixed_arguments, is_recording, usable
 from float8_scalar.nn.in_flight import past_of
 from float8_scalar.nn.plans import Plan, Scales, parse_plan, plan_of, plan_text
-from float8_scalar.nn.products import as_rows, cast_input, forward_product, like_input
+from float8_scalar.nn.products import as_rows, cast_input, forward_product
 from float8_scalar.tensor import Float8Tensor, new, plain, scaled
 
 

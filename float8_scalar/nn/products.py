@@ -9,7 +9,7 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Operand, Scaled
-from float8_scalar.kernels.compat import tracer_of
+from float8_scalar.kernels.bound import like_input
 from float8_scalar.kernels.computed import Matrix, evaluate
 from float8_scalar.kernels.scales import from_exponents, to_exponents
 from float8_scalar.nn import delayed, sharing
@@ -44,14 +44,6 @@ def as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.ndim != 2:
         x = x.flatten(0, -2) if x.ndim > 2 else x.unsqueeze(0)
     return x if x.dtype == dtype else x.to(dtype)
-
-
-def like_input(output: Tensor, shape: Sequence[int]) -> Tensor:
-    """A fresh product with the input's leading sizes. Autograd must not take it for a view."""
-    if len(shape) == 2:
-        return output
-    sizes = *shape[:-1], output.shape[1]
-    return compat.unsafe_view(output, sizes) if tracer_of(output) else output.resize_(*sizes)
 
 
 class Products(NamedTuple):

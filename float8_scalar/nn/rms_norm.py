@@ -16,6 +16,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.
     if x.is_cuda and not offset and x.dtype == weight.dtype == dtype:
         with torch.autocast("cuda", enabled=False):
             return F.rms_norm(x, weight.shape, weight, eps)  # one kernel, which keeps the same
+    if not torch.is_grad_enabled():
+        return _normalized(x, weight, eps, offset)[0].to(dtype)
     return _RMSNorm.apply(x, weight, eps, offset, dtype)
 
 

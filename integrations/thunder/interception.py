@@ -13,10 +13,11 @@ from thunder.torch.langctx import register_method
 import float8_scalar as f8
 from float8_scalar.casts import decoded
 from float8_scalar.diagnostics.watching import after_forward
-from float8_scalar.inference.modules import quantize_input
 from float8_scalar.integrations.distributed.gather import Gatherer
 from float8_scalar.integrations.thunder import symbols
 from float8_scalar.integrations.thunder.floats import unknown_floats
+from float8_scalar.nn.frozen import takes
+from float8_scalar.nn.frozen_inputs import quantize_input
 from float8_scalar.nn.functional import stateful_linear, stateless
 from float8_scalar.nn.fused_modules import runs_fused
 from float8_scalar.nn.modules import join_ddp
@@ -32,6 +33,7 @@ def install() -> None:
     table[quantize_input] = interpreter.interpreter_needs_wrap(symbols.quantize_input)
     table[decoded] = interpreter.interpreter_needs_wrap(symbols.decoded)
     table[runs_fused] = _lookaside(lambda *_: False)  # thunder traces the module's own forward
+    table[takes] = _lookaside(lambda *_: False)
     table[join_ddp] = _lookaside(join_ddp)
     # FSDP gathers all weights of a traced model at once, so the next gather starts a new pass.
     table[Gatherer.end_pass] = _lookaside(lambda *_: None)

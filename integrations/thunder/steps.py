@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, kernels
+from float8_scalar import kernels
 from float8_scalar.casts import decoded
-from float8_scalar.inference.modules import as_matrix
 from float8_scalar.kernels import Operand, Scaled
+from float8_scalar.kernels.compat import unsafe_view
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import delayed, operands
 from float8_scalar.nn.plans import GRAD, Fixed, Plan, Scales, parse_plan
+from float8_scalar.nn.products import as_rows
 from float8_scalar.tensor import Float8Tensor, new, scaled
 
 
@@ -24,7 +25,7 @@ def cast(
     x: Tensor, matrix: int, columns: bool, plan: str, fixed: Fixed, past: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`x` as a matrix, rounded along rows and along columns, and what delayed scaling saw."""
-    flat = as_matrix(decoded(x) if matrix == GRAD else x)
+    flat = as_rows(decoded(x) if matrix == GRAD else x, x.dtype)
     first, second, seen = operands.cast(
         _plan(plan, x), Scales(fixed, past), matrix, flat, True, columns
     )
@@ -53,7 +54,8 @@ def product(
     size = torch.Size(shape[:-1]).numel(), shape[-1]
     bias = None if bias is None else decoded(bias).to(dtype)
     # A write to a view would drop the hook that FSDP puts on it.
-    return compat.unsafe_view(kernels.matmul(left, right, dtype, bias, size, fast_accum), shape)
+    out = kernels.matmul(left, right, dtype, bias, size, fast_accum)
+    return out if len(shape) == 2 else unsafe_view(out, shape)
 
 
 def report(probe: Tensor, *seen: Tensor | None) -> Tensor:

@@ -18,8 +18,8 @@ from thunder.extend import OperatorExecutor
 
 from float8_scalar import casts
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
-from float8_scalar.inference import modules
 from float8_scalar.integrations.thunder import steps
+from float8_scalar.nn import frozen_inputs
 from float8_scalar.nn.checks import shape_mismatch
 from float8_scalar.nn.in_flight import past_of
 from float8_scalar.nn.plans import GRAD, WEIGHT, X, fixed_scales, parse_plan, plan_text
@@ -67,7 +67,9 @@ _copy = _operator("float8_copy", torch.clone, lambda scale: _like(scale))
 _report = _operator("float8_report", steps.report, lambda probe, *seen: _like(probe))
 quantize = _operator("float8_quantize", casts.quantize, lambda x, dtype, block, scale: _like(x))
 dequantize = _operator("float8_dequantize", steps.dequantize, lambda x: _like(x))
-quantize_input = _operator("float8_quantize_input", modules.quantize_input, lambda x, *_: _like(x))
+quantize_input = _operator(
+    "float8_quantize_input", frozen_inputs.quantize_input, lambda x, *_: _like(x)
+)
 decoded = _operator("float8_decoded", casts.decoded, lambda x: _like(x))
 read_float = _operator("float_argument", torch.Tensor.item, lambda x: numberproxy(float, None))
 

@@ -77,3 +77,8 @@ def test_the_scaled_products_take_our_keywords():
 def test_assert_async_raises_its_message():
     with pytest.raises(RuntimeError, match="the reason"):
         compat.assert_async(torch.tensor(False), "the reason")
+
+
+def test_an_unsafe_view_is_no_view_to_autograd():
+    view = compat.unsafe_view(torch.arange(4.0), (2, 2))
+    assert view.tolist() == [[0, 1], [2, 3]] and not view._is_view()

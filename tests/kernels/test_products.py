@@ -9,13 +9,20 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, Scaled, probes, reference
+from float8_scalar.kernels import Encoding, Scaled, Weight, decoded_product, probes, reference
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.ids import RULE_IDS
 from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, assert_product
 
 
+@pytest.fixture(params=["best", "avx2"])
+def instructions(request):
+    with f8.use_kernels(*["-*avx512"] * (request.param == "avx2")):
+        yield
+
+
+@pytest.mark.usefixtures("instructions")
 def test_any_shape_strides_and_grid_match_float64():
     for seed in range(500):
         rng = random.Random(seed)
@@ -32,6 +39,7 @@ def test_any_shape_strides_and_grid_match_float64():
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 @pytest.mark.parametrize("rows", [1, 2, 5])
+@pytest.mark.usefixtures("instructions")
 def test_weight_only_products_on_two_threads(block, rows):
     weights = kernels.quantize(probes.normal((301, 576), 1), Encoding(E4M3, grid_of(block, 2))).t()
     x, before = probes.normal((rows, 576)), torch.get_num_threads()
@@ -44,6 +52,7 @@ def test_weight_only_products_on_two_threads(block, rows):
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 @pytest.mark.parametrize("rows", [1, 2, 5])
+@pytest.mark.usefixtures("instructions")
 def test_a_non_finite_value_spoils_only_its_own_outputs(dtype, rows):
     x, w = probes.normal((rows, 64)), probes.normal((13, 64), 1)
     w[3, 20], w[12, 63] = math.nan, -math.inf
@@ -52,6 +61,30 @@ def test_a_non_finite_value_spoils_only_its_own_outputs(dtype, rows):
         scaled = kernels.quantize(weights, Encoding(dtype, grid_of((1, None), 2))).t()
         actual, expected = kernels.matmul(x, scaled, x.dtype), reference.matmul(x, scaled, x.dtype)
         assert torch.equal(actual.isfinite(), expected.isfinite())
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.usefixtures("instructions")
+def test_every_code_at_every_place_of_a_vector(dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(dtype)
+    for k in (1, 63, 64, 65, 130):
+        for place in range(0, k, 7):
+            qdata = torch.zeros(256, k, dtype=dtype)
+            qdata[:, place] = codes
+            x = torch.arange(1.0, k + 1)[None]
+            actual = kernels.matmul(x, Scaled(qdata.t(), torch.ones(()), None), x.dtype)
+            expected = codes.float()[None] * (place + 1)
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_large_weights_are_dequantized_in_slabs(monkeypatch):
+    monkeypatch.setattr(decoded_product, "_SLAB", 2**10)
+    for seed in range(40):
+        rng = random.Random(seed)
+        k, n = rng.choice(((700, 40), (40, 700)))
+        a, b = probes.normal((33, k)), contract.random_scaled(rng, (k, n), finite=True)
+        bias = rng.choice((None, probes.normal([n])))
+        assert_product(kernels.matmul(a, b, a.dtype, bias), a, b, a.dtype, bias)
 
 
 @pytest.mark.parametrize("recipe", contract.RECIPES)
@@ -109,7 +142,7 @@ def test_large_enough():
 def test_linear_takes_any_rank(leading):
     weight = kernels.quantize(probes.normal((50, 64), 1), Encoding(E4M3, grid_of((1, 32), 2)))
     x, bias = probes.normal((*leading, 128))[..., ::2], probes.normal([50], 2)
-    out = kernels.linear(x, weight, bias)
+    out = kernels.linear(x, Weight(weight.t()), bias)
     assert out.shape == (*leading, 50)
     assert_product(out.view(-1, 50), x.reshape(-1, 64), weight.t(), x.dtype, bias)
 
@@ -117,8 +150,8 @@ def test_linear_takes_any_rank(leading):
 def test_linear_checks_its_arguments():
     x, w = torch.ones(2, 8), Scaled(torch.ones(4, 8).to(E4M3), torch.ones(()), None)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        kernels.linear(x[:, :7], w)
+        kernels.linear(x[:, :7], Weight(w.t()))
     with pytest.raises(RuntimeError, match="bias has shape"):
-        kernels.linear(x, w, torch.ones(3))
+        kernels.linear(x, Weight(w.t()), torch.ones(3))
     with pytest.raises(ValueError, match="the scale has shape"):
-        kernels.linear(x, w._replace(scale=torch.ones(3, 1), grid=grid_of((1, None), 2)))
+        kernels.linear(x, Weight(Scaled(w.qdata, torch.ones(3, 1), grid_of((1, None), 2)).t()))

@@ -35,11 +35,11 @@ def step(layer):
 @pytest.mark.parametrize(
     ("names", "cast", "product"),
     [
-        ((), "cpu_cast", "cpu_fused"),
+        (("-*avx512",), "cpu_cast", "cpu_fused"),
         (("reference",), "reference", "reference"),
-        (("-cpu_fused",), "cpu_cast", "decode"),
+        (("-cpu_fused*",), "cpu_cast", "decode"),
         (("-cpu_*",), "reference", "decode"),
-        (("cpu_*", "staged", "-cpu_fused"), "cpu_cast", "reference"),
+        (("cpu_*", "staged", "-cpu_fused*"), "cpu_cast", "reference"),
     ],
     ids=str,
 )
@@ -110,7 +110,7 @@ print(ran)
 f8.kernels.restriction.current = "cpu_kast"
 f8.quantize(torch.ones(2))
 """
-    environment = os.environ | {"FLOAT8_SCALAR_KERNELS": "-cpu_cast, -cpu_fused"}
+    environment = os.environ | {"FLOAT8_SCALAR_KERNELS": "-cpu_cast, -cpu_fused*"}
     done = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )

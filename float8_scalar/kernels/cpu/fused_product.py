@@ -1,17 +1,18 @@
 """A product of a few rows on the CPU, which decodes the weights as it reads them."""
 
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8_scalar.blocks import WHOLE
+from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import casts
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.scaled import Operand, Scaled
-from float8_scalar.kernels.signatures import UNSUITED, Factor, ProductSignature
+from float8_scalar.kernels.signatures import UNSUITED, ProductSignature
 
 # With more rows, decoding is a small share of the work and torch's blocked kernel is as fast.
 MAX_ROWS = 32
@@ -36,25 +37,43 @@ def refusal(signature: ProductSignature) -> str | None:
     return None
 
 
-@lru_cache(maxsize=1024)
-def _weight_arguments(b: Factor) -> tuple[int, ...]:
+def avx512_refusal(signature: ProductSignature) -> str | None:
+    if refusal(signature) or extension.native.INSTRUCTIONS != "avx512":
+        return UNSUITED
+    b = signature.b
+    block, offset = b.grid[0] if b.grid else WHOLE
+    if FORMATS[b.dtype].unsigned_zero or (b.strides or [1])[0] != 1:
+        return UNSUITED
+    return UNSUITED if block is not None and (block % 64 or offset % 64) else None
+
+
+def bind(
+    instructions: str, signature: ProductSignature, shape: Sequence[int]
+) -> Callable[[Operand, Scaled, Tensor | None], Tensor]:
+    b, dtype, product = signature.b, signature.dtype, extension.native.product
     (k, n), ((k_block, k_offset), (n_block, n_offset)) = b.shape, b.grid or (WHOLE, WHOLE)
-    axes = (k, k_block or k, k_offset, n, n_block or n, n_offset)
-    return (*axes, FORMAT_IDS[b.dtype], *b.strides, *(b.scale_strides or (0, 0)))
+    is_scaled = signature.a.scale_dtype is not None
+    constants = (
+        extension.INSTRUCTION_SETS.index(instructions),
+        *(DTYPE_IDS[dtype], DTYPE_IDS[torch.float32 if is_scaled else signature.a.dtype]),
+        DTYPE_IDS[signature.bias.dtype] if signature.bias else len(DTYPE_IDS),
+        *(signature.a.shape[0], k, k_block or k, k_offset, n, n_block or n, n_offset),
+        *(FORMAT_IDS[b.dtype], *b.strides, *(b.scale_strides or (0, 0))),
+    )
+
+    def call(a: Any, weights: Scaled, bias: Tensor | None) -> Tensor:
+        x = (casts.dequantize(a, torch.float32) if is_scaled else a).contiguous()
+        out = x.new_empty(shape, dtype=dtype)
+        bias = None if bias is None else bias.contiguous()
+        product(
+            out.data_ptr(), x.data_ptr(), 0 if bias is None else bias.data_ptr(),
+            weights[0].data_ptr(), weights[1].data_ptr(), torch.get_num_threads(), *constants,
+        )  # fmt: skip
+        return out
+
+    return call
 
 
-def run(signature: ProductSignature, a: Operand, b: Scaled, bias: Tensor | None, *_: Any) -> Tensor:
-    x = (casts.dequantize(a, torch.float32) if isinstance(a, Scaled) else a).contiguous()
-    rows, dtype = signature.a.shape[0], signature.dtype
-    out, added = x.new_empty((rows, signature.b.shape[1]), dtype=dtype), (0, 0)
-    if bias is not None:
-        bias = bias.contiguous()
-        added = bias.data_ptr(), DTYPE_IDS[bias.dtype]
-        if not added[0]:
-            raise ValueError("the bias has no memory; its storage may have been freed")
-    extension.native.product(
-        out.data_ptr(), DTYPE_IDS[dtype], x.data_ptr(), DTYPE_IDS[x.dtype], *added,
-        b.qdata.data_ptr(), b.scale.data_ptr(), torch.get_num_threads(), rows,
-        *_weight_arguments(signature.b),
-    )  # fmt: skip
-    return out
+def run(instructions: str, signature: ProductSignature, *arguments: Any) -> Tensor:
+    shape = signature.a.shape[0], signature.b.shape[1]
+    return bind(instructions, signature, shape)(*arguments[:3])

@@ -16,9 +16,6 @@ typedef struct {
     __m256 low, high;
 } Sixteen;
 
-/* What widen16's results must be multiplied by: the two exponent biases differ. */
-INLINE float widen_factor(FormatId id) { return id == E4M3 ? 256.0f : 1.0f; }
-
 /* Decodes 16 codes of E4M3 or E5M2 by moving their bits into halves. */
 AVX2 INLINE Sixteen widen16(FormatId id, const uint8_t *q) {
     __m256i codes = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)q));

@@ -112,7 +112,9 @@ bool adamw_step(const AdamW *, Instructions); /* false when out of memory */
 extern const Runs portable_runs;
 #if defined(__x86_64__)
 extern const Runs avx2_runs;
-bool avx2_product(const Product *); /* false when out of memory */
+/* Both give false when out of memory. */
+bool avx2_product(const Product *);
+bool avx512_product(const Product *);
 #endif
 
 /* Calls task(context, i) for each i below count; `work` is in elements. */

@@ -7,7 +7,7 @@
 
 #include "kernels.h"
 
-#define INTERFACE 2 /* kernels/cpu/extension.py refuses a build with another number */
+#define INTERFACE 3 /* kernels/cpu/extension.py refuses a build with another number */
 #define ADDRESS(value) ((void *)(intptr_t)(value))
 
 static const char *const INSTRUCTION_NAMES[] = {"portable", "avx2", "avx512"};
@@ -82,21 +82,29 @@ static PyObject *cast(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     Py_RETURN_NONE;
 }
 
+/* With no bias, its dtype is DTYPE_COUNT. */
 typedef struct {
-    int64_t out, out_dtype, x, x_dtype, bias, bias_dtype, w, scale, threads, m;
+    int64_t out, x, bias, w, scale, threads, instructions, out_dtype, x_dtype, bias_dtype, m;
     Axis k, n;
     int64_t format, w_stride_k, w_stride_n, scale_stride_k, scale_stride_n;
 } ProductArguments;
 
+static bool suits_avx512(const ProductArguments *a) {
+    bool whole_runs = a->k.block >= a->k.size + a->k.offset || (a->k.block % 64 == 0 && a->k.offset % 64 == 0);
+    return whole_runs && a->w_stride_k == 1 && !formats[a->format].unsigned_zero;
+}
+
 static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     ProductArguments a;
     if (!read_integers(args, count, (int64_t *)&a, sizeof a / sizeof(int64_t)) ||
-        !require(best != PORTABLE, "the fused product needs AVX2") ||
-        !require(a.out_dtype < DTYPE_COUNT && a.x_dtype < DTYPE_COUNT && a.bias_dtype < DTYPE_COUNT &&
+        !require(a.instructions != PORTABLE && a.instructions <= best, "the processor lacks these instructions") ||
+        !require(a.out_dtype < DTYPE_COUNT && a.x_dtype < DTYPE_COUNT && a.bias_dtype <= DTYPE_COUNT &&
                      a.format < FORMAT_COUNT, "unknown dtype or format") ||
         !require(a.m > 0 && a.m <= PRODUCT_MAX_ROWS, "too many or too few rows") ||
         !require(a.w_stride_k == 1 || a.w_stride_n == 1, "one stride of the weights must be 1") ||
-        !check_axis(a.k) || !check_axis(a.n) || !check_memory(a.out && a.x && a.w && a.scale))
+        !check_axis(a.k) || !check_axis(a.n) ||
+        !require(a.instructions != WITH_AVX512 || suits_avx512(&a), "AVX-512 cannot take these weights") ||
+        !check_memory(a.out && a.x && a.w && a.scale && (a.bias || a.bias_dtype == DTYPE_COUNT)))
         return NULL;
 #if defined(__x86_64__)
     Product p = {ADDRESS(a.x), ADDRESS(a.bias), ADDRESS(a.w), ADDRESS(a.scale), ADDRESS(a.out),
@@ -104,7 +112,7 @@ static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count
                  a.w_stride_k, a.w_stride_n, a.scale_stride_k, a.scale_stride_n, a.k, a.n};
     bool done;
     Py_BEGIN_ALLOW_THREADS
-    done = avx2_product(&p);
+    done = a.instructions == WITH_AVX512 ? avx512_product(&p) : avx2_product(&p);
     Py_END_ALLOW_THREADS
     if (!done) return PyErr_NoMemory();
 #endif

@@ -2,9 +2,9 @@
  * first-level cache, so the product moves a quarter of float32's bytes. */
 #if defined(__x86_64__)
 #include <math.h>
-#include <stdlib.h>
 
 #include "avx2.h"
+#include "product.h"
 
 #define STRIP 12         /* outputs per task when weights are adjacent along k */
 #define DIRECT_ROWS 8    /* with more, decoding once into a panel is cheaper */
@@ -25,15 +25,6 @@ AVX2 INLINE __m128 sum_lanes4(__m256 a, __m256 b, __m256 c, __m256 d) {
     return _mm_add_ps(_mm256_castps256_ps128(pairs), _mm256_extractf128_ps(pairs, 1));
 }
 
-INLINE void finish(const Product *p, int64_t row, int64_t column, float sum) {
-    if (p->bias) sum += load_one(p->bias, p->bias_dtype, column);
-    store_one(p->out, p->out_dtype, row * p->n.size + column, sum);
-}
-
-INLINE const float *scales_of_output(const Product *p, int64_t column) {
-    return p->scale + scale_index(p->n, column) * p->scale_stride_n;
-}
-
 /* The halves of 32 codes, even ones in `parity` 0 and odd ones in 1, as widen16 makes them. An
  * E4M3 NaN comes out finite: looking for it in the bytes is cheaper. */
 AVX2 INLINE __m256i halves_of(FormatId id, __m256i codes, int parity) {
@@ -41,10 +32,6 @@ AVX2 INLINE __m256i halves_of(FormatId id, __m256i codes, int parity) {
         return parity ? _mm256_and_si256(codes, SPLAT(0xFF00FF00)) : _mm256_slli_epi16(codes, 8);
     __m256i shifted = parity ? _mm256_srai_epi16(codes, 1) : _mm256_maddubs_epi16(SPLAT(0x00800080), codes);
     return _mm256_and_si256(shifted, SPLAT(0xBF80BF80));
-}
-
-static bool has_e4m3_nan(const uint8_t *w, int64_t n) {
-    return memchr(w, 0x7F, n) || memchr(w, 0xFF, n);
 }
 
 /* `rows` rows of x times `outputs` outputs, decoded in registers. x is in even-odd order. */
@@ -203,35 +190,18 @@ AVX2 static void band(const void *context, int64_t index) {
         for (int64_t i = 0; i < width; i++) finish(p, row, left + i, sums[row * BAND + i]);
 }
 
-INLINE void widen_as(Dtype dtype, const char *x, int64_t n, float *out) {
-    for (int64_t i = 0; i < n; i++) out[i] = load_one(x, dtype, i);
-}
-
 static bool decodes_in_registers(const Product *p) {
     return p->m <= DIRECT_ROWS && !p->format->unsigned_zero && p->k.size % 32 == 0 &&
            p->k.block % 32 == 0 && p->k.offset % 32 == 0;
 }
 
-static void put_evens_first(float *x, int64_t n) {
-    for (float run[32], *end = x + n; x < end; x += 32) {
-        for (int i = 0; i < 16; i++) run[i] = x[2 * i], run[16 + i] = x[2 * i + 1];
-        memcpy(x, run, sizeof run);
-    }
-}
-
 AVX2 bool avx2_product(const Product *p) {
     bool along_k = p->w_stride_k == 1, in_registers = along_k && decodes_in_registers(p);
-    /* The spare line keeps rows whose length is a power of two in different cache sets. */
-    int64_t pitch = CEIL_DIV(p->k.size, 16) * 16 + 16, rows = CEIL_DIV(p->m, 4) * 4;
-    int64_t bands = along_k ? 0 : CEIL_DIV(p->n.size, BAND);
-    float *x;
-    if (posix_memalign((void **)&x, 64, (rows * pitch + bands * p->m * BAND) * sizeof *x)) return false;
-    memset(x, 0, rows * pitch * sizeof *x);
-    for (int64_t row = 0; row < p->m; row++)
-        WITH_DTYPE(p->x_dtype, widen_as, p->x + row * p->k.size * size_of(p->x_dtype),
-                   p->k.size, x + row * pitch);
-    for (int64_t row = 0; in_registers && row < p->m; row++) put_evens_first(x + row * pitch, p->k.size);
-    Job job = {p, x, x + rows * pitch, pitch};
+    int64_t pitch, bands = along_k ? 0 : CEIL_DIV(p->n.size, BAND);
+    float *x = float_rows(p, 16, bands * p->m * BAND, &pitch);
+    if (!x) return false;
+    if (in_registers) put_evens_first(p, x, pitch, 32);
+    Job job = {p, x, x + CEIL_DIV(p->m, 4) * 4 * pitch, pitch};
     int64_t work = p->m * p->k.size * p->n.size;
     if (in_registers)
         parallel_for(CEIL_DIV(p->n.size, STRIP), work, p->threads, direct_strip, &job);

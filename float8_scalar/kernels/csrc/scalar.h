@@ -33,6 +33,9 @@ INLINE float half_to_float(uint32_t half) {
     return float_of(sign | bits_of((float)rest * 0x1p-24f));
 }
 
+/* What a code's bits, moved into a half, must be multiplied by: the two exponent biases differ. */
+INLINE float widen_factor(FormatId id) { return id == E4M3 ? 256.0f : 1.0f; }
+
 INLINE float load_one(const char *x, Dtype dtype, int64_t i) {
     if (dtype == FLOAT32) return ((const float *)x)[i];
     uint32_t half = ((const uint16_t *)x)[i];

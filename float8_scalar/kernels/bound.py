@@ -1,0 +1,112 @@
+"""A linear layer's product with a float8 weight, for callers that repeat it.
+
+For one token, choosing a kernel and taking views cost more than a small product. So what follows
+from the weight is worked out once, and each shape of input keeps its kernel, bound to that shape.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8_scalar.kernels import compat, restriction, selection
+from float8_scalar.kernels.product import PRODUCT, factor_of, fields_of
+from float8_scalar.kernels.scaled import Operand, Scaled
+
+Bound = Callable[[Any, Scaled, Tensor | None], Tensor]
+
+
+class Weight:
+    """A matrix of (in_features, out_features). The values may change, but not the memory."""
+
+    __slots__ = ("data", "kind")
+
+    def __init__(self, data: Scaled) -> None:
+        self.data = data
+        is_real = compat.tracer_of(data.qdata, data.scale) is None
+        devices = data.qdata.device, data.scale.device
+        self.kind = _token((devices, factor_of(data, []))) if is_real else None
+
+
+@lru_cache(maxsize=4096)
+def _token(fields: Any) -> object:
+    """Stands for `fields` in a key, and takes no time to hash."""
+    return object()
+
+
+def linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    rounded: Scaled | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x @ weight + bias` for an `x` of any rank. `rounded`, from `prepare`, stands in for `x`.
+    `dtype` is the result's, by default that of `x`."""
+    key = key_of(x, weight, bias, rounded, dtype)
+    found = selection.chosen.get(key)
+    if found is not None and not restriction.records:
+        return found(rounded or x, weight.data, bias)
+    arguments = arguments_of(x, weight, bias, rounded, dtype)
+    fields = fields_of(*arguments)
+    out = selection.run(PRODUCT, fields, *arguments)
+    if key is not None and (rounded or x.is_contiguous()):
+        keep(key, PRODUCT, fields, (*x.shape[:-1], out.shape[1]))
+    return like_input(out, x.shape)
+
+
+def key_of(x: Tensor, weight: Weight, bias: Any, rounded: Scaled | None, dtype: Any) -> Any:
+    """All that the signature follows from. None where a tracer must see the call."""
+    if weight.kind is None or compat.tracer_of(x, bias):
+        return None
+    added = None if bias is None else (bias.dtype, bias.shape, bias.stride(), bias.device)
+    layout = x.stride() if rounded is None else factor_of(rounded, [])
+    return weight.kind, restriction.current, x.shape, x.dtype, x.device, layout, added, dtype
+
+
+def arguments_of(x: Tensor, weight: Weight, bias: Any, rounded: Any, dtype: Any) -> tuple[Any, ...]:
+    """Those of a product's kernels."""
+    m, (k, n) = math.prod(x.shape[:-1]), weight.data.qdata.shape
+    if x.shape[-1] != k:  # a kernel would take a small difference for padding
+        raise RuntimeError(
+            f"an input of shape {tuple(x.shape)} cannot be multiplied by a weight with {k} input "
+            "features"
+        )
+    return (
+        rounded or x.reshape(m, k),
+        weight.data,
+        bias,
+        rounded and (m, n),
+        dtype or x.dtype,
+        False,
+    )
+
+
+def keep(key: Any, work: selection.Work, fields: Any, shape: tuple[int, ...]) -> None:
+    """Bind the kernel that has just run, unless its choice is still open."""
+    settled = selection.chosen.get((work, restriction.current, fields))
+    if settled and (work is PRODUCT or settled[0].bind):
+        selection.chosen[key] = bind(settled[0], settled[1], shape)
+
+
+def like_input(out: Tensor, shape: Sequence[int]) -> Tensor:
+    """A fresh product with the input's leading sizes. Autograd must not take it for a view."""
+    if len(shape) == 2:
+        return out
+    sizes = *shape[:-1], out.shape[1]
+    return compat.unsafe_view(out, sizes) if compat.tracer_of(out) else out.resize_(*sizes)
+
+
+def bind(kernel: selection.Kernel, signature: Any, shape: tuple[int, ...]) -> Bound:
+    if kernel.bind is not None:
+        return kernel.bind(signature, shape)
+    options = signature.shape, signature.dtype, signature.fast_accum
+
+    def call(a: Operand, b: Scaled, bias: Tensor | None) -> Tensor:
+        a = a.view(signature.a.shape) if isinstance(a, Tensor) else a
+        return kernel.run(signature, a, b, bias, *options).resize_(shape)
+
+    return call

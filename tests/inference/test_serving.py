@@ -1,0 +1,154 @@
+"""Repeated calls of a quantised layer, and fusing a quantised model."""
+
+import copy
+import pickle
+import random
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+
+import float8_scalar as f8
+from float8_scalar import kernels
+from float8_scalar.kernels import selection
+from float8_scalar.tensor import scaled
+from tests.inference.models import TOKENS, llama, logits
+from tests.kernels.contract import assert_product
+from tests.support import assert_close, varied
+
+
+def assert_linear(y, x, layer):
+    assert y.shape == (*x.shape[:-1], 48)
+    assert_product(
+        y.view(-1, 48), x.reshape(-1, 128), scaled(layer.weight).t(), x.dtype, layer.bias
+    )
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("block", [None, (1, None), (16, 64)])
+def test_each_call_sees_the_weight_and_the_input_as_they_are_now(block):
+    layer, rng = f8.quantize_(nn.Linear(128, 48), block), random.Random(0)
+    fresh = lambda: f8.quantize(varied(48, 128) * rng.random(), block=block)  # noqa: E731
+    changes = [
+        lambda: None,
+        lambda: layer.weight.mul_(1.5),
+        lambda: layer.weight.scale.mul_(0.5),
+        lambda: layer.weight[3:5].fill_(2),
+        lambda: setattr(layer.weight, "data", fresh()),
+        lambda: setattr(layer.weight.qdata, "data", fresh().qdata),
+        lambda: setattr(layer, "weight", nn.Parameter(fresh().t().contiguous().t(), False)),
+        lambda: setattr(layer, "bias", rng.choice([None, nn.Parameter(torch.randn(96)[::2])])),
+        lambda: layer.load_state_dict({"weight": fresh()}, strict=False),
+        lambda: layer.share_memory(),
+        lambda: layer.bfloat16().float(),
+    ]
+    for _ in range(150):
+        rng.choice(changes)()
+        x = torch.randn(*rng.choice([(), (1,), (1, 1), (2, 3), (40,), (0, 2)]), 256)
+        x = rng.choice([x[..., ::2], x[..., :128], x[..., :128].contiguous()])
+        for _ in range(2):
+            assert_linear(layer(x), x, layer)
+            with torch.inference_mode():
+                assert_linear(F.linear(x, layer.weight, layer.bias), x, layer)
+
+
+@torch.no_grad()
+def test_a_repeated_call_selects_nothing_unless_it_is_watched(monkeypatch):
+    layer, x, runs = f8.quantize_(nn.Linear(64, 8)), varied(1, 1, 64), []
+    first, run = layer(x), selection.run
+    monkeypatch.setattr(selection, "run", lambda *call: runs.append(call) or run(*call))
+    assert torch.equal(layer(x), first) and not runs
+    with f8.use_kernels("reference") as ran:
+        layer(x), layer(x)
+    assert ran["product"] == {"reference"} and len(runs) == 2
+
+
+@torch.no_grad()
+def test_a_moved_weight_frees_its_old_bytes_and_pickles_as_before():
+    layer = f8.quantize_(nn.Linear(64, 8))
+    size = len(pickle.dumps(layer))
+    layer(varied(1, 64))
+    assert abs(len(pickle.dumps(layer)) - size) < 16  # storages are named by their addresses
+    old = weakref.ref(layer.weight.qdata)
+    layer.half()
+    assert old() is None
+
+
+@pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.parametrize("features", [39, 48])
+def test_a_wrong_width_is_not_taken_for_padding(activations, features):
+    layer = f8.quantize_(nn.Linear(40, 8), activations=activations)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        layer(torch.ones(2, features))
+
+
+def quantised(activations, **options):
+    calibrate = {"calibrate": lambda model: model(TOKENS)} if activations == "static" else {}
+    return f8.quantize_(llama(), activations=activations, **calibrate, **options)
+
+
+def no_norms(module, name):
+    return "norm" not in name
+
+
+@pytest.mark.parametrize("block", [None, (1, None), (16, 16)])
+@pytest.mark.parametrize("activations", [False, True, "static"])
+def test_fusing_changes_no_result(activations, block):
+    model = quantised(activations, block=block)
+    fused = f8.fuse(copy.deepcopy(model), no_norms)
+    with f8.use_kernels() as ran:
+        assert torch.equal(logits(fused), logits(model))
+    assert "paired product" in ran and fused.state_dict().keys() == model.state_dict().keys()
+    for _ in range(2):
+        assert torch.equal(logits(fused), logits(model))
+    with torch.autocast("cpu"):
+        assert torch.equal(logits(fused), logits(model))
+    x = varied(2, 5, 32).requires_grad_()
+    grads = [torch.autograd.grad(m(inputs_embeds=x).logits.sum(), x)[0] for m in (fused, model)]
+    assert torch.equal(*grads)
+    assert torch.equal(logits(pickle.loads(pickle.dumps(fused))), logits(model))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_siblings_share_one_cast(monkeypatch, grad, backend):
+    torch.compiler.reset()
+    block = f8.fuse(quantised(True)).model.layers[0]
+    attention, casts, prepare = block.self_attn, [], kernels.prepare
+
+    def forward(x):
+        return attention.q_proj(x) + attention.k_proj(x) + attention.v_proj(x) + block.mlp(x)
+
+    x = varied(2, 32).requires_grad_(grad)
+    expected = forward(x)
+    monkeypatch.setattr(kernels, "prepare", lambda x, *a: casts.append(x) or prepare(x, *a))
+    if backend is None:
+        assert torch.equal(forward(x), expected) and len(casts) == 3
+        return
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph)
+    assert_close(torch.compile(forward, backend=backend, fullgraph=True)(x), expected)
+    assert graphs[0].code.count("torch.ops.float8_kernels.quantize") == 3
+
+
+def test_a_fused_model_compiles_and_reverts():
+    model = f8.fuse(quantised(True))
+    assert "gated MLP     yes" in f8.describe(model)
+    mlp, x = model.model.layers[0].mlp, varied(2, 3, 32)
+    with torch.no_grad():
+        assert_close(torch.compile(mlp, fullgraph=True)(x), mlp(x))
+        assert_close(torch.export.export(mlp, (x,)).module()(x), mlp(x))
+    assert list(map(type, f8.revert(model).modules())) == list(map(type, llama().modules()))
+
+
+@torch.no_grad()
+def test_gate_and_up_of_different_formats():
+    mlp = llama().model.layers[0].mlp
+    f8.quantize_(mlp, (16, 16), True, lambda _, name: name == "gate_proj")
+    f8.quantize_(mlp, (1, None), True, lambda _, name: name != "gate_proj")
+    x = varied(3, 32)
+    expected = mlp(x)
+    assert torch.equal(f8.fuse(mlp)(x), expected) and type(mlp).__name__ == "FusedLlamaMLP"
