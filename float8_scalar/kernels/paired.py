@@ -11,8 +11,8 @@ from torch import Tensor
 
 from float8_scalar.kernels import bound, decoded_product, probes, restriction, selection
 from float8_scalar.kernels.bound import Weight
-from float8_scalar.kernels.custom_ops import define
-from float8_scalar.kernels.product import PRODUCT, fields_of, flatten, operands_of
+from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
+from float8_scalar.kernels.product import PRODUCT, fields_of
 from float8_scalar.kernels.scaled import Scaled, data_of
 
 Product = tuple[Weight, Tensor | None, Scaled | None]  # a weight, its bias, and the cast of `x`
@@ -66,13 +66,13 @@ def _probe(signature: Any) -> tuple[Any, ...]:
 
 def _as_op(a: Any, b: Any, bias: Any, shape: Any, dtype: Any, _: bool, *second: Any) -> Any:
     shape = shape or (data_of(a).shape[0], data_of(b).shape[1])
-    other = *flatten(second[0]), *flatten(second[1]), second[2]
-    return _op(*flatten(a), *flatten(b), bias, *other, dtype, shape)
+    other = *flatten_operand(second[0]), *flatten_operand(second[1]), second[2]
+    return _op(*flatten_operand(a), *flatten_operand(b), bias, *other, dtype, shape)
 
 
 def _arguments(flat: Sequence[Any]) -> tuple[Any, ...]:
     options = tuple(flat[15]), flat[14], False
-    return *operands_of(flat), flat[6], *options, *operands_of(flat[7:]), flat[13]
+    return *unflatten_operands(flat), flat[6], *options, *unflatten_operands(flat[7:]), flat[13]
 
 
 def _op_kernel(*flat: Any) -> Any:
