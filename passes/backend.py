@@ -7,19 +7,20 @@ from typing import Any, Self
 import torch
 from torch.fx import GraphModule
 
-from . import compat, hooks
-from .aliases import join_inner_tensors
-from .boundary import Inputs, Outputs
-from .ledger import ledger_of, line_of
-from .nodes import CPU, is_float_item, tensors_in, value_of
-from .rewrite import fake_mode_of
-from .routes import Router, compilers_differ
-from .scalars import Scalars, home_of
+from .compat import dynamo, private
+from .lowering.dynamo_graph import DynamoRewriter
+from .lowering.graph_io import ScalarInputs, ScalarOutputs
+from .lowering.routes import differs_from_eager
+from .lowering.scalars import ScalarLowering, float64_device
+from .lowering.subclass_inputs import join_inner_tensors
+from .nodes import CPU, fake_mode_of, is_float_item, tensors_in, value_of
+from .tracing import hooks
+from .tracing.tape import entry_of, tape_of
 
 SWITCH = "FLOAT8_SCALAR_PASS"
 
 
-class Backend(hooks.Traced):
+class Backend(hooks.HookedBackend):
     """Turns the floats of a Dynamo graph into tensors, then calls an inner back end."""
 
     __name__ = "float8_scalar"
@@ -36,7 +37,7 @@ class Backend(hooks.Traced):
         return hash(type(self))
 
     def enabled(self) -> bool:
-        return os.environ.get(SWITCH) != "0" and compat.usable()
+        return os.environ.get(SWITCH) != "0" and private.usable()
 
     def prepare(self) -> Self:
         if self.enabled():
@@ -55,7 +56,7 @@ class Backend(hooks.Traced):
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        inner = compat.inner_backend(self.inner, mode, options)
+        inner = dynamo.inner_backend(self.inner, mode, options)
         if hasattr(inner, "reset") and inner not in self._used:
             self._used.append(inner)
         if not self.enabled():
@@ -63,30 +64,28 @@ class Backend(hooks.Traced):
         return self.rewrite_and_compile(module, example_inputs, inner)
 
     def rewrite_and_compile(
-        self,
-        module: GraphModule,
-        example_inputs: Sequence[Any],
-        inner: Callable[..., Any],
+        self, module: GraphModule, example_inputs: Sequence[Any], inner: Callable[..., Any]
     ) -> Callable[..., Any]:
         join_inner_tensors(module)
         nodes = [n for m in module.modules() if isinstance(m, GraphModule) for n in m.graph.nodes]
-        env = compat.shape_env()
-        wanted = (is_float_item(n) or line_of(value_of(n)) or compilers_differ(n) for n in nodes)
+        env = dynamo.shape_env()
+        wanted = (is_float_item(n) or entry_of(value_of(n)) or differs_from_eager(n) for n in nodes)
         if env is None or not any(wanted):
-            with compat.stock_pass_satisfied():
+            with dynamo.without_stock_specialisation():
                 return inner(module, example_inputs)
         devices = (t.device for node in nodes for t in tensors_in(value_of(node)))
-        device = home_of(next((d for d in devices if d != CPU), CPU))
-        fake_mode, ledger = fake_mode_of(module), ledger_of(env)
-        compat.detach_graph(module)
-        finish = Outputs(module, ledger).split()
-        inputs = Inputs(module, fake_mode, ledger)
-        Router(module, Scalars(fake_mode, aten=False, host=inputs), device, ledger).run()
-        ledger.take_over_guards()
+        device = float64_device(next((d for d in devices if d != CPU), CPU))
+        fake_mode, tape = fake_mode_of(module), tape_of(env)
+        dynamo.copy_graph(module)
+        finish = ScalarOutputs(module, tape).split()
+        inputs = ScalarInputs(module, fake_mode, tape)
+        lowering = ScalarLowering(fake_mode, aten=False, host=inputs)
+        DynamoRewriter(module, lowering, device, tape).run()
+        tape.take_over_guards()
         # An unused CPU input turns CUDA graphs off. On the CPU, a wrapper costs more than it.
         inputs.finish(drop_unused=device != CPU)
         module.recompile()
-        with compat.stock_pass_satisfied():
+        with dynamo.without_stock_specialisation():
             run = inputs.wrap(inner(module, inputs.examples(example_inputs)))
         return run if finish is None else lambda *args: finish(args, run(*args))
 
@@ -103,10 +102,25 @@ def compile(
 ) -> Any:
     """`torch.compile`, with no recompile when a Python float changes.
 
+    A float argument is a tensor from the first call, and any other float from its first change.
+    One that decides a shape or a branch still recompiles: `f8.passes.explain` finds those.
+    With FLOAT8_SCALAR_PASS=0 in the environment, this is `torch.compile`.
+
     Args:
         fn_or_module: What to compile. Leave it out to get a decorator.
         backend: The back end that compiles the rewritten graph: a name or a callable.
-        kwargs: Any keyword of `torch.compile`.
+        **kwargs: Any keyword of `torch.compile`, such as `fullgraph` or `mode`.
+
+    Returns:
+        The compiled function or module, or a decorator that makes one.
+
+    Raises:
+        RuntimeError: `torch.compile` does not know the back end, the mode or an option.
+
+    Example:
+        >>> capped = f8.compile(lambda x, top: x.clamp(max=top), backend="aot_eager")
+        >>> [capped(torch.ones(()), top).item() for top in (0.5, 0.25)]  # one graph
+        [0.5, 0.25]
     """
     model = kwargs.pop("model", fn_or_module)  # torch.compile's name for it
     if isinstance(backend, str) and backend == Backend.__name__:
@@ -115,10 +129,6 @@ def compile(
     if not ours.enabled():
         return torch.compile(model, backend=backend, **kwargs)
     # An unknown back end, mode or option raises here, as in stock, and not on the first call.
-    torch.compile(lambda: None, backend=backend, **{k: _copy(v) for k, v in kwargs.items()})
+    copies: Any = {k: dict(v) if isinstance(v, dict) else v for k, v in kwargs.items()}
+    torch.compile(lambda: None, backend=backend, **copies)  # it removes entries from `options`
     return torch.compile(model, backend=ours.prepare(), **kwargs)
-
-
-def _copy(value: Any) -> Any:
-    # torch.compile removes entries from `options`.
-    return dict(value) if isinstance(value, dict) else value

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from . import compat
+from .compat import dispatcher, private, symbolic
 
 SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
 CPU = torch.device("cpu")
@@ -37,18 +37,18 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def hint_of(number: Any) -> Any:
-    """Return the value that a number has in this call, or None if tensor data decides it."""
-    return number.node.hint if isinstance(number, SYMBOLIC) else number
+def hint_of(scalar: Any) -> Any:
+    """Return the value that a scalar has in this call, or None if tensor data decides it."""
+    return scalar.node.hint if isinstance(scalar, SYMBOLIC) else scalar
 
 
-def counts(number: Any) -> bool:
-    """Whether a number follows from an integer argument, such as a step, and from no float."""
-    if not isinstance(number, torch.SymFloat | torch.SymInt):
+def from_int_input(scalar: Any) -> bool:
+    """Whether a scalar follows from an integer argument, such as a step, and from no float."""
+    if not isinstance(scalar, torch.SymFloat | torch.SymInt):
         return False
-    symbols, env = compat.symbols_of(number), number.node.shape_env
-    return not any(map(compat.is_float_symbol, symbols)) and any(
-        compat.is_counter(symbol, env) for symbol in symbols
+    symbols, env = symbolic.symbols_of(scalar), scalar.node.shape_env
+    return not any(map(symbolic.is_float_symbol, symbols)) and any(
+        symbolic.is_int_input(symbol, env) for symbol in symbols
     )
 
 
@@ -60,7 +60,7 @@ def name_of(node: Node) -> tuple[str, str]:
 
 
 def name_of_function(target: Any) -> tuple[str, str]:
-    if qualified := compat.op_name(target):
+    if qualified := dispatcher.op_name(target):
         return qualified
     name = getattr(target, "__name__", str(target))
     module = getattr(target, "__module__", None) or ""
@@ -108,3 +108,11 @@ def replace(node: Node, new: Any) -> None:
         else:
             substitute(user, node, new)
     node.graph.erase_node(node)
+
+
+def fake_mode_of(module: GraphModule) -> Any:
+    for node in module.graph.nodes:
+        for tensor in tensors_in(value_of(node)):
+            if (mode := private.maybe_get_fake_mode(tensor)) is not None:
+                return mode
+    return private.FakeTensorMode()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from . import compat
 from .backend import SWITCH, Backend
-from .ledger import PYTHON, Condition, Ledger, Line, ancestors, ledger_of
+from .compat import dynamo, private
+from .tracing.tape import PYTHON, Entry, Guard, Tape, ancestors, tape_of
 
 _NOWHERE = "a line inside torch"
 _SHAPE_OPS = ("getitem", "view", "reshape", "narrow", "topk", "zeros", "ones", "empty", "arange")
@@ -32,7 +32,11 @@ _OTHER_CAUSES = "For integers, shapes and other causes, run with TORCH_LOGS=reco
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One place that needs the value of a float at compile time."""
+    """One place that needs the value of a float at compile time, and so recompiles.
+
+    `name` is the program's name for the float, and `op` needs it at `source`, a file and line.
+    `reason` says why, and `remedy` what to write in its place.
+    """
 
     name: str
     op: str
@@ -46,7 +50,7 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """How a float reaches one op.
+    """How the float called `name` reaches `op` at `source`, a file and line.
 
     `route` is "rule" or "decomposition" if it is a tensor in code that can be fused, "opaque" if
     the op runs as in eager and reads it at run time, and "specialised" if it is a constant.
@@ -63,14 +67,23 @@ class Route:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """`findings` says which floats recompile, and `dynamic` names the others.
+    """What `explain` found. `print` gives all of it.
 
-    `routes` says how each float reaches each op, once it changes.
+    Attributes:
+        findings: A `Finding` for each place at which a float recompiles.
+        dynamic: The names of the other floats, which are free to change.
+        graphs: How many graphs were examined.
+        routes: A `Route` for each float and each op that it reaches, once it changes.
+
+    Example:
+        >>> report = f8.passes.explain(lambda x, s: x * s, torch.ones(2), 0.5)
+        >>> [(each.name, each.op, each.route) for each in report.routes]
+        [('s', 'mul', 'rule')]
     """
 
     findings: tuple[Finding, ...]
     dynamic: tuple[str, ...]
-    graphs: int  # how many were examined
+    graphs: int
     routes: tuple[Route, ...] = ()
 
     def __str__(self) -> str:
@@ -83,8 +96,8 @@ class Explanation:
         return "\n".join([*lines, _OTHER_CAUSES])
 
 
-class _Inspector(Backend):
-    every_float_changes = True
+class _ExplainBackend(Backend):
+    all_floats_dynamic = True
 
     def __init__(self) -> None:
         super().__init__("aot_eager")
@@ -93,29 +106,24 @@ class _Inspector(Backend):
         self.names: list[str] = []
         self.codes: list[Any] = []
 
-    def gave_up(self, code: CodeType, error: str) -> None:
+    def specialised_all(self, code: CodeType, error: str) -> None:
         source = f"{code.co_filename}:{code.co_firstlineno}"
         reason = f"it cannot be traced with a changing float: {error}"
         self.findings.append(Finding("every float", code.co_name, source, reason, _AS_TENSOR))
 
     def rewrite_and_compile(
-        self,
-        module: GraphModule,
-        example_inputs: Sequence[Any],
-        inner: Callable[..., Any],
+        self, module: GraphModule, example_inputs: Sequence[Any], inner: Callable[..., Any]
     ) -> Callable[..., Any]:
-        ledger = ledger_of(compat.shape_env())
-        self.codes.append(compat.current_tx().f_code)
+        tape = tape_of(dynamo.shape_env())
+        self.codes.append(private.InstructionTranslator.current_tx().f_code)
         compiled = super().rewrite_and_compile(module, example_inputs, inner)
-        self.names += _names(ledger, ledger.lines)
-        for line, route, op, stack in ledger.routes:
-            self.routes += [
-                Route(name, op, _source(stack), route) for name in _names(ledger, [line])
-            ]
-        for condition in ledger.conditions:
-            findings = list(_findings(ledger, condition))
+        self.names += _names(tape, tape.entries)
+        for entry, route, op, stack in tape.routes:
+            self.routes += [Route(n, op, _source(stack), route) for n in _names(tape, [entry])]
+        for guard in tape.guards:
+            findings = list(_findings(tape, guard))
             self.findings += findings
-            if condition.op != PYTHON:
+            if guard.op != PYTHON:
                 self.routes += [Route(f.name, f.op, f.source, "specialised") for f in findings]
         return compiled
 
@@ -123,11 +131,24 @@ class _Inspector(Backend):
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Call `fn` once, and report each float that would cause a recompile if it changed.
 
-    The report also has the route that each float takes to each op.
-
     The call is real, so its side effects happen. All graphs compiled earlier are dropped.
+
+    Args:
+        fn: A function or module, compiled or not.
+        *args, **kwargs: Its arguments.
+
+    Returns:
+        An `Explanation` to print, or to read by `findings`, `dynamic`, `routes` and `graphs`.
+
+    Raises:
+        RuntimeError: The pass is switched off, or cannot run on this torch.
+
+    Example:
+        >>> report = f8.passes.explain(lambda x, s, t: x * s if t > 0 else x, torch.ones(2), .5, .1)
+        >>> [finding.name for finding in report.findings], report.dynamic
+        (['t'], ('s',))
     """
-    inspector = _Inspector()
+    inspector = _ExplainBackend()
     if not inspector.enabled():
         raise RuntimeError(
             f"the scalar pass is off, so there is nothing to explain. Unset {SWITCH}, or use a "
@@ -137,18 +158,17 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     torch.compiler.reset()
     limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
     try:
-        with compat.patch_dynamo_config(**limits):
-            torch.compile(compat.uncompiled(fn), backend=inspector.prepare())(*args, **kwargs)
+        with private.config.patch(**limits):
+            torch.compile(dynamo.uncompiled(fn), backend=inspector.prepare())(*args, **kwargs)
     finally:
         # These graphs would count against the function's recompile limit.
         for code in inspector.codes:
-            compat.reset_code(code)
+            private.reset_code(code)
     findings = _merged(inspector.findings)
     fixed = {finding.name for finding in findings}
     dynamic = tuple(name for name in dict.fromkeys(inspector.names) if name not in fixed)
-    return Explanation(
-        findings, dynamic, len(inspector.codes), tuple(dict.fromkeys(inspector.routes))
-    )
+    routes = tuple(dict.fromkeys(inspector.routes))
+    return Explanation(findings, dynamic, len(inspector.codes), routes)
 
 
 def _merged(findings: list[Finding]) -> tuple[Finding, ...]:
@@ -163,22 +183,20 @@ def _merged(findings: list[Finding]) -> tuple[Finding, ...]:
     return tuple({(f.name, f.op, f.source): f for f in kept}.values())
 
 
-def _findings(ledger: Ledger, condition: Condition) -> Iterator[Finding]:
-    if condition.op is None:
+def _findings(tape: Tape, guard: Guard) -> Iterator[Finding]:
+    if guard.op is None:
         return
-    holds = f"the graph holds only while {ledger.describe(condition.source, _plain_name)}"
-    remedy = _BRANCH if condition.op == PYTHON else _REMEDIES.get(condition.op, _AS_TENSOR)
-    for name in _names(ledger, [condition.line]):
-        yield Finding(
-            name, condition.op, _source(condition.stack), condition.reason or holds, remedy
-        )
+    holds = f"the graph holds only while {tape.describe(guard.source, _variable_name)}"
+    remedy = _BRANCH if guard.op == PYTHON else _REMEDIES.get(guard.op, _AS_TENSOR)
+    for name in _names(tape, [guard.entry]):
+        yield Finding(name, guard.op, _source(guard.stack), guard.reason or holds, remedy)
 
 
-def _names(ledger: Ledger, lines: list[Line]) -> list[str]:
+def _names(tape: Tape, entries: list[Entry]) -> list[str]:
     """Return the names of the input floats behind some lines."""
-    behind = ancestors(lines)
-    inputs = [x for x in ledger.lines if x in behind and x.own and x.source is None]
-    return [ledger.describe(x.name, _plain_name) for x in inputs if x.value is not None]
+    behind = ancestors(entries)
+    inputs = [x for x in tape.entries if x in behind and x.bare and x.source is None]
+    return [tape.describe(x.name, _variable_name) for x in inputs if x.value is not None]
 
 
 def _source(stack: Any) -> str:
@@ -192,7 +210,7 @@ def _source(stack: Any) -> str:
     return (own or sources or [_NOWHERE])[-1]
 
 
-def _plain_name(source: str) -> str:
+def _variable_name(source: str) -> str:
     """Turn Dynamo's `___as_tensor(L['self']._modules['norm'].eps).item()` into `self.norm.eps`."""
     source = re.sub(r"^___as_tensor\((.*)\)\.item\(\)$", r"\1", source)
     source = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)

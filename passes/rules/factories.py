@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import compat
+from ..compat import private
 from .op import Op, Operand
 from .table import rule
 
@@ -18,7 +18,7 @@ def _plain(options: dict[str, Any]) -> None:
 
 def _writable_copy(input: Tensor) -> Tensor:
     # A quantised subclass's `clone` would round what is written to it. Its `zeros_like` is plain.
-    if compat.is_wrapper_subclass(input):
+    if private.is_traceable_wrapper_subclass(input):
         return torch.zeros_like(input).copy_(input)
     return input.clone()
 
@@ -53,7 +53,7 @@ def tensor(op: Op, data: Any, dtype: Any = None, device: Any = None, **options: 
     _plain(options)
     if isinstance(data, list | tuple):
         return torch.stack([tensor(op, element) for element in data])
-    if not op.is_number(data):
+    if not op.is_scalar(data):
         raise NotImplementedError("the data mixes floats and tensors")
     return op.tensor(data).clone()
 

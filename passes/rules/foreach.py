@@ -32,14 +32,14 @@ def _each(op: Op, function: Callable[..., Tensor], *args: Any, **kwargs: Any) ->
 
 def _uniform(op: Op, *operands: Any) -> bool:
     """Whether the lists need no casts. They then stay lists, which Inductor runs as one kernel."""
-    tensors = [t for t in tensors_in(operands) if not op.changes(t)]
+    tensors = [t for t in tensors_in(operands) if not op.is_dynamic(t)]
     return all(t.dtype == op.compute and t.device == op.device for t in tensors)
 
 
 def _tensors(op: Op, value: Any) -> Tensors:
     if not isinstance(value, list | tuple):
         return [op.tensor(value)] * len(op.results)
-    return [op.tensor(element) if op.is_number(element) else element for element in value]
+    return [op.tensor(element) if op.is_scalar(element) else element for element in value]
 
 
 def _foreach(name: str, *args: Any) -> Tensors:

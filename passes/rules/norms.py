@@ -1,4 +1,4 @@
-"""Normalisation with a changing `eps`."""
+"""Normalisation with a dynamic `eps`."""
 
 from typing import Any
 

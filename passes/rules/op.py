@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..nodes import hint_of
 
-# A constant, a changing float as a 0-dim float64 tensor, or a tensor of the program.
+# A constant, a dynamic float as a 0-dim float64 tensor, or a tensor of the program.
 Operand = Any
 
 
@@ -20,7 +20,7 @@ class Op:
         self.results, self.in_place = results, in_place
         self.dtype, self.device = results[0].dtype, results[0].device
         self._guards = guards
-        self._numbers: dict[int, Any] = {}
+        self._scalars: dict[int, Any] = {}
 
     def element(self, index: int) -> "Op":
         """Return the out-of-place op for one result of a `_foreach` call."""
@@ -28,16 +28,16 @@ class Op:
         op.results, op.in_place, op.dtype, op.device = [result], False, result.dtype, result.device
         return op
 
-    def adopt(self, tensor: Tensor, number: Any) -> Tensor:
-        self._numbers[id(tensor)] = number
+    def mark_dynamic(self, tensor: Tensor, scalar: Any) -> Tensor:
+        self._scalars[id(tensor)] = scalar
         return tensor
 
-    def changes(self, value: Operand) -> bool:
+    def is_dynamic(self, value: Operand) -> bool:
         """Whether `value` was a Python float in the user's call."""
-        return id(value) in self._numbers
+        return id(value) in self._scalars
 
-    def is_number(self, value: Operand) -> bool:
-        return self.changes(value) or not isinstance(value, Tensor)
+    def is_scalar(self, value: Operand) -> bool:
+        return self.is_dynamic(value) or not isinstance(value, Tensor)
 
     @property
     def differentiable(self) -> bool:
@@ -50,10 +50,10 @@ class Op:
         return torch.float64 if self.dtype.to_real() == torch.float64 else torch.float32
 
     def wide(self, value: Operand) -> Operand:
-        """Return a tensor or changing float at the compute dtype. Constants pass through."""
+        """Return a tensor or dynamic float at the compute dtype. Constants pass through."""
         if not isinstance(value, Tensor) or value.is_complex():
             return value
-        if self.changes(value):
+        if self.is_dynamic(value):
             return self.tensor(value, self.compute)
         return value.to(self.compute)
 
@@ -61,38 +61,38 @@ class Op:
         """Return any operand as a tensor of `dtype`, by default the result's."""
         dtype = dtype or self.dtype
         if not isinstance(value, Tensor):
-            # `full` refuses a number that is too large, where an operand becomes inf.
+            # `full` refuses a scalar that is too large, where an operand becomes inf.
             large = dtype.is_floating_point and _exceeds(value, torch.finfo(dtype).max)
             exact = torch.float64 if large else dtype
             return torch.full((), value, dtype=exact, device=self.device).to(dtype)
-        if self.changes(value) and not (dtype.is_floating_point or dtype.is_complex):
+        if self.is_dynamic(value) and not (dtype.is_floating_point or dtype.is_complex):
             self._require_fits(value, dtype)
         tensor = value.to(dtype)
         return (
             tensor.to(self.device)
-            if self.changes(value) and value.device != self.device
+            if self.is_dynamic(value) and value.device != self.device
             else tensor
         )
 
     def _require_fits(self, value: Operand, dtype: torch.dtype) -> None:
         if dtype != torch.bool:
             limits = torch.iinfo(dtype)
-            self.require(lambda number: limits.min <= number <= limits.max, value)
+            self.require(lambda scalar: limits.min <= scalar <= limits.max, value)
 
     def is_zero(self, value: Operand) -> bool:
         """Whether a float is 0 in this call. Only a graph that relies on a yes gets a guard."""
-        number = self._numbers.get(id(value), value)
-        return hint_of(number) == 0 and self._holds(lambda number: number == 0, value)
+        scalar = self._scalars.get(id(value), value)
+        return hint_of(scalar) == 0 and self._holds(lambda scalar: scalar == 0, value)
 
     def _holds(self, condition: Callable[..., Any], *values: Operand) -> bool:
         """Whether a condition is known to hold in this call. The graph is guarded on the answer."""
-        numbers = [self._numbers.get(id(value), value) for value in values]
-        known = self._guards and all(hint_of(number) is not None for number in numbers)
-        return known and bool(condition(*numbers))
+        scalars = [self._scalars.get(id(value), value) for value in values]
+        known = self._guards and all(hint_of(scalar) is not None for scalar in scalars)
+        return known and bool(condition(*scalars))
 
     def require(self, condition: Callable[..., Any], *values: Operand) -> None:
         """Guard on what eager checks, so that a bad value still raises eager's error."""
-        if self._holds(lambda *numbers: not condition(*numbers), *values):
+        if self._holds(lambda *scalars: not condition(*scalars), *values):
             raise NotImplementedError("the value is outside the range that the rule covers")
 
 

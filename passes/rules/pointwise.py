@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import arithmetic, compat
+from ..compat import dispatcher, private
+from . import scalar_ops
 from .op import Op, Operand, is_constant
 from .table import rule
 
 
 def _term(op: Op, value: Operand) -> Operand:
     # Eager's CPU kernels round a summand to the result's dtype; its GPU kernels do not.
-    if op.is_number(value) and op.device.type == "cpu" and op.dtype.is_floating_point:
+    if op.is_scalar(value) and op.device.type == "cpu" and op.dtype.is_floating_point:
         return op.tensor(value).to(op.compute)
     return op.wide(value)
 
@@ -41,12 +42,12 @@ def rsub(op: Op, input: Operand, other: Operand, alpha: Operand = 1) -> Tensor:
 
 
 def _check_alpha(op: Op, alpha: Operand) -> None:
-    if not op.is_number(alpha):
+    if not op.is_scalar(alpha):
         raise NotImplementedError("this is the deprecated form add(input, alpha, other)")
 
 
 def _is_subclass(value: Operand) -> bool:
-    return compat.is_wrapper_subclass(value) and value.is_floating_point()
+    return private.is_traceable_wrapper_subclass(value) and value.is_floating_point()
 
 
 @rule("mul", "multiply", floats="input other", writes=True, nonfinite=True)
@@ -64,12 +65,12 @@ def div(op: Op, input: Operand, other: Operand, *, rounding_mode: str | None = N
     if rounding_mode == "floor" and op.dtype == op.compute:
         # Inductor would floor the rounded quotient. The second form only carries the gradient.
         a, b = op.tensor(input), op.tensor(other)
-        exact = arithmetic.floor_divide(a.detach(), b.detach())
+        exact = scalar_ops.floor_divide(a.detach(), b.detach())
         if not op.differentiable:
             return exact
         return torch.where(exact.isnan(), torch.div(a, b, rounding_mode="floor"), exact)
     if rounding_mode is not None:
-        if op.changes(input):  # eager rounds a dividend to the result's dtype, but not a divisor
+        if op.is_dynamic(input):  # eager rounds a dividend to the result's dtype, but not a divisor
             return torch.div(op.tensor(input), op.tensor(other), rounding_mode=rounding_mode)
         return torch.div(op.wide(input), op.wide(other), rounding_mode=rounding_mode)
     return (input if _is_subclass(input) else op.wide(input)) / op.wide(other)
@@ -91,7 +92,7 @@ def _at_result_dtype(function: Callable[..., Tensor], *names: str) -> None:
         return function(op.tensor(input), op.tensor(other))
 
 
-_at_result_dtype(arithmetic.remainder, "remainder", "mod")
+_at_result_dtype(scalar_ops.remainder, "remainder", "mod")
 _at_result_dtype(torch.fmod, "fmod")
 _at_result_dtype(torch.copysign, "copysign")
 _at_result_dtype(torch.float_power, "float_power")
@@ -102,7 +103,7 @@ _at_result_dtype(torch.special.xlog1py, "special_xlog1py")
 def _comparison(function: Callable[[Any, Any], Any], *names: str) -> None:
     @rule(*names, floats="input other", integers=True, nonfinite=True)
     def compare(op: Op, input: Operand, other: Operand) -> Tensor:
-        tensor = other if op.changes(input) else input
+        tensor = other if op.is_dynamic(input) else input
         inexact = tensor.is_floating_point() or tensor.is_complex()
         dtype = tensor.dtype if inexact else torch.get_default_dtype()
         return function(op.tensor(input, dtype), op.tensor(other, dtype))
@@ -121,7 +122,7 @@ def clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Te
     low: Operand = None if min is None else op.tensor(min)
     high: Operand = None if max is None else op.tensor(max)
     x = op.tensor(input)
-    if compat.clamp_passes_ties() or not op.differentiable:
+    if dispatcher.clamp_passes_ties() or not op.differentiable:
         return torch.clamp(x, low, high)
     inside = x < high if low is None else x > low if high is None else (x > low) & (x < high)
     return torch.where(inside, x, torch.clamp(x.detach(), low, high))

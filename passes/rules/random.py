@@ -71,9 +71,9 @@ def normal(op: Op, input: Tensor, mean: Operand = 0.0, std: Operand = 1.0) -> Te
 def sample_normal(
     op: Op, mean: Operand, std: Operand = 1.0, size: Any = None, **options: Any
 ) -> Tensor:
-    if not op.is_number(std) or options.keys() - {"dtype", "device"}:
+    if not op.is_scalar(std) or options.keys() - {"dtype", "device"}:
         raise NotImplementedError("it has a tensor of deviations, or a generator")
     op.require(lambda std: std >= 0, std)
     like = mean if size is None else torch.empty(size, dtype=op.dtype, device=op.device)
     # Eager's samples pass a zero gradient to the mean.
-    return normal(op, like, mean if op.is_number(mean) else mean.detach() + 0 * mean, std)
+    return normal(op, like, mean if op.is_scalar(mean) else mean.detach() + 0 * mean, std)

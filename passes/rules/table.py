@@ -49,7 +49,7 @@ def rule(
     forms. Where parameters differ, `Tensor.name`, `F.name` or `aten.name` covers one spelling.
 
     Args:
-        floats: The parameters that may be changing floats, separated by spaces. These arrive as
+        floats: The parameters that may be dynamic floats, separated by spaces. These arrive as
             0-dim float64 tensors. Their values must not affect the result's shape or dtype.
         writes: The function handles `op.in_place` itself, and returns its first argument then.
         integers: The function is right for an integer or boolean result too.

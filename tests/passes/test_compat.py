@@ -4,27 +4,27 @@ import pytest
 import torch
 
 from float8_scalar import passes
-from float8_scalar.passes import required
 from float8_scalar.passes.backend import backend
+from float8_scalar.passes.compat import private
 from tests.passes.programs import CASES, make_input
 from tests.passes.support import Graphs
 
 
 def test_this_torch_has_every_private_name():
-    assert required.missing() == []
+    assert private.missing() == []
 
 
 @pytest.fixture(params=["name", "signature", "attribute"])
 def moved(request, monkeypatch):
     if request.param == "name":
-        monkeypatch.setitem(required.NAMES, "settled_floats", "torch._dynamo.gone:Gone")
+        monkeypatch.setitem(private.NAMES, "torch._dynamo.gone", "Gone")
     elif request.param == "attribute":
-        monkeypatch.setitem(required.ATTRIBUTES, "torch._dynamo.output_graph:OutputGraph", "gone")
+        monkeypatch.setitem(private.ATTRIBUTES, "torch._dynamo.output_graph:OutputGraph", "gone")
     else:
-        monkeypatch.setitem(required.SIGNATURES, "run_node", ("other",))
-    required.usable.cache_clear()
+        monkeypatch.setitem(private.SIGNATURES, "torch._dynamo:utils.run_node", "other")
+    private.usable.cache_clear()
     yield
-    required.usable.cache_clear()
+    private.usable.cache_clear()
 
 
 def test_a_moved_name_warns_once_and_hands_over_to_stock(moved):

@@ -4,7 +4,6 @@ The interpreter's float8 and bfloat16 roundings are not the hardware's, so casts
 integer encoder of GPUs without float8, and results are float32 or float16.
 """
 
-
 import pytest
 import torch
 from triton.runtime import interpreter

@@ -1,9 +1,11 @@
-"""Write a call on numbers as the Python source that the program had."""
+"""Write a call on scalars as the Python source that the program had."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+SCALAR_TYPES = (bool, int, float)
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
@@ -14,8 +16,8 @@ _BUILTINS = ("abs", "bool", "float", "int", "max", "min", "round", "sum")
 _METHODS = ("is_integer", "conjugate", "bit_length")
 
 
-def plain_name(namespace: str, name: str) -> str | None:
-    """Return Python's name for a function of numbers: `add` for `iadd`, `math.cos` for torch's."""
+def python_name(namespace: str, name: str) -> str | None:
+    """Return Python's name for a function of scalars: `add` for `iadd`, `math.cos` for torch's."""
     if namespace == "math":
         return f"math.{name}"
     if namespace == "torch" and "sym_" not in name:
@@ -30,13 +32,13 @@ def plain_name(namespace: str, name: str) -> str | None:
     return f"math.{name}" if hasattr(math, name) else None
 
 
-def spell(name: str, args: Sequence[Any], kwargs: Any, variable: Callable[[Any], str]) -> str:
+def call_source(name: str, args: Sequence[Any], kwargs: Any, variable: Callable[[Any], str]) -> str:
     """Return the source of a call. `variable` names each operand that is no literal."""
 
     def source(value: Any) -> str:
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(source, value))}]"
-        return literal(value) if value is None or type(value) in NUMBERS else variable(value)
+        return literal(value) if value is None or type(value) in SCALAR_TYPES else variable(value)
 
     parts = [*map(source, args), *(f"{key}={source(value)}" for key, value in kwargs.items())]
     if name in _INFIX and len(parts) == 2:
@@ -48,9 +50,6 @@ def spell(name: str, args: Sequence[Any], kwargs: Any, variable: Callable[[Any],
     return f"{name}({', '.join(parts)})"
 
 
-NUMBERS = (bool, int, float)
-
-
 def literal(value: Any) -> str:
     if not isinstance(value, int | float):
         return repr(value)
@@ -60,7 +59,7 @@ def literal(value: Any) -> str:
     return f"(-{text.removeprefix('-')})" if negative else text
 
 
-def is_exactly(name: str, value: Any) -> str:
+def equality_guard(name: str, value: Any) -> str:
     """Return a condition that only `value` meets. `==` confuses the zeros and misses NaN."""
     if isinstance(value, bool):
         return name if value else f"not {name}"

@@ -14,21 +14,15 @@ import torch
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from .ledger import line_of
-from .nodes import SYMBOLIC, is_method, tensors_in, value_of
-from .probes import dispatching, stand_in
+from ..compat import dispatcher
+from ..fake_calls import fake_like
+from ..nodes import SYMBOLIC, is_method, tensors_in, value_of
+from ..tracing.tape import CALL_ID, entry_of
 
-_VALUE_KEYS = (
-    "example_value",
-    "val",
-    "tensor_meta",
-    "unbacked_bindings",
-    "grapharg",
-    "float8_scalar_ticket",
-)
+_VALUE_KEYS = ("example_value", "val", "tensor_meta", "unbacked_bindings", "grapharg", CALL_ID)
 
 
-class Recorder:
+class NodeTracer:
     """Adds nodes in front of `anchor`."""
 
     def __init__(self, anchor: Node, fake_mode: Any, aten: bool) -> None:
@@ -40,7 +34,7 @@ class Recorder:
         """Return a value that stands for `node` in the code to be recorded."""
         value = value_of(node)
         if isinstance(value, torch.Tensor):
-            value = self._stand_in(value)
+            value = self._fake_like(value)
         self._known[id(value)] = value, node
         return value
 
@@ -57,13 +51,13 @@ class Recorder:
         return self._node(values)
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
+    def tracing(self) -> Iterator[None]:
         """Record the calls made in the block. If it raises, the graph stays as it was."""
-        with self.undoing(), torch.no_grad(), self.fake_mode, self.mode():
+        with self.rollback_on_error(), torch.no_grad(), self.fake_mode, self.mode():
             yield
 
     @contextlib.contextmanager
-    def undoing(self) -> Iterator[None]:
+    def rollback_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception:
@@ -72,7 +66,7 @@ class Recorder:
             raise
 
     def mode(self) -> Any:
-        return dispatching(self.call) if self.aten else _TorchMode(self)
+        return dispatcher.dispatch_mode(self.call) if self.aten else _TorchMode(self)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return self.note(function, args, kwargs, function(*args, **kwargs))
@@ -103,26 +97,26 @@ class Recorder:
         self.added.append(node)
         return node
 
-    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _fake_like(self, tensor: torch.Tensor) -> torch.Tensor:
         # A fresh tensor has no history: an in-place rule cannot disturb the traced value, and
         # a value traced under vmap or inference_mode is usable outside it.
         with self.fake_mode:
-            return stand_in(tensor)
+            return fake_like(tensor)
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
             return value
         if id(value) in self._known:
             return self._known[id(value)][1]
-        line = line_of(value)
-        if line is None:
+        entry = entry_of(value)
+        if entry is None:
             return self._size_node(value)
         for known, node in self._known.values():
-            if line_of(known) is line:
+            if entry_of(known) is entry:
                 return node
-        if line.call is None:
+        if entry.call is None:
             raise NotImplementedError(f"the number {value} belongs to no operand")
-        return self._add(line.call[0], self.nodes(line.call[1]), {}, value)
+        return self._add(entry.call[0], self.nodes(entry.call[1]), {}, value)
 
     def _size_node(self, size: Any) -> Any:
         if size.node.expr.is_number:
@@ -138,9 +132,9 @@ class Recorder:
 
 
 class _TorchMode(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, tracer: NodeTracer) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.recorder.call(func, args, kwargs or {})
+        return self.tracer.call(func, args, kwargs or {})

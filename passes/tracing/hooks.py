@@ -16,23 +16,22 @@ from typing import Any
 
 from torch.fx import GraphModule, Node, map_arg
 
-from . import compat
-from .ledger import is_own, ledger_of, line_of
-from .nodes import value_of
-from .probes import stand_in_number
-from .rewrite import first_line
-from .symbolic import evaluate
+from ..compat import dispatcher, dynamo, private, symbolic
+from ..fake_calls import example_scalar
+from ..nodes import value_of
+from .example_values import example_value
+from .tape import entry_of, is_bare_symbol, tape_of
 
 log = logging.getLogger(__name__)
 _lock = threading.Lock()
 # torch makes no symbol of these, so it is shown a stand-in.
-_STAND_INS = {"inf": 1.1e300, "-inf": -1.1e300, "nan": 1.2e300}
+_FINITE_STAND_INS = {"inf": 1.1e300, "-inf": -1.1e300, "nan": 1.2e300}
 
 
-class Traced:
+class HookedBackend:
     """Base class of the back ends that the hooks act for."""
 
-    every_float_changes = False
+    all_floats_dynamic = False
 
     def enabled(self) -> bool:
         raise NotImplementedError
@@ -40,7 +39,7 @@ class Traced:
     def rewrite_and_compile(self, module: GraphModule, example_inputs: Any, inner: Any) -> Any:
         raise NotImplementedError
 
-    def gave_up(self, code: CodeType, error: str) -> None:
+    def specialised_all(self, code: CodeType, error: str) -> None:
         """Note that all floats of `code` were specialised, because of `error`."""
         log.info("specialised the floats of %s: %s", code.co_qualname, error)
 
@@ -52,23 +51,24 @@ def install() -> None:
 
 @functools.cache
 def _install() -> None:
-    run_node, trace, wrap_symfloat = compat.run_node, compat.trace, compat.wrap_symfloat
-    split_for_ddp, check_op = compat.split_for_ddp, compat.check_op
+    run_node, check_op = private.utils.run_node, private.output_graph.check_pt2_compliant_op
+    trace, wrap_symfloat = private.InstructionTranslator.run, private.VariableBuilder.wrap_symfloat
+    split_for_ddp = private.DDPOptimizer.compile_fn
 
     @functools.wraps(run_node)
     def run_node_hook(tracer: Any, node: Node, args: Any, kwargs: Any, nnmodule: Any) -> Any:
         if _backend(tracer) is None:
             return run_node(tracer, node, args, kwargs, nnmodule)
-        counters = "constants" not in _attempts(tracer.root_tx)
-        return evaluate(
-            node, args, kwargs, lambda a, k: run_node(tracer, node, a, k, nnmodule), counters
+        int_inputs = "constants" not in _attempts(tracer.root_tx)
+        return example_value(
+            node, args, kwargs, lambda a, k: run_node(tracer, node, a, k, nnmodule), int_inputs
         )
 
     @functools.wraps(check_op)
     def check_op_hook(output_graph: Any, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
         # To pick the overload of `torch.ops.x.y`, Dynamo reads each float, but needs only its type.
-        if compat.op_name(target) is not None and _backend(output_graph) is not None:
-            args, kwargs = map_arg((args, kwargs), _sample)
+        if dispatcher.op_name(target) is not None and _backend(output_graph) is not None:
+            args, kwargs = map_arg((args, kwargs), _example)
         return check_op(output_graph, kind, target, args, kwargs)
 
     @functools.wraps(trace)
@@ -79,19 +79,19 @@ def _install() -> None:
         except Exception as error:
             if backend is None or not _may_retry(self, error):
                 raise
-            _attempts(self)["constants"] = first_line(error)
+            _attempts(self)["constants"] = dynamo.first_line(error)
         else:
             # Only now is it known that the floats were to blame.
             if backend is not None and "constants" in _attempts(self):
-                backend.gave_up(self.f_code, _attempts(self)["constants"])
+                backend.specialised_all(self.f_code, _attempts(self)["constants"])
             if backend is not None:
-                guard = ledger_of(self.output.shape_env).guard()
-                compat.replace_float_guards(self.output, is_own, guard)
+                guard = tape_of(self.output.shape_env).guard_source()
+                dynamo.replace_float_guards(self.output, is_bare_symbol, guard)
             return result
         # Dynamo can format, sort or test a constant float, but not a symbolic one. Whatever
         # stock compiles must compile here, so trace again with constants. A real error recurs.
         self.speculation_log.clear()
-        raise compat.RestartAnalysis(restart_reason="a symbolic float could not be traced")
+        raise private.RestartAnalysis(restart_reason="a symbolic float could not be traced")
 
     @functools.wraps(wrap_symfloat)
     def wrap_symfloat_hook(self: Any, value: float) -> Any:
@@ -100,28 +100,26 @@ def _install() -> None:
             return wrap_symfloat(self, value)
         frame = self.tx.output.root_tx
         is_default = "defaults__" in self.name  # of a function's parameter, so it never changes
-        at_once = _is_argument(self.name, frame) or (backend.every_float_changes and not is_default)
-        settings = compat.dynamo_config
+        at_once = _is_argument(self.name, frame) or (backend.all_floats_dynamic and not is_default)
         # `dynamic=False` turns automatic_dynamic_shapes off, and asks for constants.
-        static = settings.assume_static_by_default and not (
-            at_once and settings.automatic_dynamic_shapes
-        )
-        constant = settings.specialize_float or "constants" in _attempts(frame)
-        shown = _STAND_INS.get(repr(value), value)
+        at_once = at_once and private.config.automatic_dynamic_shapes
+        static = private.config.assume_static_by_default and not at_once
+        constant = private.config.specialize_float or "constants" in _attempts(frame)
+        shown = _FINITE_STAND_INS.get(repr(value), value)
         # A float first read inside a subgraph would be out of reach for the rest of the program.
         with (
-            compat.tracing_root_graph(self.tx.output),
-            compat.patch_dynamo_config(assume_static_by_default=static, specialize_float=constant),
+            dynamo.tracing_root_graph(self.tx.output),
+            private.config.patch(assume_static_by_default=static, specialize_float=constant),
         ):
             variable = wrap_symfloat(self, shown)
-        if (line := line_of(getattr(variable, "sym_num", None))) is not None:
-            compat.set_hint(line.number, value)
-            line.value = value
-            line.changed = backend.every_float_changes or compat.was_seen_to_change(self, shown)
+        if (entry := entry_of(getattr(variable, "sym_num", None))) is not None:
+            symbolic.set_hint(entry.scalar, value)
+            entry.value = value
+            entry.changed = backend.all_floats_dynamic or dynamo.was_seen_to_change(self, shown)
         elif variable.is_python_constant() and not math.isfinite(value):
-            variable = compat.ConstantVariable.create(value, source=self.source)
+            variable = private.ConstantVariable.create(value, source=self.source)
         elif variable.is_python_constant() and value == 0:
-            compat.guard_sign(self.source)
+            dynamo.guard_sign(self.source)
         return variable
 
     @functools.wraps(split_for_ddp)
@@ -129,26 +127,24 @@ def _install() -> None:
         # DDP cuts the graph at each bucket before any back end sees it. A float cannot cross a
         # cut, but a tensor can.
         split = functools.partial(split_for_ddp, self, **options)
-        backend = _backend(self)
-        return (
-            backend.rewrite_and_compile(module, inputs, split) if backend else split(module, inputs)
-        )
+        if backend := _backend(self):
+            return backend.rewrite_and_compile(module, inputs, split)
+        return split(module, inputs)
 
-    compat.DDPOptimizer.compile_fn = split_hook
-    compat.output_graph.check_pt2_compliant_op = check_op_hook
-    compat.dynamo_utils.run_node = run_node_hook
-    compat.InstructionTranslator.run = trace_hook
-    compat.VariableBuilder.wrap_symfloat = wrap_symfloat_hook
-
-
-def _sample(node: Node) -> Any:
-    value = value_of(node)
-    return node if line_of(value) is None else stand_in_number(value)
+    private.DDPOptimizer.compile_fn = split_hook
+    private.output_graph.check_pt2_compliant_op = check_op_hook
+    private.utils.run_node = run_node_hook
+    private.InstructionTranslator.run = trace_hook
+    private.VariableBuilder.wrap_symfloat = wrap_symfloat_hook
 
 
-def _backend(owner: Any) -> Traced | None:
-    backend = compat.backend_of(owner)
-    return backend if isinstance(backend, Traced) and backend.enabled() else None
+def _example(node: Node) -> Any:
+    return example_scalar(value_of(node)) if entry_of(value_of(node)) else node
+
+
+def _backend(owner: Any) -> HookedBackend | None:
+    backend = dynamo.backend_of(owner)
+    return backend if isinstance(backend, HookedBackend) and backend.enabled() else None
 
 
 def _is_argument(source: str, frame: Any) -> bool:
@@ -164,10 +160,10 @@ def _attempts(frame: Any) -> dict[str, str]:
 
 
 def _may_retry(frame: Any, error: Exception) -> bool:
-    if isinstance(error, compat.RestartAnalysis | compat.SkipFrame):
+    if isinstance(error, private.RestartAnalysis | private.SkipFrame):
         return False
     env = frame.output.shape_env
     return "constants" not in _attempts(frame) and any(
-        compat.is_float_symbol(each) or compat.is_counter(each, env)
+        symbolic.is_float_symbol(each) or symbolic.is_int_input(each, env)
         for each in env.backed_var_to_val
     )

@@ -6,8 +6,8 @@ Dynamo passes `t.scale` as an input of its own, and AOTAutograd does not see tha
 
 from torch.fx import GraphModule
 
-from . import compat
-from .nodes import value_of
+from ..compat import fakes, private
+from ..nodes import value_of
 
 
 def join_inner_tensors(module: GraphModule) -> None:
@@ -17,10 +17,10 @@ def join_inner_tensors(module: GraphModule) -> None:
     used = {id(value_of(node)): node for node in inputs if node.users}
     for outer in inputs:
         tensor = value_of(outer)
-        if not compat.is_wrapper_subclass(tensor):
+        if not private.is_traceable_wrapper_subclass(tensor):
             continue
-        parts = compat.inner_tensors(tensor)
-        if not any(map(compat.was_written, (tensor, *parts.values()))):
+        parts = fakes.inner_tensors(tensor)
+        if not any(map(fakes.was_written, (tensor, *parts.values()))):
             continue
         for name, part in parts.items():
             if (inner := used.pop(id(part), None)) is not None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from float8_scalar import passes
-from float8_scalar.passes import boundary
+from float8_scalar.passes.lowering import graph_io
 from tests.passes.programs import CASES, make_input
 from tests.passes.support import Graphs, syncs
 
@@ -33,13 +33,13 @@ def test_a_device_graph_holds_no_cpu_node(name):
 
 
 def test_all_floats_travel_in_one_transfer(monkeypatch):
-    sent, upload = [], boundary.upload
+    sent, upload = [], graph_io.upload
 
     def spy(floats, device):
         sent.append([float(value) for value in floats])
         return upload(floats, device)
 
-    monkeypatch.setattr(boundary, "upload", spy)
+    monkeypatch.setattr(graph_io, "upload", spy)
     compiled = passes.compile(lambda x, a, b, c: (x * a + b).clamp(max=c) * a, backend="aot_eager")
     compiled(make_input(device="meta"), 0.1, 0.2, 0.3)
     sent.clear()
@@ -49,7 +49,7 @@ def test_all_floats_travel_in_one_transfer(monkeypatch):
 
 def test_each_float_reaches_its_own_consumer(monkeypatch):
     # `meta` has no values, so send the floats for CPU tensors down the device path.
-    monkeypatch.setattr(boundary, "CPU", torch.device("meta"))
+    monkeypatch.setattr(graph_io, "CPU", torch.device("meta"))
 
     def function(x, a, b, c):
         return (x * c + a).clamp(max=b) * c

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
-from . import compat
-from .ledger import is_own
-from .nodes import SYMBOLIC, hint_of, leaves, tensors_in, value_of
+from .compat import dispatcher, dynamo, fakes, private
+from .nodes import SYMBOLIC, hint_of, leaves, name_of, tensors_in, value_of
+from .tracing.tape import is_bare_symbol
 
 log = logging.getLogger(__name__)
 AUTOCAST = "float8_scalar_autocast"  # a key of `meta`
 # torch's ops that take a shape from a float. Trial values would find most of them anyway.
-SHAPE_OPS = (
+_SHAPE_OPS = (
     *("arange", "range", "interpolate", "upsample", "upsample_nearest", "upsample_bilinear"),
     *(f"fractional_max_pool{n}d{suffix}" for n in (2, 3) for suffix in ("", "_with_indices")),
 )
@@ -61,19 +61,19 @@ class Call:
                 return getattr(args[0], self.target)(*args[1:], **kwargs)
             return self.target(*args, **kwargs)
 
-    def stand_ins(self) -> list[Any]:
-        """Return values that a trial may write to. Call it under `faking`."""
+    def example_inputs(self) -> list[Any]:
+        """Return values that a trial may write to. Call it under `fake_mode`."""
         return [
-            stand_in_number(value) if isinstance(value, torch.SymFloat) else stand_in(value)
+            example_scalar(value) if isinstance(value, torch.SymFloat) else fake_like(value)
             for value in self.values
         ]
 
     @contextlib.contextmanager
-    def faking(self) -> Iterator[None]:
-        env = compat.shape_env()
+    def fake_mode(self) -> Iterator[None]:
+        env = dynamo.shape_env()
         with (
-            compat.tracing_context().fake_mode,
-            compat.python_dispatcher(),
+            private.TracingContext.try_get().fake_mode,
+            private.enable_python_dispatcher(),
             env.ignore_fresh_unbacked_symbols(),
             torch.no_grad(),
         ):
@@ -97,17 +97,17 @@ def autocast(state: Autocast) -> Iterator[None]:
         yield
 
 
-def stand_in_number(number: Any) -> Any:
-    if hint_of(number) is not None:
-        return hint_of(number)
-    return 0.5 if isinstance(number, torch.SymFloat) else number
+def example_scalar(scalar: Any) -> Any:
+    if hint_of(scalar) is not None:
+        return hint_of(scalar)
+    return 0.5 if isinstance(scalar, torch.SymFloat) else scalar
 
 
-def stand_in(value: Any) -> Any:
+def fake_like(value: Any) -> Any:
     """Return a fake tensor like `value`, with no history. Anything else stands for itself."""
     if not isinstance(value, Tensor):
         return value
-    if compat.is_wrapper_subclass(value):
+    if private.is_traceable_wrapper_subclass(value):
         return value.detach()
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
@@ -117,21 +117,25 @@ def layouts(result: Any) -> list[Any]:
     return [(str(t.shape), t.dtype) if isinstance(t, Tensor) else None for t in leaves(result)]
 
 
-def decides_shape(call: Call) -> bool:
+def is_shape_op(node: Node) -> bool:
+    return name_of(node)[1] in _SHAPE_OPS
+
+
+def decides_shape(node: Node) -> bool:
     """Whether a float may affect the shape or dtype of the result."""
+    call = Call.of(node)
     floats = [i for i, value in enumerate(call.values) if isinstance(value, torch.SymFloat)]
     try:
-        with call.faking():
-            values = call.stand_ins()
+        with call.fake_mode():
+            values = call.example_inputs()
             expected = layouts(call.run(values))
-            if (fake := compat.fake_kernel(call.target)) and all(
-                is_own(call.values[i]) for i in floats
-            ):
+            fake = dispatcher.fake_kernel(call.target)
+            if fake and all(is_bare_symbol(call.values[i]) for i in floats):
                 # It is Python, so each use that it makes of a float becomes a guard, or shows.
-                args, kwargs = call.bind([*map(stand_in, call.values)])
+                args, kwargs = call.bind([*map(fake_like, call.values)])
                 return layouts(fake(*args, **kwargs)) != expected
             trials = ([*values[:i], v, *values[i + 1 :]] for i in floats for v in _TRIALS)
-            with compat.quiet_fake_errors():
+            with fakes.quiet_fake_errors():
                 return any(_attempt(call, trial) not in (None, expected) for trial in trials)
     except Exception:
         log.debug("cannot tell what decides the shapes of %s", call.target, exc_info=True)
@@ -153,6 +157,11 @@ class Effects:
     written: list[int]
     returned: dict[int, int]  # the results that are written inputs
 
+    def outputs(self, result: Any, inputs: Sequence[Any]) -> list[Tensor]:
+        """Return the new tensors of `result`, then the inputs that were written."""
+        new = [each for i, each in enumerate(leaves(result)) if i not in self.returned]
+        return tensors_in(new) + [inputs[i] for i in self.written]
+
 
 def effects_of(call: Call) -> Effects:
     """Raises `NotImplementedError` if the call cannot be made pure."""
@@ -161,25 +170,25 @@ def effects_of(call: Call) -> Effects:
 
     def note(func: Any, args: Any, kwargs: Any) -> Any:
         random.append(torch.Tag.nondeterministic_seeded in func.tags)
-        stores.update(map(compat.storage_id, tensors_in(compat.written_by(func, args, kwargs))))
+        stores.update(map(fakes.storage_id, tensors_in(dispatcher.written_by(func, args, kwargs))))
         return func(*args, **kwargs)
 
-    with call.faking():
-        values = call.stand_ins()
-        with dispatching(note):
+    with call.fake_mode():
+        values = call.example_inputs()
+        with dispatcher.dispatch_mode(note):
             results = list(leaves(call.run(values)))
-    inputs = {compat.storage_id(t): i for i, t in enumerate(values) if isinstance(t, Tensor)}
+    inputs = {fakes.storage_id(t): i for i, t in enumerate(values) if isinstance(t, Tensor)}
     written = [i for store, i in inputs.items() if store in stores]
     returned = {}
     for position, result in enumerate(results):
-        i = inputs.get(compat.storage_id(result)) if isinstance(result, Tensor) else None
+        i = inputs.get(fakes.storage_id(result)) if isinstance(result, Tensor) else None
         if i in written and result is values[i]:
             returned[position] = i
-        elif i is not None and (i in written or compat.was_written(call.values[i])):
+        elif i is not None and (i in written or fakes.was_written(call.values[i])):
             raise NotImplementedError("its result is a view of an input that is written")
         if isinstance(result, (*SYMBOLIC, int, float)):
             raise NotImplementedError("its result is no tensor")
-    traced = [compat.storage_id(t) if isinstance(t, Tensor) else None for t in call.values]
+    traced = [fakes.storage_id(t) if isinstance(t, Tensor) else None for t in call.values]
     if any(operator.countOf(traced, traced[i]) > 1 for i in written):
         raise NotImplementedError("it writes to memory that two arguments share")
     return Effects(any(random), written, returned)
@@ -190,8 +199,8 @@ def reached_by_gradients(call: Call) -> set[int]:
     wanted = [i for i, t in enumerate(call.values) if isinstance(t, Tensor) and t.requires_grad]
     reached: set[int] = set()
     for trial in (None, 0.3, 2.5):  # a special value may cut a term off
-        with call.faking(), torch.enable_grad(), compat.quiet_fake_errors():
-            values = call.stand_ins()
+        with call.fake_mode(), torch.enable_grad(), fakes.quiet_fake_errors():
+            values = call.example_inputs()
             inputs = [values[i].requires_grad_() for i in wanted]
             values = [each.clone() if i in wanted else each for i, each in enumerate(values)]
             if trial is not None:
@@ -199,7 +208,9 @@ def reached_by_gradients(call: Call) -> set[int]:
             try:
                 results = [t for t in tensors_in((call.run(values), values)) if t.requires_grad]
                 # An input counts as a result only if the call wrote to it.
-                results = [t for t in results if compat.was_written(t) or not _among(t, values)]
+                results = [
+                    t for t in results if fakes.was_written(t) or id(t) not in map(id, values)
+                ]
                 ones = list(map(torch.ones_like, results))
                 found = torch.autograd.grad(results, inputs, ones, allow_unused=True)
             except Exception:
@@ -210,12 +221,3 @@ def reached_by_gradients(call: Call) -> set[int]:
         if len(reached) == len(wanted):
             break
     return reached
-
-
-def _among(tensor: Tensor, values: list[Any]) -> bool:
-    return any(tensor is each for each in values)
-
-
-def dispatching(handler: Callable[[Any, Any, Any], Any]) -> Any:
-    """Return a mode that hands each ATen call to `handler(func, args, kwargs)`."""
-    return compat.dispatch_mode_class()(handler)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .nodes import name_of, value_of
-from .spelling import plain_name
+from ..nodes import name_of, value_of
+from ..tracing.codegen import COMPARISONS, python_name
 
 
 def _whole(rounding: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -61,7 +61,7 @@ EXACT: dict[str, Callable[..., Tensor]] = {
     "min": lambda a, b: torch.where(b < a, b, a),
 }
 # These may differ in the last bit.
-CLOSE: dict[str, Callable[..., Tensor]] = {
+APPROXIMATE: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name)
     for name in (
         *("pow", "sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf"),
@@ -69,25 +69,22 @@ CLOSE: dict[str, Callable[..., Tensor]] = {
     )
 }
 # These are exact, but would turn an error in the last bit of an operand into a large one.
-STEPS: dict[str, Callable[..., Tensor]] = {
+DISCONTINUOUS: dict[str, Callable[..., Tensor]] = {
     "floordiv": floor_divide,
     "mod": _modulo,
     "int": _whole(torch.trunc),
     **{name: _whole(getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round")},
-    **{name: _test(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: _test(getattr(operator, name)) for name in COMPARISONS},
     **{name: _test(getattr(torch, name)) for name in ("isnan", "isinf", "isfinite")},
 }
-OPERATIONS = EXACT | CLOSE | STEPS
+OPERATIONS = EXACT | APPROXIMATE | DISCONTINUOUS
 
-_BINARY = (
-    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "max", "min"),
-    *("eq", "ne", "lt", "le", "gt", "ge"),
-)
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "max", "min", *COMPARISONS)
 
 
 def operation_of(node: Node) -> str | None:
-    """Return the key in `OPERATIONS` for a node that computes a number from numbers."""
-    name = (plain_name(*name_of(node)) or "").removeprefix("math.")
+    """Return the key in `OPERATIONS` for a node that computes a scalar from scalars."""
+    name = (python_name(*name_of(node)) or "").removeprefix("math.")
     if name not in OPERATIONS or len(node.args) != 1 + (name in _BINARY) or node.kwargs:
         return None
     # A float64 holds an integer that came from a float, but not all the digits of a sum of two.

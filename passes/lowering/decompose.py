@@ -9,17 +9,19 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from . import compat, numbers, probes, rules
-from .ledger import Ledger, is_own, line_of
-from .nodes import leaves, name_of_function, replace, tensors_in, value_of
-from .recorder import Recorder
-from .spelling import plain_name
+from .. import fake_calls, rules
+from ..compat import dispatcher, fakes, private
+from ..nodes import leaves, name_of_function, replace, tensors_in, value_of
+from ..tracing.codegen import python_name
+from ..tracing.sym_nodes import record_call
+from ..tracing.tape import Tape, entry_of, is_bare_symbol
+from .node_tracer import NodeTracer
 
 _OVERRIDE_CHECKS = [f"has_torch_function{kind}" for kind in ("", "_unary", "_variadic")]
 _DEEPEST = 8
 
 
-class _Expander(Recorder):
+class _Decomposer(NodeTracer):
     """Records calls. One that takes a float and has no rule is opened up in turn."""
 
     kernels = False  # whether C++ kernels may be opened up, and not only functions in Python
@@ -29,22 +31,23 @@ class _Expander(Recorder):
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled() != self.grad_enabled:
             raise NotImplementedError("it switches gradients on or off")
-        if not any(map(is_own, leaves((args, kwargs)))):
+        if not any(map(is_bare_symbol, leaves((args, kwargs)))):
             return super().call(function, args, kwargs)
-        if not tensors_in((args, kwargs)) and (name := plain_name(*name_of_function(function))):
-            return numbers.compute(name, function, args, kwargs)
+        if not tensors_in((args, kwargs)) and (name := python_name(*name_of_function(function))):
+            return record_call(name, function, args, kwargs)
         match = rules.match_name(*name_of_function(function), args, kwargs)
-        if match is None or any(map(is_own, leaves(match.fixed))):
+        if match is None or any(map(is_bare_symbol, leaves(match.fixed))):
             return self.expand(function, args, kwargs)
         plain, options = map_aggregate(
-            (args, kwargs), lambda each: probes.stand_in_number(each) if is_own(each) else each
+            (args, kwargs),
+            lambda each: fake_calls.example_scalar(each) if is_bare_symbol(each) else each,
         )
         result = function(*plain, **options)
-        compat.forget_constant(result)
+        fakes.forget_constant(result)
         return self.note(function, args, kwargs, result)
 
     def expand(self, function: Any, args: Any, kwargs: Any) -> Any:
-        body = _python_body(function) or (self.kernels and compat.decomposition(function))
+        body = _python_body(function) or (self.kernels and dispatcher.decomposition(function))
         if not body or self.depth == _DEEPEST:
             raise NotImplementedError(f"{name_of_function(function)[1]} has no rule")
         self.depth += 1
@@ -53,11 +56,11 @@ class _Expander(Recorder):
         self.depth -= 1
         return result
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
-        if not compat.is_plain(tensor):
+    def _fake_like(self, tensor: Tensor) -> Tensor:
+        if not fakes.is_plain(tensor):
             raise NotImplementedError("a subclass may have its own version of the op")
         with torch.enable_grad():
-            fresh = super()._stand_in(tensor)
+            fresh = super()._fake_like(tensor)
             return fresh.requires_grad_().clone() if tensor.requires_grad else fresh
 
 
@@ -73,41 +76,41 @@ def _python_body(function: Any) -> Callable[..., Any] | None:
     return body
 
 
-def decompose(node: Node, ledger: Ledger, kernels: bool) -> list[Node]:
+def decompose(node: Node, tape: Tape, kernels: bool) -> list[Node]:
     """Replace `node`, and return the nodes that took its place. If this raises, `node` stays.
 
     A function in Python is its own decomposition. That of a C++ kernel is used only if `kernels`
     allows it, and only for plain values: it has other gradients at kinks, and other draws.
     """
-    call, traced = probes.Call.of(node), value_of(node)
+    call, traced = fake_calls.Call.of(node), value_of(node)
     function = getattr(Tensor, call.target) if isinstance(call.target, str) else call.target
-    expander = _Expander(node, compat.tracing_context().fake_mode, aten=False)
-    expander.grad_enabled = any(tensor.requires_grad for tensor in tensors_in(traced))
-    if kernels and not expander.grad_enabled and not call.autocast:
-        effects = probes.effects_of(call)
-        expander.kernels = not effects.random and not effects.written
-    args, kwargs = call.bind([expander.read(arg) for arg in node.all_input_nodes])
-    before = len(ledger.conditions)
+    decomposer = _Decomposer(node, private.TracingContext.try_get().fake_mode, aten=False)
+    decomposer.grad_enabled = any(tensor.requires_grad for tensor in tensors_in(traced))
+    if kernels and not decomposer.grad_enabled and not call.autocast:
+        effects = fake_calls.effects_of(call)
+        decomposer.kernels = not effects.random and not effects.written
+    args, kwargs = call.bind([decomposer.read(arg) for arg in node.all_input_nodes])
+    before = len(tape.guards)
     try:
         with (
-            expander.undoing(),
-            call.faking(),
-            compat.quiet_fake_errors(),
-            torch.set_grad_enabled(expander.grad_enabled),
-            probes.autocast(call.autocast),
+            decomposer.rollback_on_error(),
+            call.fake_mode(),
+            fakes.quiet_fake_errors(),
+            torch.set_grad_enabled(decomposer.grad_enabled),
+            fake_calls.autocast(call.autocast),
         ):
-            result = expander.expand(function, args, kwargs)
-            ledger.take_over_guards()
-            if any(c.pins and type(c.line.value) is not bool for c in ledger.conditions[before:]):
+            result = decomposer.expand(function, args, kwargs)
+            tape.take_over_guards()
+            if any(c.specialises and type(c.entry.value) is not bool for c in tape.guards[before:]):
                 raise NotImplementedError("its decomposition needs the float's value")
-            if _layouts(result) != _layouts(traced) or any(map(line_of, leaves(result))):
+            if _layouts(result) != _layouts(traced) or any(map(entry_of, leaves(result))):
                 raise NotImplementedError("its decomposition has another layout")
-            replacement = expander.nodes(result)
+            replacement = decomposer.nodes(result)
     except Exception:
-        del ledger.conditions[before:]
+        del tape.guards[before:]
         raise
     replace(node, replacement)
-    return expander.added
+    return decomposer.added
 
 
 def _layouts(result: Any) -> Any:
@@ -115,4 +118,4 @@ def _layouts(result: Any) -> Any:
         [str(stride) for size, stride in zip(t.shape, t.stride(), strict=True) if str(size) != "1"]
         for t in tensors_in(result)
     ]
-    return probes.layouts(result), strides
+    return fake_calls.layouts(result), strides

@@ -2,18 +2,17 @@
 
 import array
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from . import compat
-from .ledger import Ledger, Line, define, is_own, line_of
-from .nodes import CPU, is_float_item, value_of
-from .numbers import any_line
-from .scalars import sources_of
-from .symbolic import is_counted
+from ..compat import dynamo
+from ..nodes import CPU, SYMBOLIC, is_float_item, value_of
+from ..tracing.example_values import is_dynamic
+from ..tracing.sym_nodes import ensure_entry
+from ..tracing.tape import Entry, Tape, define, entry_of, reachable
 
 
 def upload(floats: Sequence[float], device: torch.device) -> torch.Tensor:
@@ -33,59 +32,59 @@ def _integer_inputs(inputs: Sequence[Node]) -> dict[Any, str]:
     return {v.node.expr: f"args[{i}]" for i, v in values if isinstance(v, torch.SymInt)}
 
 
-class Inputs:
-    """Gives a graph the numbers that follow from its inputs, in one vector for each device."""
+class ScalarInputs:
+    """Gives a graph the scalars that follow from its inputs, in one vector for each device."""
 
-    def __init__(self, module: GraphModule, fake_mode: Any, ledger: Ledger) -> None:
-        self.graph, self.fake_mode, self.ledger = module.graph, fake_mode, ledger
+    def __init__(self, module: GraphModule, fake_mode: Any, tape: Tape) -> None:
+        self.graph, self.fake_mode, self.tape = module.graph, fake_mode, tape
         self.original = list(self.graph.find_nodes(op="placeholder"))
-        self.vectors: dict[torch.device, tuple[Node, dict[Line, Node]]] = {}
+        self.vectors: dict[torch.device, tuple[Node, dict[Entry, Node]]] = {}
         self.kept = list(range(len(self.original)))
         positions = {id(value_of(node)): i for i, node in enumerate(self.original)}
         self._floats = {
-            line: positions[id(line.tensor)]
-            for line in ledger.lines
-            if line.value is not None and id(line.tensor) in positions
+            entry: positions[id(entry.tensor)]
+            for entry in tape.entries
+            if entry.value is not None and id(entry.tensor) in positions
         }
-        self._known: dict[Line, bool] = {}
+        self._known: dict[Entry, bool] = {}
 
-    def has(self, number: Any) -> bool:
-        """Whether Python can compute a number from the graph's arguments."""
-        if (wanted := line_of(number)) is None:
+    def has(self, scalar: Any) -> bool:
+        """Whether Python can compute a scalar from the graph's arguments."""
+        if (wanted := entry_of(scalar)) is None:
             return False
-        for line in self.ledger.lines[len(self._known) :]:
-            if line.source is not None:
-                self._known[line] = all(map(self._known.get, line.reads))
-            elif line.own:
-                self._known[line] = line in self._floats
+        for entry in self.tape.entries[len(self._known) :]:
+            if entry.source is not None:
+                self._known[entry] = all(map(self._known.get, entry.operands))
+            elif entry.bare:
+                self._known[entry] = entry in self._floats
             else:
-                symbols = line.number.node.expr.free_symbols
+                symbols = entry.scalar.node.expr.free_symbols
                 at_hand = symbols <= _integer_inputs(self.original).keys()
-                self._known[line] = line.value is not None and at_hand
+                self._known[entry] = entry.value is not None and at_hand
         return self._known[wanted]
 
-    def fetch(self, number: Any, device: torch.device) -> Node:
-        """Return the node that holds a number on `device`."""
-        line = any_line(number)
-        boxed = self.original[self._floats[line]] if line in self._floats else None
-        if device == CPU and boxed is not None and compat.is_float_input(boxed):
+    def fetch(self, scalar: Any, device: torch.device) -> Node:
+        """Return the node that holds a scalar on `device`."""
+        entry = ensure_entry(scalar)
+        boxed = self.original[self._floats[entry]] if entry in self._floats else None
+        if device == CPU and boxed is not None and dynamo.is_float_input(boxed):
             return boxed
         if device not in self.vectors:
             with self.graph.inserting_after(self._last_input()):
                 self.vectors[device] = self.graph.placeholder(f"floats_{len(self.vectors)}"), {}
         vector, elements = self.vectors[device]
-        if line not in elements:
+        if entry not in elements:
             with self.graph.inserting_after(self._last_input()):
-                elements[line] = self.graph.call_function(torch.select, (vector, 0, len(elements)))
-            elements[line].meta["example_value"] = self._fake((), device)
-        return elements[line]
+                elements[entry] = self.graph.call_function(torch.select, (vector, 0, len(elements)))
+            elements[entry].meta["example_value"] = self._fake((), device)
+        return elements[entry]
 
     def finish(self, drop_unused: bool) -> None:
         for device, (vector, elements) in self.vectors.items():
             vector.meta["example_value"] = self._fake((len(elements),), device)
-            compat.mark_sourceless(vector)
+            dynamo.mark_sourceless(vector)
         for position, node in enumerate(self.original):
-            if (drop_unused or self.vectors) and compat.is_float_input(node) and not node.users:
+            if (drop_unused or self.vectors) and dynamo.is_float_input(node) and not node.users:
                 self.graph.erase_node(node)
                 self.kept.remove(position)
 
@@ -93,25 +92,24 @@ class Inputs:
         """Return a function that takes Dynamo's arguments, and calls the rewritten graph."""
         if not self.vectors and len(self.kept) == len(self.original):
             return compiled
-        lines = [line for _, elements in self.vectors.values() for line in elements]
-        given = {line: f"args[{i}].item()" for line, i in self._floats.items()}
-        body = self.ledger.statements(lines, given, _integer_inputs(self.original))
+        entries = [entry for _, elements in self.vectors.values() for entry in elements]
+        given = {entry: f"args[{i}].item()" for entry, i in self._floats.items()}
+        body = self.tape.statements(entries, given, _integer_inputs(self.original))
         arguments = [f"args[{i}]" for i in self.kept]
         for i, (device, (_, elements)) in enumerate(self.vectors.items()):
-            floats = f"[{', '.join(line.name for line in elements)}]"
+            floats = f"[{', '.join(entry.name for entry in elements)}]"
             # A small CPU graph runs in microseconds, so `upload` is written out for it.
             inline = f"frombuffer(array('d', {floats}), dtype=float64)"
             arguments.append(inline if device == CPU else f"upload({floats}, devices[{i}])")
         body.append(f"return compiled({', '.join(arguments)})")
         scope = {"frombuffer": torch.frombuffer, "array": array.array, "float64": torch.float64}
-        return define(
-            "*args", body, compiled=compiled, upload=upload, devices=list(self.vectors), **scope
-        )
+        scope |= {"compiled": compiled, "upload": upload, "devices": list(self.vectors)}
+        return define("*args", body, **scope)
 
     def examples(self, args: Sequence[Any]) -> list[Any]:
         """Return the rewritten graph's example arguments, given Dynamo's."""
         return [args[i] for i in self.kept] + [
-            upload([line.value for line in elements], device).clone()
+            upload([entry.value for entry in elements], device).clone()
             for device, (_, elements) in self.vectors.items()
         ]
 
@@ -123,15 +121,15 @@ class Inputs:
             return torch.empty(shape, dtype=torch.float64, device=device)
 
 
-class Outputs:
+class ScalarOutputs:
     """Takes returned floats out of a graph, and computes them in Python after it has run.
 
     Their arithmetic reads the graph's inputs, and the tensors whose `.item()` it needs, which the
     graph now returns.
     """
 
-    def __init__(self, module: GraphModule, ledger: Ledger) -> None:
-        self.output, self.ledger = module.graph.output_node(), ledger
+    def __init__(self, module: GraphModule, tape: Tape) -> None:
+        self.output, self.tape = module.graph.output_node(), tape
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
         self._returned: list[Node] = []
 
@@ -140,35 +138,35 @@ class Outputs:
         returned: Any = self.output.args[0]
         if not isinstance(returned, list | tuple):
             return None
-        numbers = {node: number for node in returned if (number := self._number(node))}
-        if not numbers:
+        scalars = {node: scalar for node in returned if (scalar := self._scalar(node))}
+        if not scalars:
             return None
-        given = {any_line(value_of(n)): self._source(n) for n in sources_of(numbers.values())}
-        lines = {node: any_line(value_of(number)) for node, number in numbers.items()}
-        body = self.ledger.statements(lines.values(), given, _integer_inputs(self._inputs))
+        given = {ensure_entry(value_of(n)): self._source(n) for n in sources_of(scalars.values())}
+        entries = {node: ensure_entry(value_of(scalar)) for node, scalar in scalars.items()}
+        body = self.tape.statements(entries.values(), given, _integer_inputs(self._inputs))
         results = []
         boxes: list[Callable[..., torch.Tensor]] = []
         for node in returned:
-            if node not in lines:
+            if node not in entries:
                 results.append(self._read(node) if isinstance(node, Node) else repr(node))
-            elif node is numbers[node]:
-                results.append(lines[node].name)
+            elif node is scalars[node]:
+                results.append(entries[node].name)
             else:
-                results.append(f"boxes[{len(boxes)}]({lines[node].name})")
+                results.append(f"boxes[{len(boxes)}]({entries[node].name})")
                 boxes.append(functools.partial(_box, dtype=value_of(node).dtype))
         self.output.args = (tuple(self._returned),)
-        for node in [node for node, number in numbers.items() if node is not number]:
+        for node in [node for node, scalar in scalars.items() if node is not scalar]:
             node.graph.erase_node(node)
         return define("args, results", [*body, f"return ({', '.join(results)},)"], boxes=boxes)
 
-    def _number(self, node: Any) -> Node | None:
+    def _scalar(self, node: Any) -> Node | None:
         # Dynamo returns a float as a CPU tensor, and calls `.item()` on that itself.
         if isinstance(node, Node) and node.target is torch.scalar_tensor and node.args:
             only_returned = list(node.users) == [self.output]
             node = node.args[0] if only_returned and value_of(node).device == CPU else None
         value = value_of(node)
-        from_data = line_of(value) is not None and value.node.hint is None
-        return node if is_own(value) or is_counted(value) or from_data else None
+        from_data = entry_of(value) is not None and value.node.hint is None
+        return node if is_dynamic(value) or from_data else None
 
     def _source(self, node: Node) -> str:
         if not is_float_item(node):
@@ -176,7 +174,7 @@ class Outputs:
             is_tensor = isinstance(value_of(node), torch.SymFloat) and node.op != "placeholder"
             return f"float({self._read(node)})" if is_tensor else self._read(node)
         tensor: Any = node.args[0]
-        if not compat.is_float_input(tensor):
+        if not dynamo.is_float_input(tensor):
             # The graph may write to the tensor after `.item()`.
             for method in ("detach", "clone"):
                 with node.graph.inserting_before(node):
@@ -185,13 +183,29 @@ class Outputs:
         return f"{self._read(tensor)}.item()"
 
     def _read(self, node: Node) -> str:
-        is_number = compat.is_float_input(node) or not isinstance(value_of(node), torch.Tensor)
-        if node.op == "placeholder" and is_number:
+        is_scalar = dynamo.is_float_input(node) or not isinstance(value_of(node), torch.Tensor)
+        if node.op == "placeholder" and is_scalar:
             return f"args[{self._inputs.index(node)}]"
         self._returned.append(node)
         return f"results[{len(self._returned) - 1}]"
 
 
-def _box(number: Any, dtype: torch.dtype) -> torch.Tensor:
-    number = float(number) if dtype.is_floating_point else number
-    return torch.scalar_tensor(number, dtype=dtype, device=CPU)
+def _box(scalar: Any, dtype: torch.dtype) -> torch.Tensor:
+    scalar = float(scalar) if dtype.is_floating_point else scalar
+    return torch.scalar_tensor(scalar, dtype=dtype, device=CPU)
+
+
+def is_step(node: Node) -> bool:
+    """Whether a node computes an entry of the tape from other scalars."""
+    entry, operands = entry_of(value_of(node)), map(value_of, node.all_input_nodes)
+    computes = node.op != "placeholder" and all(isinstance(each, SYMBOLIC) for each in operands)
+    return computes and entry is not None and entry.source is not None
+
+
+def sources_of(scalars: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """Return the nodes at which the arithmetic behind `scalars` starts."""
+
+    def operands(node: Node) -> list[Node]:
+        return node.all_input_nodes if is_step(node) and node not in stop else []
+
+    return [node for node in reachable(scalars, operands) if node in stop or not is_step(node)]

@@ -1,0 +1,1 @@
+"""While Dynamo traces: keep floats symbolic, and record their arithmetic on a tape."""
