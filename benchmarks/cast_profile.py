@@ -19,7 +19,7 @@ def nanoseconds(x):
         "amax": lambda: kernels.amax(x, GRID),
         "round": lambda: kernels.quantize(x, encoding._replace(scale=cast.scale)),
         "both": lambda: kernels.quantize(x, encoding),
-        "decode": lambda: kernels.dequantize(cast, x.dtype),
+        "dequantize": lambda: kernels.dequantize(cast, x.dtype),
     }
     return [1e6 * time / x.numel() for time in race(works).values()]
 

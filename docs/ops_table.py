@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from float8_scalar.dispatch import RULES
+from float8_scalar.tensor.dispatch import RULES
 
 HEADER = """\
 # Ops with a float8 rule
@@ -13,7 +13,7 @@ HEADER = """\
 `python docs/ops_table.py` writes this page from the rule table.
 
 Ops that torch builds from these, such as `reshape`, `narrow`, `chunk`, `contiguous`, `matmul` and
-`linear`, follow them. Every other op decodes, and `f8.strict()` turns that into an error.
+`linear`, follow them. Every other op dequantizes, and `f8.strict()` turns that into an error.
 [The tensor](tensor.md) says when a rule declines.
 
 | Result | ATen ops |

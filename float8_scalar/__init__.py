@@ -8,17 +8,16 @@ if not (Path(__file__).parent / "ops").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 from float8_scalar import nn, ops, optim, passes  # noqa: F401
-from float8_scalar.casts import quantize
 from float8_scalar.checkpoint import load, save
 from float8_scalar.diagnostics import describe, watch
-from float8_scalar.dispatch import strict
 from float8_scalar.inference import quantize_, revert
 from float8_scalar.kernels import use_kernels
 from float8_scalar.nn.conversion import convert, large_enough
 from float8_scalar.nn.functional import linear
 from float8_scalar.nn.fusion import fuse
 from float8_scalar.nn.recipes import Cast, Recipe
-from float8_scalar.tensor import Float8Tensor
+from float8_scalar.tensor import Float8Tensor, quantize
+from float8_scalar.tensor.dispatch import strict
 
 if TYPE_CHECKING:
     from float8_scalar.passes import compile

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from float8_scalar import kernels
-from float8_scalar.compat import OpOverload, nearby_frames, require
-from float8_scalar.dispatch import rule
+from float8_scalar.compat import OpOverload, require, stack
 from float8_scalar.formats import FORMATS, HIGH_PRECISION, scale_dtype
 from float8_scalar.kernels.scales import spread
 from float8_scalar.ops.common import aten, like, raw
-from float8_scalar.overflow import is_on_host
-from float8_scalar.tensor import Float8Tensor, decode, scaled
+from float8_scalar.tensor import Float8Tensor, dequantize_no_grad, scaled
+from float8_scalar.tensor.dispatch import rule
+from float8_scalar.tensor.overflow import is_on_host
 
 SIGN, MAGNITUDE = 0x80, 0x7F
 _LARGE = 0x70  # the code of a finite number above 1, in every format
@@ -47,7 +47,7 @@ def block_factor(t: Any, factor: Any) -> tuple[Any, torch.dtype] | None:
             elif t._grid is None or t._grid[dim][0] != 1:
                 return None
     if isinstance(factor, Float8Tensor):
-        factor = decode(factor)
+        factor = dequantize_no_grad(factor)
     factor = factor.to(scale_dtype(dtype))
     return (factor.reshape(()) if t._grid is None else factor), dtype
 
@@ -93,7 +93,7 @@ def mul(op: OpOverload, a: Any, b: Any) -> Tensor:
 def _inside_alpha_dropout() -> bool:
     """That function's C++ adds to its product in place, which would round a float8 product.
     Only the pieces reach this class, so the Python stack is the one sign of it."""
-    return any(frame.f_code is _ALPHA_DROPOUT for frame in nearby_frames())
+    return any(frame.f_code is _ALPHA_DROPOUT for frame in stack.frames(stack.NEARBY))
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, result="float8")

@@ -9,11 +9,11 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.blocks import EACH, WHOLE, Axes, Grid
 from float8_scalar.compat import OpOverload
-from float8_scalar.dispatch import rule
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import refine
 from float8_scalar.tensor import Float8Tensor, adopt, new, view_of
+from float8_scalar.tensor.dispatch import rule
 
 aten = torch.ops.aten
 
@@ -104,7 +104,7 @@ def like(
         qdata, scale = qdata.view(torch.uint8) ^ 0, scale.neg().neg()
     if qdata.dtype == torch.uint8:
         qdata = qdata.view(t.qdata.dtype)
-    return new(Scaled(qdata, scale, grid), dtype, pow2 and t._root.pow2)
+    return new(Scaled(qdata, scale, grid), dtype, pow2 and t._base_state.pow2)
 
 
 def raw(t: Float8Tensor) -> Tensor:

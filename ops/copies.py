@@ -7,12 +7,12 @@ from torch import Tensor
 
 from float8_scalar.blocks import grid_of, scale_shape
 from float8_scalar.compat import OpOverload, tree_map_only
-from float8_scalar.dispatch import rule
-from float8_scalar.dtensors import refuse_scatter
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
 from float8_scalar.kernels import Scaled
 from float8_scalar.ops.common import aten, like
 from float8_scalar.tensor import Float8Tensor, new
+from float8_scalar.tensor.dispatch import rule
+from float8_scalar.tensor.dtensors import refuse_scatter
 
 
 @rule(aten.clone.default, aten.alias_copy.default, aten.detach_copy.default, result="float8")
@@ -33,13 +33,13 @@ def to_copy(op: OpOverload, t: Float8Tensor, dtype: Any = None, **kwargs: Any) -
         scale = scale.clamp(-limit, limit)
     # The copy may still be under way, so the new scale is not read again on the host.
     scale = op(scale, dtype=scale_dtype(dtype or t.dtype), **kwargs)
-    return new(Scaled(qdata, scale, t._grid), dtype or t.dtype, t._root.pow2)
+    return new(Scaled(qdata, scale, t._grid), dtype or t.dtype, t._base_state.pow2)
 
 
 @rule(aten._pin_memory.default, result="float8")
 def pin_memory(op: OpOverload, t: Float8Tensor, *args: Any) -> Tensor:
     data = Scaled(op(t.qdata, *args), op(t.scale.contiguous(), *args), t._grid)
-    return new(data, t.dtype, t._root.pow2)
+    return new(data, t.dtype, t._base_state.pow2)
 
 
 @rule(aten.record_stream.default, result="plain")

@@ -1,4 +1,4 @@
-"""Ops without a rule: decode, run the op, and write back whatever its schema says it changes."""
+"""Ops without a rule: dequantize, run the op, and write back what its schema says it changes."""
 
 import warnings
 from collections.abc import Collection
@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from float8_scalar import callers, compat
-from float8_scalar.compat import OpOverload, tree_leaves, tree_map_only
-from float8_scalar.dispatch import check_may_decode, rule
+from float8_scalar import compat
+from float8_scalar.compat import OpOverload, callers, tree_leaves, tree_map_only
 from float8_scalar.ops.common import become
-from float8_scalar.ops.drafts import Draft, store
-from float8_scalar.tensor import Float8Tensor, decode
+from float8_scalar.ops.write_buffer import WriteBuffer, store
+from float8_scalar.tensor import Float8Tensor, dequantize_no_grad
+from float8_scalar.tensor.dispatch import check_may_dequantize, rule
 
 # The batch norm ops change these without their schemas saying so. So do all of c10d's collectives.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -25,13 +25,13 @@ def fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return op.decompose(*args, **kwargs)
     if _aliases_input(op) and isinstance(args[0], Float8Tensor):
         if callers.accelerate_writes_to_disk():  # it hands bfloat16 to NumPy as int16
-            return op(decode(args[0]), *args[1:])
+            return op(dequantize_no_grad(args[0]), *args[1:])
         raise RuntimeError(
             f"{op} would share or reinterpret the memory of its input, which for a Float8Tensor "
             "holds no plain values; apply it to .dequantize(), or use .qdata for the bytes"
         )
-    check_may_decode(op)
-    return run_decoded(op, args, kwargs)
+    check_may_dequantize(op)
+    return run_dequantized(op, args, kwargs)
 
 
 @cache
@@ -51,7 +51,7 @@ def _written(op: OpOverload) -> list[tuple[int, str]]:
     ]
 
 
-def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_dequantized(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(op)]
     targets = {id(t): t for t in tree_leaves(written) if isinstance(t, Float8Tensor)}
     if targets:
@@ -65,15 +65,17 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         for t in tree_leaves(args):
             if isinstance(t, Float8Tensor) and id(t) not in targets:
                 by_storage.get(compat.storage_id(t.qdata), []).append(t)
-    drafts = {key: Draft(group) for key, group in by_storage.items()}
+    buffers = {key: WriteBuffer(group) for key, group in by_storage.items()}
     given = tree_leaves(args) if targets else ()
     read = {compat.storage_id(t.qdata) for t in given if isinstance(t, Float8Tensor)}
     for key, group in by_storage.items():  # only `out` arguments are written and not positional
-        drafts[key].replaced = key not in read and not all(t._is_part for t in group)
-    views = {id(t): drafts[key].view(t) for key, group in by_storage.items() for t in group}
+        buffers[key].replaced = key not in read and not all(t._is_subview for t in group)
+    views = {id(t): buffers[key].view(t) for key, group in by_storage.items() for t in group}
 
     plain_args, plain_kwargs = tree_map_only(
-        Float8Tensor, lambda t: views[id(t)] if id(t) in views else decode(t), (args, kwargs)
+        Float8Tensor,
+        lambda t: views[id(t)] if id(t) in views else dequantize_no_grad(t),
+        (args, kwargs),
     )
     result = op(*plain_args, **plain_kwargs)
     for tensors in written:
@@ -88,8 +90,8 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         _check_resize(op, t, views[key].shape)
     if op.namespace == "c10d":
         compat.wait_for_collective(result)
-    for draft, (qdata, scale, _) in [(draft, draft.rounded()) for draft in drafts.values()]:
-        store(draft.root, draft.box, qdata, scale)
+    for buffer, (qdata, scale, _) in [(buffer, buffer.rounded()) for buffer in buffers.values()]:
+        store(buffer.base, buffer.box, qdata, scale)
     for key, t in resized.items():
         become(t, t.view(views[key].shape))  # type: ignore[arg-type]
     originals = {id(views[key]): t for key, t in targets.items()}
@@ -98,7 +100,7 @@ def run_decoded(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def _warn_of_lost_updates(targets: Collection[Float8Tensor]) -> None:
     owners = [each for t in targets for each in (t, compat.view_base(t))]
-    reached = any(t._root.is_parameter for t in targets)
+    reached = any(t._base_state.is_parameter for t in targets)
     if reached or any(isinstance(owner, torch.nn.Parameter) for owner in owners):
         warnings.warn(
             "an update to a float8 parameter is rounded, so a change of under about 3% of a value "

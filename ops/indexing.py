@@ -9,11 +9,11 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.blocks import EACH, WHOLE, Axes, common_block, replace, scale_shape
 from float8_scalar.compat import OpOverload
-from float8_scalar.dispatch import H, rule
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import refine
 from float8_scalar.ops.common import aten, axes_of, like, per_element, raw
 from float8_scalar.tensor import Float8Tensor, scaled
+from float8_scalar.tensor.dispatch import H, rule
 
 
 def picking_rule(*ops: OpOverload) -> Any:

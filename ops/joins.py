@@ -10,11 +10,11 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.blocks import EACH, WHOLE, Axis, common_axis, common_block, replace
 from float8_scalar.compat import OpOverload
-from float8_scalar.dispatch import rule
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import refine, refine_dim
 from float8_scalar.ops.common import aten, axes_of, like, raw
 from float8_scalar.tensor import Float8Tensor, scaled
+from float8_scalar.tensor.dispatch import rule
 
 
 def _one_format(tensors: Sequence[Tensor]) -> bool:
@@ -30,36 +30,36 @@ def cat(op: OpOverload, tensors: Sequence[Any], dim: int = 0) -> Tensor:
     if not _one_format(kept) or not dtype.is_floating_point:
         return NotImplemented
     joined = op([raw(t) if isinstance(t, Float8Tensor) else t.byte() for t in tensors], dim)
-    parts = [scaled(t) for t in kept if not compat.is_zero(t.numel())]
-    if not parts:
+    inputs = [scaled(t) for t in kept if not compat.is_zero(t.numel())]
+    if not inputs:
         return like(kept[0], joined, kept[0]._scale.new_ones(()), None, dtype)
     dim %= joined.ndim
-    others = tuple(reduce(common_axis, axes) for axes in zip(*map(axes_of, parts), strict=True))
-    axis = _joined_axis(parts, dim)
-    scales = [_on_grid(part, others, dim, axis) for part in parts]
-    pow2 = all(t._root.pow2 for t in kept)
+    others = tuple(reduce(common_axis, axes) for axes in zip(*map(axes_of, inputs), strict=True))
+    axis = _joined_axis(inputs, dim)
+    scales = [_on_grid(each, others, dim, axis) for each in inputs]
+    pow2 = all(t._base_state.pow2 for t in kept)
     return like(kept[0], joined, torch.cat(scales, dim), replace(others, dim, axis), dtype, pow2)
 
 
-def _joined_axis(parts: Sequence[Scaled], dim: int) -> Axis:
-    """The coarsest axis with a boundary at each joint, and wherever a part has one."""
-    if len(parts) == 1:
-        return axes_of(parts[0])[dim]
-    sizes = [part.qdata.shape[dim] for part in parts]
-    if not isinstance(sizes[0], int) and axes_of(parts[0])[dim] == WHOLE:
+def _joined_axis(inputs: Sequence[Scaled], dim: int) -> Axis:
+    """The coarsest axis with a boundary at each joint, and wherever a each has one."""
+    if len(inputs) == 1:
+        return axes_of(inputs[0])[dim]
+    sizes = [each.qdata.shape[dim] for each in inputs]
+    if not isinstance(sizes[0], int) and axes_of(inputs[0])[dim] == WHOLE:
         return EACH  # a block of that size would tie the graph to it
     cuts = sizes[:-1]
-    for part in parts:
-        block, offset = axes_of(part)[dim]
+    for each in inputs:
+        block, offset = axes_of(each)[dim]
         if block is not None:
             cuts += [block, offset]
-    first = axes_of(parts[0])[dim][0] or sizes[0]
+    first = axes_of(inputs[0])[dim][0] or sizes[0]
     return common_block(first, *cuts), 0
 
 
-def _on_grid(part: Scaled, others: tuple[Axis, ...], dim: int, axis: Axis) -> Tensor:
-    own, shape = axes_of(part)[dim], part.qdata.shape
-    scale = refine(part.scale, shape, part.grid, replace(others, dim, own))
+def _on_grid(each: Scaled, others: tuple[Axis, ...], dim: int, axis: Axis) -> Tensor:
+    own, shape = axes_of(each)[dim], each.qdata.shape
+    scale = refine(each.scale, shape, each.grid, replace(others, dim, own))
     return refine_dim(scale, dim, shape[dim], own, axis)
 
 

@@ -23,12 +23,12 @@ from float8_scalar.blocks import (
     scale_shape,
 )
 from float8_scalar.compat import OpOverload
-from float8_scalar.dispatch import rule
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import refine_dim
 from float8_scalar.ops.common import aten, axes_of, derive, register_view
 from float8_scalar.ops.strided import alias
 from float8_scalar.tensor import Float8Tensor
+from float8_scalar.tensor.dispatch import rule
 
 
 def view(op: OpOverload, t: Float8Tensor, *args: Any) -> Tensor:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import Grid
-from float8_scalar.casts import LIBRARY
 from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import Encoding, Scaled, reference
-from float8_scalar.kernels.compat import is_direct
+from float8_scalar.kernels.compat import is_untraced
 from float8_scalar.kernels.scales import reduce_blocks, spread
-from float8_scalar.overflow import kept_finite
+from float8_scalar.tensor import LIBRARY
+from float8_scalar.tensor.overflow import kept_finite
 
 _REMEDY = "use the op's out-of-place form, such as masked_fill, which returns a plain tensor"
 _NO_INFINITY = (
@@ -32,7 +32,7 @@ def rounded(old: Scaled, values: Tensor, pow2: bool, replace: bool = False) -> S
     """
     qdata, scale, grid = old
     static = all(isinstance(size, int) for size in qdata.shape)
-    if is_direct(qdata, scale, values) or (static and not qdata.is_cpu):
+    if is_untraced(qdata, scale, values) or (static and not qdata.is_cpu):
         return _rounded(old, values, pow2, replace)
     # One op to a compiler: Inductor's CPU code for these steps is slow, and it has mistaken the
     # blocks of symbolic sizes.

@@ -9,23 +9,23 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.blocks import EACH, Axes
 from float8_scalar.compat import OpOverload
-from float8_scalar.dispatch import rule
-from float8_scalar.geometry import Geometry, view_grid
 from float8_scalar.kernels import Scaled
 from float8_scalar.ops.common import aten, become, compact, per_element, register_view, view_rule
-from float8_scalar.roots import geometry_of, read_scale
-from float8_scalar.tensor import Float8Tensor, adopt, decode, scaled, view_of
+from float8_scalar.tensor import Float8Tensor, adopt, dequantize_no_grad, scaled, view_of
+from float8_scalar.tensor.base import geometry_of, read_scale
+from float8_scalar.tensor.dispatch import rule
+from float8_scalar.tensor.geometry import Geometry, view_grid
 
 
 @rule(aten.alias.default, aten.lift_fresh.default, result="view")
 def alias(op: OpOverload, t: Float8Tensor) -> Float8Tensor:
-    return view_of(t, scaled(t), t._scale_is_copy, t._is_part)
+    return view_of(t, scaled(t), t._scale_is_copy, t._is_subview)
 
 
 @rule(aten.detach.default, result="view")
 def detach(op: OpOverload, t: Float8Tensor) -> Tensor:
     """Autograd detaches a gradient to keep it as `.grad`, where later ones are added in place."""
-    return decode(t) if compat.is_storing_gradient() else alias(op, t)
+    return dequantize_no_grad(t) if compat.is_storing_gradient() else alias(op, t)
 
 
 @view_rule(aten.diagonal.default)
@@ -45,14 +45,14 @@ def unfold(data: Scaled, view: Tensor, dim: int, size: int, step: int) -> tuple[
 
 
 def as_strided(op: OpOverload, t: Float8Tensor, *args: Any, **kwargs: Any) -> Float8Tensor:
-    """The strides address the root's storage, so the scale comes from the root too."""
+    """The strides address the base's storage, so the scale comes from the base too."""
     qdata = op(t.qdata, *args, **kwargs)
-    base = t._root.data or scaled(t)
+    base = t._base_state.data or scaled(t)
     if compat.is_zero(qdata.numel()):
         return view_of(t, Scaled(qdata, t._scale.new_ones(()), None), False)
     if compat.surely_equal(_numbers(qdata), _numbers(t.qdata)):
         return alias(op, t)
-    if base.grid is None and t._root.data is not None and _lies_within(qdata, base.qdata):
+    if base.grid is None and t._base_state.data is not None and _lies_within(qdata, base.qdata):
         return view_of(t, Scaled(qdata, base.scale, None), False)
     view, layout = _concrete(qdata), _concrete(base.qdata)
     grid = view_grid(view, layout, base.grid or ((None, 0),) * base.qdata.ndim)

@@ -1,20 +1,19 @@
-"""Writes that can skip the draft, because they replace or rescale a whole tensor."""
+"""Writes that can skip the buffer, because they replace or rescale a whole tensor."""
 
 from typing import Any
 
 from torch import Tensor
 
-from float8_scalar import callers
 from float8_scalar.blocks import is_refinement
-from float8_scalar.compat import OpOverload
-from float8_scalar.dispatch import RULES, rule
+from float8_scalar.compat import OpOverload, callers
 from float8_scalar.kernels.scales import refine
 from float8_scalar.ops.arithmetic import block_factor, rescaled
 from float8_scalar.ops.common import aten, sibling
-from float8_scalar.ops.drafts import store, whole_data
-from float8_scalar.ops.fallback import run_decoded
+from float8_scalar.ops.fallback import run_dequantized
 from float8_scalar.ops.rounding import rounded
-from float8_scalar.tensor import Float8Tensor, plain
+from float8_scalar.ops.write_buffer import store, whole_data
+from float8_scalar.tensor import Float8Tensor, dequantize_no_grad
+from float8_scalar.tensor.dispatch import RULES, rule
 
 
 def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
@@ -22,7 +21,7 @@ def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
         source.qdata.dtype == t.qdata.dtype
         and source._scale.dtype == t._scale.dtype
         and is_refinement(t._grid, source._grid)
-        and (source._root.pow2 or not t._root.pow2)
+        and (source._base_state.pow2 or not t._base_state.pow2)
     )
 
 
@@ -30,27 +29,27 @@ def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
 def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Tensor:
     data = whole_data(t)
     if data is None or not isinstance(source, Tensor) or source.shape != t.shape:
-        return run_decoded(op, (t, source, non_blocking), {})
+        return run_dequantized(op, (t, source, non_blocking), {})
     if isinstance(source, Float8Tensor) and _holds_exactly(t, source):
         scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
-        store(t._root, data, source.qdata, scale.reshape(data.scale.shape).clone())
+        store(t._base_state, data, source.qdata, scale.reshape(data.scale.shape).clone())
     elif not (t.is_meta and not source.is_meta):
         callers.refuse_peft_write()
-        values = plain(source).to(t.device, t.dtype)
+        values = dequantize_no_grad(source).to(t.device, t.dtype)
         # DDP, for one, copies a tensor's own values back into it. That must not round them again.
-        store(t._root, data, *rounded(data, values, t._root.pow2, replace=True)[:2])
+        store(t._base_state, data, *rounded(data, values, t._base_state.pow2, replace=True)[:2])
     return t
 
 
 @rule(aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar, result="write")
 def rescale_(op: OpOverload, t: Any, other: Any) -> Tensor:
     data = whole_data(t)
-    found = None if data is None or t._root.pow2 else block_factor(t, other)
+    found = None if data is None or t._base_state.pow2 else block_factor(t, other)
     apply = aten.mul.Tensor if op.overloadpacket is aten.mul_ else aten.div.Tensor
     scale = None if found is None else rescaled(apply, t.scale, found[0])
     if data is None or scale is None:
-        return run_decoded(op, (t, other), {})
-    store(t._root, data, None, scale)
+        return run_dequantized(op, (t, other), {})
+    store(t._base_state, data, None, scale)
     return t
 
 
@@ -60,9 +59,9 @@ _SIGN_OPS = {sibling(op, "_"): op for op in (aten.neg.default, aten.abs.default,
 @rule(*_SIGN_OPS, result="write")
 def change_sign_(op: OpOverload, t: Float8Tensor) -> Tensor:
     if (data := whole_data(t)) is None:
-        return run_decoded(op, (t,), {})
+        return run_dequantized(op, (t,), {})
     result = RULES[_SIGN_OPS[op]].handler(_SIGN_OPS[op], t)
-    store(t._root, data, result.qdata, result.scale)
+    store(t._base_state, data, result.qdata, result.scale)
     return t
 
 
@@ -75,4 +74,4 @@ def change_sign_(op: OpOverload, t: Float8Tensor) -> Tensor:
 )
 def assign(op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
     """These only store values, so `strict` allows them."""
-    return run_decoded(op, args, kwargs)
+    return run_dequantized(op, args, kwargs)

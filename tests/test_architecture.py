@@ -16,11 +16,9 @@ FOLDERS = ["float8_scalar", "ops", "passes", "integrations"]
 
 # A module may import from its own line and from those above it.
 LAYERS = [
-    ["formats", "blocks", "geometry", "compat", "fingerprint", "callers"],
+    ["formats", "blocks", "compat"],
     ["kernels"],
-    ["portable"],
-    ["overrides", "overflow", "dispatch", "parts", "roots", "overlaps", "readable", "dtensors"],
-    ["tensor", "casts"],
+    ["tensor"],
     ["ops"],
     ["nn", "optim", "inference", "checkpoint", "diagnostics"],
     ["passes"],

@@ -59,7 +59,7 @@ def regridded(t: Float8Tensor, block: Block) -> Float8Tensor:
     (qdata, scale, old), grid = scaled(t), grid_of(block, t.ndim)
     assert grid is not None
     scale = refine(scale, t.shape, old, grid).clone(memory_format=torch.contiguous_format)
-    return new(Scaled(qdata.contiguous(), scale, grid), t.dtype, t._root.pow2)
+    return new(Scaled(qdata.contiguous(), scale, grid), t.dtype, t._base_state.pow2)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def exported(entries: Entries, layout: str) -> tuple[Entries, list[str]]:
                 f'{name!r} is {entry.encoding}; {layout} needs e4m3fn, "native" does not'
             )
     for reason, names in by_reason(reasons).items():
-        message = f"{len(names)} weight(s) are written decoded: {listed(names)} ({reason})"
+        message = f"{len(names)} weight(s) are written dequantized: {listed(names)} ({reason})"
         warnings.warn(message, stacklevel=6)
     return kept, readers.ignored_layers(entries, kept)
 

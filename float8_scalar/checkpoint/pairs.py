@@ -97,7 +97,7 @@ def pair(
     def load() -> Tensor:
         values = source.read_scale(scale_key).reshape(scale_shape(data.shape, grid))
         t = Float8Tensor(source.read(key), values, dtype, block)
-        t._root.pow2 = scale.dtype in EXPONENTS
+        t._base_state.pow2 = scale.dtype in EXPONENTS
         return t
 
     size = data.nbytes + scale.nbytes

@@ -1,7 +1,7 @@
 """What transformers 5.27 and vLLM 0.35 make of an export. All the rules about them are here.
 
-A weight that a reader would misread is written in another form with the same values: decoded, or
-with its scales repeated. What no form can mend is told before anything is written.
+A weight that a reader would misread is written in another form with the same values: dequantized,
+or with its scales repeated. What no form can mend is told before anything is written.
 """
 
 import math
@@ -34,7 +34,7 @@ def is_tiled(entry: Entry) -> bool:
 
 
 def is_mx(entry: Entry) -> bool:
-    """Whether to store exponents. transformers decodes those to bfloat16, whatever the model."""
+    """Whether to store exponents. transformers reads those into bfloat16, whatever the model."""
     fits = entry.block == (1, 32) and entry.shape[1] % 32 == 0
     return fits and entry.pow2 and entry.dtype == torch.bfloat16
 

@@ -118,7 +118,7 @@ def _chosen(entries: Entries, heads: set[str], args: argparse.Namespace) -> set[
 
 
 def _unfit(entries: Entries, chosen: set[str], args: argparse.Namespace) -> set[str]:
-    """The weights that the writer would decode again. They are better not rounded."""
+    """The weights that the writer would dequantize again. They are better not rounded."""
     plan = _Conversion(args, None, _block(args), None)
     planned = {name: plan.entry(name, entry, name in chosen) for name, entry in entries.items()}
     reasons = readers.must_decode(planned, args.format)

@@ -1,13 +1,14 @@
 """The autograd engine, autocast and `torch.func`."""
 
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+
+from float8_scalar.compat import stack
 
 in_func_transform: Any = torch._C._are_functorch_transforms_active
 _is_any_autocast_enabled: Any = torch._C._is_any_autocast_enabled
@@ -47,10 +48,8 @@ def is_storing_gradient() -> bool:
 
 def _modules_inside_node() -> Iterator[str]:
     """The module of each Python frame between here and the autograd engine."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
-            return
-        yield frame.f_globals.get("__name__", "")
+    engine = torch.autograd.graph._engine_run_backward.__code__
+    return map(stack.module_of, takewhile(lambda frame: frame.f_code is not engine, stack.frames()))
 
 
 def after_backward(callback: Callable[[], None]) -> None:

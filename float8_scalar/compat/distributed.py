@@ -1,6 +1,5 @@
 """Collectives, DDP and FSDP."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from float8_scalar.compat.tensors import nearby_frames
+from float8_scalar.compat import stack
 
 # `fully_shard` and `parallelize_module` end by setting these attributes on the modules they shard.
 FSDP_MARK = "_is_fsdp_managed_module"
@@ -63,8 +62,8 @@ def reshards_to_a_subgroup() -> bool:
 def in_dtensor_scatter() -> bool:
     """Whether `distribute_tensor` is preparing a scatter. The dispatcher overlooks that op's nested
     list of inputs, so the Python stack is the one sign of it."""
-    placements = sys.modules.get("torch.distributed.tensor.placement_types")
-    return placements is not None and any(
-        frame.f_globals is vars(placements) and frame.f_code.co_name == "_shard_tensor"
-        for frame in nearby_frames()
+    return any(
+        frame.f_code.co_name == "_shard_tensor"
+        and stack.module_of(frame) == "torch.distributed.tensor.placement_types"
+        for frame in stack.frames(stack.NEARBY)
     )

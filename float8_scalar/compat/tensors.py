@@ -1,11 +1,7 @@
 """Wrapper subclasses, storage and op schemas."""
 
-import itertools
-import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import torch
@@ -60,8 +56,3 @@ def set_geometry(wrapper: Tensor, size: Sequence[int], stride: Sequence[int], of
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
-
-
-def nearby_frames() -> Iterator[FrameType]:
-    """The caller's frame and those just outside it, which tell what torch function sent an op."""
-    return (frame for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 12))

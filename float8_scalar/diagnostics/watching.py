@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.casts import decoded
 from float8_scalar.diagnostics.report import ROLES, Report
 from float8_scalar.diagnostics.statistics import measure
-from float8_scalar.dtensors import local
-from float8_scalar.nn import operands
+from float8_scalar.nn import casting
 from float8_scalar.nn.experts import Float8Experts, scaling_for
 from float8_scalar.nn.layers import is_conv1d, linear_layers
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.plans import GRAD, WEIGHT, Scales, X, fixed_scales, plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe
 from float8_scalar.nn.stacks import Stack, stacked_experts, stacks_of
+from float8_scalar.tensor import maybe_dequantize
+from float8_scalar.tensor.dtensors import local
 
 _open: list[Report] = []
 
@@ -80,7 +80,7 @@ def after_forward(
 
 
 def _local(x: Any) -> Tensor:
-    return decoded(local(x).detach())
+    return maybe_dequantize(local(x).detach())
 
 
 def _record(
@@ -94,9 +94,9 @@ def _record(
     past = None if history is None else local(history).amax(1)
     plan, given = plan_of(recipe, x.device), Scales(fixed_scales(recipe, lambda _, s: s), past)
     for side in (0, 1):
-        if encoding := operands.resolve(plan, given, matrix, side, x):
+        if encoding := casting.resolve(plan, given, matrix, side, x):
             if encoding.rule == "delayed":
-                scale = operands.scale_for(plan, given, matrix, encoding, kernels.amax(x, None))
+                scale = casting.scale_for(plan, given, matrix, encoding, kernels.amax(x, None))
                 encoding = encoding._replace(scale=scale)
             report._add(name, ROLES[matrix], *measure(x, encoding))
             return

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from float8_scalar.casts import quantize
+from float8_scalar.tensor import quantize
 
 _PRODUCTS = ("linear", "matmul", "bmm", "grouped_mm", "_grouped_mm", "grouped_mm_fallback")
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from float8_scalar import callers
 from float8_scalar.blocks import Block
-from float8_scalar.casts import decoded
+from float8_scalar.compat import callers
 from float8_scalar.inference.experts import RoundedInputs
 from float8_scalar.inference.ties import Place
 from float8_scalar.nn.conversion import unconvert
@@ -21,7 +20,7 @@ from float8_scalar.nn.frozen_inputs import input_format, input_rule
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.pickling import reduced
 from float8_scalar.nn.stacks import stacks_of
-from float8_scalar.tensor import Float8Tensor
+from float8_scalar.tensor import Float8Tensor, maybe_dequantize
 
 SETTINGS = ("activations", "_weight_format", "_place")  # a layer gains these, and `input_scale`
 
@@ -64,7 +63,7 @@ class QuantizedLayer(Module):
         super()._save_to_state_dict(state, prefix, keep_vars)
         is_table = isinstance(self, torch.nn.Embedding) or "lm_head." in prefix
         if is_table and prefix.endswith("base_layer.") and callers.peft_is_saving():
-            state[prefix + "weight"] = decoded(state[prefix + "weight"])
+            state[prefix + "weight"] = maybe_dequantize(state[prefix + "weight"])
 
 
 def _float8_in(layer: Module) -> dict[str, Any]:
@@ -74,7 +73,7 @@ def _float8_in(layer: Module) -> dict[str, Any]:
 class QuantizedEmbedding(QuantizedLayer):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Models add to their embeddings in place, which a float8 result would round."""
-        return decoded(super().forward(*args, **kwargs))
+        return maybe_dequantize(super().forward(*args, **kwargs))
 
 
 class QuantizedExperts(QuantizedLayer):

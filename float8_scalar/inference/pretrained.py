@@ -59,24 +59,24 @@ class SavePretrained:
             return stock(model, *args, **kwargs)
         if kwargs.get("state_dict") is not None:
             kwargs["state_dict"] = dict(kwargs["state_dict"])
-            _decode(model, kwargs["state_dict"], "")
-        with model.register_state_dict_post_hook(_decode):
+            _dequantize(model, kwargs["state_dict"], "")
+        with model.register_state_dict_post_hook(_dequantize):
             return stock(model, *args, **kwargs)
 
 
-def _decode(model: Module, state: MutableMapping[str, Any], prefix: str, *_: Any) -> None:
-    decoded: dict[Hashable, Tensor] = {}  # so that tied weights stay tied
+def _dequantize(model: Module, state: MutableMapping[str, Any], prefix: str, *_: Any) -> None:
+    dequantized: dict[Hashable, Tensor] = {}  # so that tied weights stay tied
     for name, t in list(state.items()):
         if isinstance(t, Float8Tensor):
-            if identity(t) not in decoded:
-                decoded[identity(t)] = t.detach().cpu().dequantize()
-            state[name] = decoded[identity(t)]
+            if identity(t) not in dequantized:
+                dequantized[identity(t)] = t.detach().cpu().dequantize()
+            state[name] = dequantized[identity(t)]
     for name, layer in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
         if isinstance(layer, QuantizedLinear):
             state.pop(f"{name}.input_scale", None)
-    if decoded:
+    if dequantized:
         warnings.warn(
-            "save_pretrained writes float8 weights decoded, at full size, and nothing about "
+            "save_pretrained writes float8 weights dequantized, at full size, and nothing about "
             "quantised inputs; f8.save(model, path) keeps both",
             stacklevel=2,
         )

@@ -22,8 +22,8 @@ M = TypeVar("M", bound=Module)
 def revert(model: M, filter: Filter | None = None) -> M:
     """Undo `convert` and `quantize_` for each layer for which `filter(module, name)` holds.
 
-    A float8 weight is decoded: it keeps its rounded values and stays frozen. The layers that are
-    tied to it are reverted too.
+    A float8 weight is dequantized: it keeps its rounded values and stays frozen. The layers that
+    are tied to it are reverted too.
     """
     layers = [each for each in weighted_layers(model) if not _is_plain_table(each[1])]
     chosen = {layer: name for name, layer, _ in filtered(layers, filter)}
@@ -48,9 +48,9 @@ def revert(model: M, filter: Filter | None = None) -> M:
     with torch.inference_mode(False), torch.no_grad():
         for places in ties:
             weight = getattr(*places[0][1:])
-            decoded = torch.nn.Parameter(weight.dequantize(), weight.requires_grad)
+            dequantized = torch.nn.Parameter(weight.dequantize(), weight.requires_grad)
             for _, module, attribute in places:
-                setattr(module, attribute, decoded)
+                setattr(module, attribute, dequantized)
     for layer in served:
         layer._buffers.pop("input_scale", None)
         for setting in SETTINGS:

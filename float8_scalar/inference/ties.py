@@ -15,7 +15,7 @@ def identity(t: Tensor) -> Hashable:
     opaque = hasattr(t, "__tensor_flatten__") and not isinstance(t, Float8Tensor)
     if opaque or hasattr(t, "materialize") or t.is_meta or t.is_sparse or t.numel() == 0:
         return id(t)
-    flags = (t.is_conj(), t.is_neg(), id(t._root) if isinstance(t, Float8Tensor) else None)
+    flags = (t.is_conj(), t.is_neg(), id(t._base_state) if isinstance(t, Float8Tensor) else None)
     return t.device, t.data_ptr(), t.dtype, t.shape, t.stride(), flags
 
 

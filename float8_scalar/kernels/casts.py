@@ -1,4 +1,4 @@
-"""Three works on tensors of any rank: measuring, casting and decoding."""
+"""Three works on tensors of any rank: measuring, casting and dequantizing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,10 +31,10 @@ def quantize(x: Tensor, encoding: Encoding) -> Scaled:
 
 
 def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
-    """Decode any grid, offsets included, into the layout of `torch.empty_like(qdata)`."""
+    """Dequantize any grid, offsets included, into the layout of `torch.empty_like(qdata)`."""
     checks.check_scale(*scaled)
     qdata, scale, grid = scaled = with_float_scale(scaled)
-    return run(DECODE, _signature(qdata, dtype, qdata.dtype, grid, scale), scaled, dtype)
+    return run(DEQUANTIZE, _signature(qdata, dtype, qdata.dtype, grid, scale), scaled, dtype)
 
 
 def _signature(
@@ -68,7 +68,7 @@ def _cast_probe(signature: CastSignature) -> tuple[Any, ...]:
     return _values(signature), encoding
 
 
-def _decode_probe(signature: CastSignature) -> tuple[Any, ...]:
+def _dequantize_probe(signature: CastSignature) -> tuple[Any, ...]:
     codes = probes.codes(signature.shape, signature.format, signature.grid)
     return probes.moved(codes, signature.device), signature.dtype
 
@@ -147,8 +147,8 @@ AMAX = _work(
     "amax", lambda x, grid: _amax_op(x, flatten_grid(grid)), lambda s: (_values(s), s.grid)
 )
 CAST = _work("cast", _cast_as_op, _cast_probe)
-DECODE = _work(
-    "decode",
+DEQUANTIZE = _work(
+    "dequantize",
     lambda scaled, dtype: _dequantize_op(*scaled[:2], flatten_grid(scaled.grid), dtype),
-    _decode_probe,
+    _dequantize_probe,
 )

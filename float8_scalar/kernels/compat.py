@@ -39,7 +39,7 @@ def tracer_of(*tensors: Tensor | None) -> str | None:
     return tracer
 
 
-def is_direct(*tensors: Tensor) -> bool:
+def is_untraced(*tensors: Tensor) -> bool:
     """Whether these are real tensors, with no tracer or mode about."""
     return tracer_of(*tensors) is None
 

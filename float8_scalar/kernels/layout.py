@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import WHOLE, Axes, Axis, Grid, count, scale_shape
-from float8_scalar.geometry import Geometry
-from float8_scalar.kernels.signatures import dense_strides
+from float8_scalar.kernels.signatures import dense_strides, is_dense
 
 
 class Span(NamedTuple):
@@ -91,7 +90,7 @@ def _strides_like(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int
 
     Its order of dimensions follows from comparisons alone, so a tiny tensor's shows it.
     """
-    if Geometry(shape, strides, 0).is_dense():
+    if is_dense(shape, strides):
         return strides
     sizes, steps = sorted({0, 1, *shape}), sorted({0, *strides})
     tiny = [sizes.index(size) for size in shape], [2 * steps.index(step) for step in strides]

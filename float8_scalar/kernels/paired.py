@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from float8_scalar.kernels import bound, decoded_product, probes, restriction, selection
+from float8_scalar.kernels import bound, dequantized_product, probes, restriction, selection
 from float8_scalar.kernels.bound import Weight
 from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
 from float8_scalar.kernels.product import PRODUCT, fields_of
@@ -52,7 +52,7 @@ def bind_in_turn(signature: Any, shape: tuple[int, ...]) -> Callable[..., list[T
 
 
 def run_reference(signature: Any, *arguments: Any) -> list[Tensor]:
-    return [decoded_product.run_reference(signature, *each) for each in _each(arguments)]
+    return [dequantized_product.run_reference(signature, *each) for each in _each(arguments)]
 
 
 def _probe(signature: Any) -> tuple[Any, ...]:

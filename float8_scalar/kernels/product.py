@@ -7,7 +7,7 @@ from torch import Tensor
 
 from float8_scalar.blocks import scale_shape
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import checks, compat, decoded_product, probes, verdicts
+from float8_scalar.kernels import checks, compat, dequantized_product, probes, verdicts
 from float8_scalar.kernels.cuda import few_tokens, gpus
 from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
 from float8_scalar.kernels.padding import padded_shape
@@ -157,7 +157,7 @@ _matmul_op = define(
     "ScalarType dtype, Tensor? bias, SymInt[] shape, bool fast_accum) -> Tensor",
     lambda *x: matmul(*unflatten_operands(x), x[6], x[7], tuple(x[8]), x[9]),  # type: ignore[call-arg,arg-type,misc]
     lambda *x: x[0].new_empty(x[8], dtype=x[6]),
-    lambda *x: decoded_product.run_reference(
+    lambda *x: dequantized_product.run_reference(
         None, *unflatten_operands(x), x[7], tuple(x[8]), x[6], x[9]
     ),
 )

@@ -69,7 +69,7 @@ def encode(x: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     """Round `x / scale` to nearest, ties to even.
 
     Finite overflow saturates. An inf stays one in e5m2 and becomes NaN elsewhere. Every NaN
-    becomes `Format.nan_code`. A zero scale divides by 1, so that its block decodes to zeros.
+    becomes `Format.nan_code`. A zero scale divides by 1, so that its block dequantizes to zeros.
     """
     limits = FORMATS[dtype]
     x = x.to(scale.dtype)
@@ -95,7 +95,7 @@ def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
 
 
 def matmul(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    """`a @ b + bias`, decoded and accumulated in at least float32, rounded once to `dtype`."""
+    """`a @ b + bias`, dequantized and accumulated in at least float32, rounded once to `dtype`."""
     wide = scale_dtype(dtype)
     left, right = (dequantize(x, wide) if isinstance(x, Scaled) else x.to(wide) for x in (a, b))
     product = left @ right if bias is None else torch.addmm(bias.to(wide), left, right)

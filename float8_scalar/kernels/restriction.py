@@ -1,12 +1,12 @@
 """`use_kernels`: the user's say in which kernels run."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 from float8_scalar import compat
-from float8_scalar.fingerprint import FINGERPRINT
+from float8_scalar.kernels.fingerprint import FINGERPRINT
 
 VARIABLE = "FLOAT8_SCALAR_KERNELS"
 REFERENCE = "reference"
@@ -91,3 +91,11 @@ class use_kernels:
         global current
         current, ran = self._outer.pop()
         records[:] = [each for each in records if each is not ran]
+
+
+def run_portably(function: Callable[..., Any], *args: Any) -> Any:
+    """An exported graph must run without this library, so it gets kernels of torch's own ops."""
+    from float8_scalar.kernels.table import KERNELS
+
+    with use_kernels(*{k.name: None for k in KERNELS if k.traceable and allows(k.name)}):
+        return function(*args)

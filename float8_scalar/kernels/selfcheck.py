@@ -39,8 +39,8 @@ def _casts_match(encodings: list[Encoding], device: torch.device) -> bool:
     x = probes.values((200, 300), torch.bfloat16)
     for encoding in encodings:
         actual, expected = casts.quantize(x.to(device), encoding), reference.quantize(x, encoding)
-        decoded = casts.dequantize(actual, x.dtype), reference.dequantize(expected, x.dtype)
-        if not probes.identical(actual, expected) or not probes.identical(*decoded):
+        dequantized = casts.dequantize(actual, x.dtype), reference.dequantize(expected, x.dtype)
+        if not probes.identical(actual, expected) or not probes.identical(*dequantized):
             return False
     return True
 
@@ -74,7 +74,7 @@ def _checks(device: torch.device) -> Iterator[Check]:
         encodings = [e and e._replace(dtype=gpus.native_format(e.dtype, gpu)) for e in pair]
         if encodings[0] is not None:
             matches = partial(_casts_match, list(filter(None, encodings)), device)
-            yield _check(f"{name} casts", matches, "cast", "decode")
+            yield _check(f"{name} casts", matches, "cast", "dequantize")
         rows = 7 if encodings[0] is None else 100
         matches = partial(_product_matches, encodings, rows, device)
         works = ("product",) if gpu is None else ("operand cast", "product")

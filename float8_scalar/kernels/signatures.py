@@ -18,7 +18,7 @@ UNSUITED = "it is for other calls"
 
 
 class CastSignature(NamedTuple):
-    """An amax, a cast or a decoding, at any rank."""
+    """An amax, a cast or a dequantizing, at any rank."""
 
     device: torch.device
     gpu: Gpu | None
@@ -116,3 +116,13 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     for size in reversed(shape[1:]):
         strides.append(strides[-1] * size)
     return tuple(reversed(strides))
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the elements fill a run of memory, each once."""
+    expected = 1
+    for stride, size in sorted((s, n) for s, n in zip(strides, shape, strict=True) if n != 1):
+        if stride != expected:
+            return False
+        expected *= size
+    return True

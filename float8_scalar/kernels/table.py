@@ -6,7 +6,7 @@ from typing import Any
 
 from float8_scalar.kernels import (
     adamw_reference,
-    decoded_product,
+    dequantized_product,
     paired,
     per_group,
     reference,
@@ -59,9 +59,9 @@ KERNELS = (
     Kernel("staged", "operand cast", staged.refusal, staged.run, True, delegates=True),
     _reference("operand cast", staged.run_reference),
     #
-    Kernel("triton_decode", "decode", folded_casts.refusal, folded_casts.dequantize),
-    Kernel("cpu_decode", "decode", cpu_casts.refusal, cpu_casts.dequantize),
-    _reference("decode", lambda _, scaled, dtype: reference.dequantize(scaled, dtype)),
+    Kernel("triton_dequantize", "dequantize", folded_casts.refusal, folded_casts.dequantize),
+    Kernel("cpu_dequantize", "dequantize", cpu_casts.refusal, cpu_casts.dequantize),
+    _reference("dequantize", lambda _, scaled, dtype: reference.dequantize(scaled, dtype)),
     #
     Kernel("triton_gemv", "product", few_tokens.gemv_refusal, partial(few_tokens.run, True)),
     Kernel("triton_split_k", "product", few_tokens.split_k_refusal, partial(few_tokens.run, False)),
@@ -73,9 +73,15 @@ KERNELS = (
     Kernel("triton", "product", tiled_product.refusal, tiled_product.run),
     _cpu_product("cpu_fused_avx512", "avx512", fused_product.avx512_refusal),
     _cpu_product("cpu_fused", "avx2", fused_product.refusal),
-    Kernel("decode", "product", decoded_product.refusal, decoded_product.run, delegates=True),
-    Kernel("mm", "product", decoded_product.plain_refusal, decoded_product.run, True, True),
-    _reference("product", decoded_product.run_reference),
+    Kernel(
+        "dequantize",
+        "product",
+        dequantized_product.refusal,
+        dequantized_product.run,
+        delegates=True,
+    ),
+    Kernel("mm", "product", dequantized_product.plain_refusal, dequantized_product.run, True, True),
+    _reference("product", dequantized_product.run_reference),
     #
     Kernel(
         "in_turn",

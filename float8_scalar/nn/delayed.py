@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat
-from float8_scalar.dtensors import local
 from float8_scalar.nn.in_flight import remember
+from float8_scalar.tensor.dtensors import local
 
 # Autograd adds the gradients of a probe that is used n times. The root of a sum of eighth powers
 # is their maximum to within n ** (1 / 8), and float64 has the range for it.

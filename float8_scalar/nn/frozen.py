@@ -8,14 +8,13 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE, Block, grid_of
-from float8_scalar.casts import LIBRARY
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Encoding, Operand, Scaled
 from float8_scalar.kernels.scales import spread
 from float8_scalar.nn import sharing
 from float8_scalar.nn.frozen_inputs import input_cast, input_format, input_rule, traced_linear
-from float8_scalar.nn.products import as_rows
-from float8_scalar.tensor import Float8Tensor, kernel_weight, plain
+from float8_scalar.nn.linear_function import as_rows
+from float8_scalar.tensor import LIBRARY, Float8Tensor, dequantize_no_grad, kernel_weight
 
 _PLAIN = (Tensor, torch.nn.Parameter, *compat.TRACING_TYPES)
 _AUTOCAST = {torch.float32, torch.bfloat16, torch.float16}
@@ -172,7 +171,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (weight,), grad_x, grad_bias = ctx.saved_tensors, None, None
-        grad = as_rows(plain(grad), grad.dtype)
+        grad = as_rows(dequantize_no_grad(grad), grad.dtype)
         with compat.no_autocast(grad.device):
             if ctx.needs_input_grad[0]:
                 grad_x = _input_gradient(grad, weight, ctx.transposed, ctx.activations)

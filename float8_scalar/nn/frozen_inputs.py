@@ -5,10 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from float8_scalar.blocks import Block
-from float8_scalar.casts import quantize
-from float8_scalar.dtensors import local
 from float8_scalar.formats import scale_dtype
-from float8_scalar.tensor import Float8Tensor
+from float8_scalar.tensor import Float8Tensor, quantize
+from float8_scalar.tensor.dtensors import local
 
 InputCast = tuple[torch.dtype, Block, Tensor | str]  # the arguments of `quantize`
 

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.casts import LIBRARY
-from float8_scalar.dtensors import is_dtensor
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import checks, sharded
 from float8_scalar.nn.in_flight import past_of
+from float8_scalar.nn.linear_function import Call, Float8Linear
 from float8_scalar.nn.plans import (
     Fixed,
     Plan,
@@ -21,9 +20,10 @@ from float8_scalar.nn.plans import (
     plan_of,
     plan_text,
 )
-from float8_scalar.nn.products import Call, Float8Linear
 from float8_scalar.nn.recipes import Recipe, as_recipe
 from float8_scalar.nn.sharing import Sibling
+from float8_scalar.tensor import LIBRARY
+from float8_scalar.tensor.dtensors import is_dtensor
 
 _NONE_FIXED = (None,) * 6
 _apply = compat.bare_apply(Float8Linear)

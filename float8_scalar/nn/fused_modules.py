@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from float8_scalar import compat
-from float8_scalar.dtensors import is_dtensor
 from float8_scalar.kernels.computed import ACTIVATIONS, activate
 from float8_scalar.nn.frozen import FrozenLayer, gate_and_up
 from float8_scalar.nn.gated import gated_mlp
@@ -21,6 +20,7 @@ from float8_scalar.nn.pickling import reduced
 from float8_scalar.nn.recipes import Recipe
 from float8_scalar.nn.rms_norm import rms_norm
 from float8_scalar.tensor import Float8Tensor
+from float8_scalar.tensor.dtensors import is_dtensor
 
 
 class Fused(Module):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.casts import LIBRARY
 from float8_scalar.kernels import Computed, Encoding, Scaled
 from float8_scalar.kernels.bound import like_input
 from float8_scalar.kernels.computed import COMPACT_GRID, Matrix
@@ -19,9 +18,9 @@ from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import checks
 from float8_scalar.nn.functional import as_plain, fixed_arguments, is_recording, usable
 from float8_scalar.nn.in_flight import past_of
+from float8_scalar.nn.linear_function import as_rows, cast_input, forward_product
 from float8_scalar.nn.plans import Plan, Scales, parse_plan, plan_of, plan_text
-from float8_scalar.nn.products import as_rows, cast_input, forward_product
-from float8_scalar.tensor import Float8Tensor, new, plain, scaled
+from float8_scalar.tensor import LIBRARY, Float8Tensor, dequantize_no_grad, new, scaled
 
 
 def gated_mlp(x: Tensor, layers: Sequence[Any], activation: str, compact: bool) -> Any:
@@ -130,7 +129,7 @@ class _GatedMLP(torch.autograd.Function):
         needs = [flags[i : i + count] for i in range(0, 3 * count, count)]
         found: Any = [None] * 4
         with compat.no_autocast(grad.device):
-            grad = as_rows(plain(grad), grad.dtype)
+            grad = as_rows(dequantize_no_grad(grad), grad.dtype)
             wanted = ctx.is_deep, *(each[-1] for each in needs)
             through, *of_down = second.backward(saved[4:8], down, grad, wanted)
             if ctx.is_deep:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE, Axes
-from float8_scalar.casts import LIBRARY
-from float8_scalar.dtensors import is_dtensor
 from float8_scalar.kernels import Encoding, Scaled
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.grouped import grouped_matmul
 from float8_scalar.nn import checks
 from float8_scalar.nn.functional import is_recording
+from float8_scalar.tensor import LIBRARY
+from float8_scalar.tensor.dtensors import is_dtensor
 
 _BLOCK = 128
 _RUN = 16  # the CUDA kernel sums over groups of a multiple of this many tokens

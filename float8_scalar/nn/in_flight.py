@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from float8_scalar import compat
-from float8_scalar.dtensors import local
 from float8_scalar.kernels.cuda.gpus import is_capturing
 from float8_scalar.kernels.custom_ops import define
+from float8_scalar.tensor.dtensors import local
 
 MAX_IN_FLIGHT = 64
 

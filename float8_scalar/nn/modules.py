@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import callers, compat, kernels
-from float8_scalar.dtensors import from_local, group_names, is_dtensor, local
+from float8_scalar import compat, kernels
+from float8_scalar.compat import callers
 from float8_scalar.nn import delayed, sharded
 from float8_scalar.nn.functional import stateful_linear
 from float8_scalar.nn.pickling import reduced
 from float8_scalar.nn.plans import plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
+from float8_scalar.tensor.dtensors import from_local, group_names, is_dtensor, local
 
 _created = itertools.count()
 _joined: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.dtensors import cuts_of, group_names, is_dtensor, splitting_shard
 from float8_scalar.kernels import Encoding, Scaled
 from float8_scalar.nn.plans import GRAD, WEIGHT, Fixed, Plan, X, stored_scale
 from float8_scalar.tensor import Float8Tensor, new
+from float8_scalar.tensor.dtensors import cuts_of, group_names, is_dtensor, splitting_shard
 
 M, N, K = range(3)
 

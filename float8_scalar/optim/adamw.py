@@ -8,11 +8,11 @@ from torch import Tensor
 
 from float8_scalar import kernels
 from float8_scalar.blocks import scale_shape
-from float8_scalar.dtensors import local, map_local
 from float8_scalar.formats import check_high_precision, scale_dtype
 from float8_scalar.kernels.adamw_reference import FORMAT, encode_moment, moment_grid
 from float8_scalar.optim.update import update
 from float8_scalar.tensor import Float8Tensor, new
+from float8_scalar.tensor.dtensors import local, map_local
 
 STATE_VERSION = 1
 _STATE = ("exp_avg", "exp_avg_rms", "step")

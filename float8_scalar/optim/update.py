@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar.casts import LIBRARY
-from float8_scalar.dtensors import is_dtensor
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels.adamw import adamw_step
 from float8_scalar.kernels.adamw_reference import Slot
-from float8_scalar.tensor import plain
+from float8_scalar.tensor import LIBRARY, dequantize_no_grad
+from float8_scalar.tensor.dtensors import is_dtensor
 
 
 def update(*arguments: Any) -> None:
@@ -27,7 +26,7 @@ def _slot(param: Any, grad: Any, mean: Any, rms: Any) -> Slot:
         param, grad, mean, rms = (t.to_local() for t in (param, grad, mean, rms))
         grad = grad.wait() if hasattr(grad, "trigger_wait") else grad
     # A weight that is marked for a float8 all-gather holds a plain one.
-    param, grad = (getattr(t, "plain", t) for t in (param, plain(grad)))
+    param, grad = (getattr(t, "plain", t) for t in (param, dequantize_no_grad(grad)))
     # The kernels trust these, and would write out of bounds.
     wanted = param.shape, scale_dtype(param.dtype), param.device
     for moment in (mean, rms):

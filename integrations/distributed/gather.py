@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE, Grid, count, grid_of, scale_shape
-from float8_scalar.dtensors import group_names, local, shard_size
 from float8_scalar.formats import scale_dtype
 from float8_scalar.integrations.distributed.weight import MasterWeight
 from float8_scalar.kernels import Encoding, Scaled, reference
@@ -22,6 +21,7 @@ from float8_scalar.kernels.scaled import DYNAMIC_RULES
 from float8_scalar.kernels.scales import from_exponents, refine_dim, to_exponents
 from float8_scalar.nn.plans import WEIGHT, plan_of, stored_scale
 from float8_scalar.tensor import new, scaled
+from float8_scalar.tensor.dtensors import group_names, local, shard_size
 
 
 def weight_encoding(layer: Any, name: str, device: torch.device | None = None) -> Encoding:

@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from float8_scalar.casts import decoded
 from float8_scalar.diagnostics.watching import is_watching
 from float8_scalar.integrations.thunder import flat, reports, symbols
 from float8_scalar.integrations.thunder.claiming import make_executor
 from float8_scalar.integrations.thunder.floats import CheckUnknownFloats, unknown_floats
 from float8_scalar.nn.recipes import Recipe, as_recipe
-from float8_scalar.tensor import Float8Tensor
+from float8_scalar.tensor import Float8Tensor, maybe_dequantize
 
 Place = int | str  # of an argument: its position or its keyword
 
@@ -181,4 +180,4 @@ def forward_of(entry: Any) -> Callable[..., Any]:
 
 def with_plain_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
     """Autograd adds to gradients in place, which in float8 would round."""
-    return lambda saved, cotangents: tuple(map(decoded, backward(saved, cotangents)))
+    return lambda saved, cotangents: tuple(map(maybe_dequantize, backward(saved, cotangents)))

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from float8_scalar.casts import decoded
 from float8_scalar.integrations.thunder import flat, symbols
 from float8_scalar.integrations.thunder.compiled import (
     Compiled,
@@ -17,6 +16,7 @@ from float8_scalar.integrations.thunder.compiled import (
 )
 from float8_scalar.integrations.thunder.graphs import GraphCache
 from float8_scalar.nn.recipes import Recipe
+from float8_scalar.tensor import maybe_dequantize
 
 
 class Graphs(Compiled):
@@ -71,7 +71,9 @@ class Graphs(Compiled):
 
         def backward(saved: Any, cotangents: list[Any]) -> Any:
             pairs = zip(cotangents, entry.backward_traces[-1].args[1], strict=True)
-            given = [None if used is None else decoded(x).contiguous() for x, used in pairs]
+            given = [
+                None if used is None else maybe_dequantize(x).contiguous() for x, used in pairs
+            ]
             arguments = (tuple(saved[0]), saved[1]), given
             saved[0].clear()  # thunder checks that both lists were emptied
             cotangents.clear()

@@ -9,15 +9,17 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from float8_scalar import casts, compat, passes, tensor
+from float8_scalar import compat, passes
 from float8_scalar.integrations.thunder.flat import Slot, rebuild, take_apart
 from float8_scalar.kernels.custom_ops import DECOMPOSITIONS
+from float8_scalar.tensor.quantization import quantize_checked
+from float8_scalar.tensor.subclass import Float8Tensor, assemble
 
 _TO_ATEN: dict[Any, Any] = {
     **DECOMPOSITIONS,
     # These two keys stop `compat.record_call` from hiding the ops behind a Python call.
-    casts.quantize_checked: None,
-    tensor.assemble: None,
+    quantize_checked: None,
+    assemble: None,
 }
 
 
@@ -84,7 +86,7 @@ def _check_inputs(expected: list[Any], addresses: bool, module: Any, inputs: Any
     if len(inputs) != len(expected):
         raise TypeError(f"the graph takes {len(expected)} tensors, and got {len(inputs)}; {remedy}")
     for index, (x, traced) in enumerate(zip(inputs, expected, strict=True)):
-        plain = isinstance(x, Tensor) and not isinstance(x, tensor.Float8Tensor)
+        plain = isinstance(x, Tensor) and not isinstance(x, Float8Tensor)
         given = _layout(x, addresses) if plain else type(x)
         if given != traced:
             raise TypeError(f"input {index} is {given}, but was traced as {traced}; {remedy}")

@@ -11,7 +11,6 @@ from thunder.core.proxies import AnyProxy, NumberProxy, TensorProxy
 from thunder.torch.langctx import register_method
 
 import float8_scalar as f8
-from float8_scalar.casts import decoded
 from float8_scalar.diagnostics.watching import after_forward
 from float8_scalar.integrations.distributed.gather import Gatherer
 from float8_scalar.integrations.thunder import symbols
@@ -22,6 +21,7 @@ from float8_scalar.nn.functional import stateful_linear, stateless
 from float8_scalar.nn.fused_modules import runs_fused
 from float8_scalar.nn.modules import join_ddp
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
+from float8_scalar.tensor import maybe_dequantize
 
 
 def install() -> None:
@@ -31,7 +31,7 @@ def install() -> None:
     table[stateful_linear] = _lookaside(_stateful_linear)
     # These two ask what a tensor holds, which a trace can do only as it runs.
     table[quantize_input] = interpreter.interpreter_needs_wrap(symbols.quantize_input)
-    table[decoded] = interpreter.interpreter_needs_wrap(symbols.decoded)
+    table[maybe_dequantize] = interpreter.interpreter_needs_wrap(symbols.maybe_dequantize)
     table[runs_fused] = _lookaside(lambda *_: False)  # thunder traces the module's own forward
     table[takes] = _lookaside(lambda *_: False)
     table[join_ddp] = _lookaside(join_ddp)

@@ -11,22 +11,21 @@ import torch
 from torch import Tensor
 
 from float8_scalar import kernels
-from float8_scalar.casts import decoded
 from float8_scalar.kernels import Operand, Scaled
 from float8_scalar.kernels.compat import unsafe_view
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.nn import delayed, operands
+from float8_scalar.nn import casting, delayed
+from float8_scalar.nn.linear_function import as_rows
 from float8_scalar.nn.plans import GRAD, Fixed, Plan, Scales, parse_plan
-from float8_scalar.nn.products import as_rows
-from float8_scalar.tensor import Float8Tensor, new, scaled
+from float8_scalar.tensor import Float8Tensor, maybe_dequantize, new, scaled
 
 
 def cast(
     x: Tensor, matrix: int, columns: bool, plan: str, fixed: Fixed, past: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`x` as a matrix, rounded along rows and along columns, and what delayed scaling saw."""
-    flat = as_rows(decoded(x) if matrix == GRAD else x, x.dtype)
-    first, second, seen = operands.cast(
+    flat = as_rows(maybe_dequantize(x) if matrix == GRAD else x, x.dtype)
+    first, second, seen = casting.cast(
         _plan(plan, x), Scales(fixed, past), matrix, flat, True, columns
     )
     return _carried(first, flat), _carried(second if columns else flat, flat), seen
@@ -36,7 +35,7 @@ def recast_weight(
     weight: Tensor, plan: str, fixed: Fixed, past: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The weight for the input's gradient. As in eager, forward does not keep its cast."""
-    operand, seen = operands.weight_for_backward(_plan(plan, weight), Scales(fixed, past), weight)
+    operand, seen = casting.weight_for_backward(_plan(plan, weight), Scales(fixed, past), weight)
     return _carried(operand, weight), seen
 
 
@@ -52,7 +51,7 @@ def product(
     """`a @ b + bias`, viewed as `shape`. `layout` has a "t" for each operand to transpose."""
     left, right = (_operand(x, letter) for x, letter in zip((a, b), layout, strict=True))
     size = torch.Size(shape[:-1]).numel(), shape[-1]
-    bias = None if bias is None else decoded(bias).to(dtype)
+    bias = None if bias is None else maybe_dequantize(bias).to(dtype)
     # A write to a view would drop the hook that FSDP puts on it.
     out = kernels.matmul(left, right, dtype, bias, size, fast_accum)
     return out if len(shape) == 2 else unsafe_view(out, shape)

@@ -16,7 +16,7 @@ from thunder.core.symbol import Symbol
 from thunder.core.transforms import register_grad
 from thunder.extend import OperatorExecutor
 
-from float8_scalar import casts
+from float8_scalar import tensor
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
 from float8_scalar.integrations.thunder import steps
 from float8_scalar.nn import frozen_inputs
@@ -65,12 +65,12 @@ _product = _operator(
 _past_of = _operator("float8_past_of", past_of, lambda history: _like(history, shape=(3,)))
 _copy = _operator("float8_copy", torch.clone, lambda scale: _like(scale))
 _report = _operator("float8_report", steps.report, lambda probe, *seen: _like(probe))
-quantize = _operator("float8_quantize", casts.quantize, lambda x, dtype, block, scale: _like(x))
+quantize = _operator("float8_quantize", tensor.quantize, lambda x, dtype, block, scale: _like(x))
 dequantize = _operator("float8_dequantize", steps.dequantize, lambda x: _like(x))
 quantize_input = _operator(
     "float8_quantize_input", frozen_inputs.quantize_input, lambda x, *_: _like(x)
 )
-decoded = _operator("float8_decoded", casts.decoded, lambda x: _like(x))
+maybe_dequantize = _operator("float8_maybe_dequantize", tensor.maybe_dequantize, lambda x: _like(x))
 read_float = _operator("float_argument", torch.Tensor.item, lambda x: numberproxy(float, None))
 
 
@@ -83,7 +83,7 @@ def _straight_through(symbol: Any) -> Callable[..., Any]:
     return gradient
 
 
-for _symbol in (quantize, quantize_input, dequantize, decoded):
+for _symbol in (quantize, quantize_input, dequantize, maybe_dequantize):
     register_grad(_symbol.id, _straight_through(_symbol))
 register_grad(read_float.id, read_float)
 

@@ -90,7 +90,7 @@ def choice(value: Any, kind: type[Enum], setting: str) -> Any:
 
 
 def _formats() -> tuple[torch.dtype, ...]:
-    """The default e4m3 and e5m2. As in torchao, a card with other variants gets its own."""
+    """The default e4m3 and e5m2. As in torchao, a GPU with other variants gets its own."""
     gpu = gpus.gpu_at(torch.device("cuda", 0)) if torch.version.hip else None
     return gpus.native_format(E4M3, gpu), gpus.native_format(E5M2, gpu)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from float8_scalar.integrations.optional import require
 from float8_scalar.tensor import Float8Tensor
 
-_DECODE = "call dequantize() and quantise that"
+_REMEDY = "call dequantize() and quantise that"
 
 
 def from_torchao(t: Tensor) -> Float8Tensor:
@@ -35,7 +35,7 @@ def _is_a(t: object, module: str, name: str) -> bool:
 
 
 def _assembled(qdata: Tensor, scale: Tensor, dtype: torch.dtype) -> Float8Tensor:
-    """torchao decodes by the scale's shape alone, so `block_size` is not consulted."""
+    """torchao dequantizes by the scale's shape alone, so `block_size` is not consulted."""
     if scale.numel() == 1:
         return Float8Tensor(qdata.detach().clone(), scale, dtype)
     counts = (1,) * (qdata.ndim - scale.ndim) + tuple(scale.shape)
@@ -43,7 +43,7 @@ def _assembled(qdata: Tensor, scale: Tensor, dtype: torch.dtype) -> Float8Tensor
     if len(counts) != qdata.ndim or any(count and size % count for size, count in pairs):
         raise ValueError(
             f"a scale of shape {tuple(scale.shape)} does not divide data of shape "
-            f"{tuple(qdata.shape)} into equal blocks, so torchao cannot decode this tensor either; "
+            f"{tuple(qdata.shape)} into equal blocks, so torchao cannot read this tensor either; "
             "quantise it again"
         )
     block = tuple(None if count == 1 else size // count if count else 1 for size, count in pairs)
@@ -70,7 +70,7 @@ def _for_inference(t: Float8Tensor) -> Tensor:
         if count != 1 and (size % extent or t.block_offset[dim]):
             raise ValueError(
                 f"torchao cannot represent unequal blocks: dimension {dim} has size {size}, block "
-                f"{extent} and offset {t.block_offset[dim]}; {_DECODE} with a block that divides it"
+                f"{extent} and offset {t.block_offset[dim]}; {_REMEDY} with a block that divides it"
             )
         extents.append(extent)
     return cls(t.qdata.clone(), scale, block_size=extents, dtype=t.dtype)
@@ -88,6 +88,6 @@ def _for_training(t: Float8Tensor) -> Tensor:
     else:
         raise ValueError(
             f"torchao's training tensor cannot represent block {t.block}: it has one scale, or "
-            f"scales along the first or last dimension; pass kind='inference', or {_DECODE}"
+            f"scales along the first or last dimension; pass kind='inference', or {_REMEDY}"
         )
     return cls(t.qdata.clone(), scale.reciprocal(), t.dtype, None, axiswise_dim=axis)

@@ -12,9 +12,8 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
 from transformers.cache_utils import CacheLayerMixin
 
-from float8_scalar.casts import quantize
 from float8_scalar.formats import scale_dtype
-from float8_scalar.tensor import Float8Tensor
+from float8_scalar.tensor import Float8Tensor, quantize
 
 FORMAT = torch.float8_e4m3fn
 PER_ROW = (1, None)

@@ -19,13 +19,13 @@ def join_inner_tensors(module: GraphModule) -> None:
         tensor = value_of(outer)
         if not private.is_traceable_wrapper_subclass(tensor):
             continue
-        parts = fakes.inner_tensors(tensor)
-        if not any(map(fakes.was_written, (tensor, *parts.values()))):
+        inner_tensors = fakes.inner_tensors(tensor)
+        if not any(map(fakes.was_written, (tensor, *inner_tensors.values()))):
             continue
-        for name, part in parts.items():
-            if (inner := used.pop(id(part), None)) is not None:
+        for name, value in inner_tensors.items():
+            if (inner := used.pop(id(value), None)) is not None:
                 with graph.inserting_after(inputs[-1]):
                     attribute = graph.call_function(getattr, (outer, name))
-                attribute.meta["example_value"] = part
+                attribute.meta["example_value"] = value
                 inner.replace_all_uses_with(attribute)
                 module.recompile()

@@ -66,7 +66,7 @@ def test_static_scales_in_fp8(tmp_path):
 def test_mixed_granularities_and_decoded_embeddings(tmp_path):
     model = f8.quantize_(llama(), (16, 16), filter=lambda _, name: "mlp" in name)
     f8.quantize_(model, filter=lambda _, name: "mlp" not in name)
-    with pytest.warns(UserWarning, match="written decoded: model.embed_tokens"):
+    with pytest.warns(UserWarning, match="written dequantized: model.embed_tokens"):
         f8.save(model, tmp_path, "compressed-tensors")
     assert_close(logits(from_pretrained(tmp_path)), logits(model))
     f8.load(tmp_path, into=(other := llama()))
@@ -103,7 +103,7 @@ def test_load_reads_what_compressed_tensors_writes(tmp_path, scheme):
     assert sum(isinstance(t, f8.Float8Tensor) for t in state.values()) == 7
     assert state.keys() == llama().state_dict().keys()
     for name, t in state.items():
-        assert_same(t, expected[name].float())  # it decodes MXFP8 to bfloat16, which is exact
+        assert_same(t, expected[name].float())  # it dequantizes MXFP8 to bfloat16, which is exact
 
 
 def test_load_reads_what_transformers_quantises(tmp_path):
@@ -169,7 +169,7 @@ def test_a_plain_folder_saved_without_the_body_prefix(tmp_path):
         (llama, {}, "gguf", "format is 'gguf'"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*written decoded")
+@pytest.mark.filterwarnings("ignore:.*written dequantized")
 def test_what_a_layout_cannot_hold_is_refused(tmp_path, make, options, layout, cause):
     with pytest.raises(ValueError, match=cause):
         f8.save(f8.quantize_(make(), **options), tmp_path, layout)

@@ -30,7 +30,15 @@ VIEWS = {
 
 def assert_identical(a, b):
     def facts(t):
-        return type(t), t.dtype, t.qdata.dtype, t.stride(), t.block, t.block_offset, t._root.pow2
+        return (
+            type(t),
+            t.dtype,
+            t.qdata.dtype,
+            t.stride(),
+            t.block,
+            t.block_offset,
+            t._base_state.pow2,
+        )
 
     assert facts(a) == facts(b)
     assert torch.equal(a.qdata.view(torch.uint8), b.qdata.view(torch.uint8))

@@ -1,4 +1,4 @@
-"""A few samples of each operator on a device, against the decoded tensor.
+"""A few samples of each operator on a device, against the dequantized tensor.
 
 Importing the database freezes `torch.backends` flags, so this is a script of its own.
 """
@@ -28,7 +28,7 @@ def check(op, device):
             try:
                 expected = seeded(op, (t.dequantize(), *sample.args), sample.kwargs)
             except Exception:
-                continue  # torch refuses the decoded input too
+                continue  # torch refuses the dequantized input too
             actual = tree_map(value, seeded(op, (t, *sample.args), sample.kwargs))
             torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3, equal_nan=True)
 

@@ -53,11 +53,11 @@ def unswizzled(scale, rows, blocks):
 
 def kind_and_scales(data, scale):
     """The kind of scaling, and each element's scale, with the summed dimension last."""
-    rows, depth = data.shape
-    blocks = math.ceil(depth / 128)
+    rows, k = data.shape
+    blocks = math.ceil(k / 128)
     if scale.dtype == torch.float8_e8m0fnu:
-        require(scale.is_contiguous() and depth % 32 == 0, "contiguous MX scales of whole blocks")
-        return "1x32", unswizzled(scale, rows, depth // 32).repeat_interleave(32, 1)
+        require(scale.is_contiguous() and k % 32 == 0, "contiguous MX scales of whole blocks")
+        return "1x32", unswizzled(scale, rows, k // 32).repeat_interleave(32, 1)
     require(scale.dtype == torch.float32, "float32 scales")
     if scale.numel() == 1 and scale.ndim < 2:
         return "tensorwise", scale
@@ -65,10 +65,10 @@ def kind_and_scales(data, scale):
         return "rowwise", scale
     if has_layout(scale, (rows, blocks), (1, rows)):
         require(rows % 4 == 0, "1x128 scales in aligned columns")
-        return "1x128", scale.repeat_interleave(128, 1)[:, :depth]
+        return "1x128", scale.repeat_interleave(128, 1)[:, :k]
     require(has_layout(scale, (math.ceil(rows / 128), blocks), (blocks, 1)), "a known scale layout")
     require(blocks % 4 == 0, "128x128 scales padded to 4")
-    return "128x128", scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :depth]
+    return "128x128", scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :k]
 
 
 def check_operands(gpu, a, b):

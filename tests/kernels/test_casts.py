@@ -14,7 +14,7 @@ from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, assert_identical
 
 THROUGH_OPS = SimpleNamespace(
-    amax=casts.AMAX.as_op, quantize=casts.CAST.as_op, dequantize=casts.DECODE.as_op
+    amax=casts.AMAX.as_op, quantize=casts.CAST.as_op, dequantize=casts.DEQUANTIZE.as_op
 )
 
 

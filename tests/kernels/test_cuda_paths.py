@@ -90,8 +90,8 @@ def test_the_rowwise_kernel_is_called_only_where_it_is_known_to_be_safe(
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         patch.setattr(torch, "__version__", TorchVersion(version))
-        card = gpus.nvidia(sm, cuda, triton=False)
-    calls = cuda_rules.pretend(monkeypatch, card)
+        gpu = gpus.nvidia(sm, cuda, triton=False)
+    calls = cuda_rules.pretend(monkeypatch, gpu)
     contract.check_linear(kernels, "rowwise", (7, 40, 50), torch.bfloat16)
     assert calls == [kind] * 3
 
@@ -193,7 +193,7 @@ def test_the_checker_refuses_what_cuda_refuses(change):
     [
         ("tensorwise", (8, 9), "scaled_mm_tensorwise"),
         ("tensorwise", (8, 0), "triton"),
-        ("tensorwise", (7, 5), "decode"),
+        ("tensorwise", (7, 5), "dequantize"),
         ("rowwise", (9, 0), "scaled_mm_rowwise"),
         ("blockwise", (9, 0), "scaled_mm_blockwise"),
         ("blockwise", (8, 9), "triton"),
@@ -212,7 +212,7 @@ def test_the_kernel_for_plain_inputs_depends_on_their_rows():
     layer = f8.nn.Linear(4096, 4096, device="meta", dtype=torch.bfloat16, recipe=recipe)
     rows = (1, 2, 128, 129)
     names = [f8.describe(layer, m, capability=(9, 0)).splitlines()[1].split()[2] for m in rows]
-    assert names == ["triton_gemv", "triton_split_k", "triton_split_k", "decode"]
+    assert names == ["triton_gemv", "triton_split_k", "triton_split_k", "dequantize"]
 
 
 def linear_results(recipe, dtype):

@@ -9,7 +9,7 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, Scaled, Weight, decoded_product, probes, reference
+from float8_scalar.kernels import Encoding, Scaled, Weight, dequantized_product, probes, reference
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.ids import RULE_IDS
 from tests.kernels import contract
@@ -78,7 +78,7 @@ def test_every_code_at_every_place_of_a_vector(dtype):
 
 
 def test_large_weights_are_dequantized_in_slabs(monkeypatch):
-    monkeypatch.setattr(decoded_product, "_SLAB", 2**10)
+    monkeypatch.setattr(dequantized_product, "_SLAB", 2**10)
     for seed in range(40):
         rng = random.Random(seed)
         k, n = rng.choice(((700, 40), (40, 700)))
@@ -112,7 +112,7 @@ def test_bad_products_raise():
 def test_self_check_passes_and_names_the_kernels():
     checks = kernels.self_check("cpu")
     assert all(check.ok for check in checks)
-    assert checks[0].kernel == "cpu_cast, cpu_decode" and checks[-1].kernel == "cpu_adamw"
+    assert checks[0].kernel == "cpu_cast, cpu_dequantize" and checks[-1].kernel == "cpu_adamw"
     with f8.use_kernels("reference"):
         assert {name for c in kernels.self_check("cpu") for name in c.kernel.split(", ")} == {
             "reference"

@@ -37,8 +37,8 @@ def step(layer):
     [
         (("-*avx512",), "cpu_cast", "cpu_fused"),
         (("reference",), "reference", "reference"),
-        (("-cpu_fused*",), "cpu_cast", "decode"),
-        (("-cpu_*",), "reference", "decode"),
+        (("-cpu_fused*",), "cpu_cast", "dequantize"),
+        (("-cpu_*",), "reference", "dequantize"),
         (("cpu_*", "staged", "-cpu_fused*"), "cpu_cast", "reference"),
     ],
     ids=str,
@@ -114,7 +114,7 @@ f8.quantize(torch.ones(2))
     done = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )
-    assert done.stdout.strip() == "{'cast': {'reference'}, 'decode': {'cpu_decode'}}"
+    assert done.stdout.strip() == "{'cast': {'reference'}, 'dequantize': {'cpu_dequantize'}}"
     assert "FLOAT8_SCALAR_KERNELS has 'cpu_kast'" in done.stderr
 
 

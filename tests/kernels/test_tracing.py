@@ -54,13 +54,13 @@ def test_a_cpu_trace_holds_the_custom_ops_and_replays(recipe, mode):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_symbolic_gpu_trace_replays_at_other_sizes(recipe, monkeypatch):
-    card, products = gpus.nvidia(100, triton=False), products_of(recipe)
+    gpu, products = gpus.nvidia(100, triton=False), products_of(recipe)
     expected = products(*inputs(133))
     with monkeypatch.context() as patch:
-        patch.setattr(gpus, "gpu_at", lambda device: card)
+        patch.setattr(gpus, "gpu_at", lambda device: gpu)
         cuda_rules.assume_sound(patch)
         graph = make_fx(products, tracing_mode="symbolic")(*inputs(200, "cpu"))
-    calls = cuda_rules.pretend(monkeypatch, card)
+    calls = cuda_rules.pretend(monkeypatch, gpu)
     for node in graph.graph.find_nodes(
         op="call_function", target=torch.ops.aten._scaled_mm.default
     ):

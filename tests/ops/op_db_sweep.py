@@ -142,7 +142,7 @@ def sweep(op):
                 try:
                     expected = next(steps)()
                 except Exception:
-                    continue  # torch refuses the decoded input too: rounding made it singular, say
+                    continue  # torch refuses the dequantized input too; it may have become singular
                 try:
                     steps.send(expected)
                 except StopIteration:

@@ -1,4 +1,4 @@
-"""Every operator in PyTorch's database, against the decoded tensor."""
+"""Every operator in PyTorch's database, against the dequantized tensor."""
 
 import json
 import subprocess

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import float8_scalar as f8
-from float8_scalar.dispatch import rule
+from float8_scalar.tensor.dispatch import rule
 from tests.support import (
     E5M2,
     FORMATS,

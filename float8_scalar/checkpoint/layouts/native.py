@@ -15,20 +15,21 @@ from float8_scalar.checkpoint.layouts import BY_HEADER, Layout
 from float8_scalar.checkpoint.shards import Shards
 from float8_scalar.checkpoint.source import Source, impossible, is_possible
 from float8_scalar.formats import FORMATS, HIGH_PRECISION, scale_dtype
-from float8_scalar.geometry import Geometry
 from float8_scalar.kernels import Scaled
-from float8_scalar.roots import Root, geometry_of, read_scale
+from float8_scalar.kernels.signatures import is_dense
 from float8_scalar.tensor import Float8Tensor, new, scaled, view_of
+from float8_scalar.tensor.base import BaseState, geometry_of, read_scale
+from float8_scalar.tensor.geometry import Geometry
 
 HEADER, VERSION = "float8_scalar", 1
 _DTYPES = {dtype_name(dtype): dtype for dtype in HIGH_PRECISION}
-# Overlapping windows can have more scales than their root has elements, but not without limit.
+# Overlapping windows can have more scales than their base has elements, but not without limit.
 _SCALES_PER_ELEMENT = 1024
 Record = dict[str, Any]
 
 
 def write(entries: Entries, shards: Shards) -> None:
-    roots: weakref.WeakKeyDictionary[Root, Record] = weakref.WeakKeyDictionary()
+    bases: weakref.WeakKeyDictionary[BaseState, Record] = weakref.WeakKeyDictionary()
     shards.header[HEADER] = {"version": VERSION, "tensors": {}}
     for name, entry in entries.items():
         record: Record = {}
@@ -36,7 +37,7 @@ def write(entries: Entries, shards: Shards) -> None:
         if entry.same_as is not None:
             record["same_as"] = entry.same_as
         elif isinstance(t := entry.load(), Float8Tensor):
-            record, tensors = _flatten(name, t, roots)
+            record, tensors = _flatten(name, t, bases)
         else:
             tensors[name] = t
         if entry.activations:
@@ -49,22 +50,27 @@ def write(entries: Entries, shards: Shards) -> None:
         shards.header[HEADER]["tensors"][name] = record
 
 
-def _flatten(name: str, t: Float8Tensor, roots: Any) -> tuple[Record, dict[str, Tensor]]:
-    """A view is stored as its root and its place in it."""
-    base = t._root.data
-    # A compiled graph may return a view without its root, and an empty view covers no block.
+def _flatten(name: str, t: Float8Tensor, bases: Any) -> tuple[Record, dict[str, Tensor]]:
+    """A view is stored as its base and its place in it."""
+    base = t._base_state.data
+    # A compiled graph may return a view without its base, and an empty view covers no block.
     if base is None or (t.numel() == 0 and base.grid is not None):
-        t = new(scaled(t)._replace(qdata=t.qdata.clone()), t.dtype, t._root.pow2)
+        t = new(scaled(t)._replace(qdata=t.qdata.clone()), t.dtype, t._base_state.pow2)
         base = scaled(t)
     tensors = {}
-    if t._root not in roots:
+    if t._base_state not in bases:
         steps = base.qdata.stride()
-        roots[t._root] = {"root": name, "stride": steps, "grid": base.grid, "pow2": t._root.pow2}
+        bases[t._base_state] = {
+            "root": name,
+            "stride": steps,
+            "grid": base.grid,
+            "pow2": t._base_state.pow2,
+        }
         if not base.scale.isfinite().all():  # as after `t * inf`; unmarked, it is taken for damage
-            roots[t._root]["finite"] = False
+            bases[t._base_state]["finite"] = False
         tensors = {name + ":qdata": base.qdata, name + ":scale": base.scale}
-    record = {**roots[t._root], "dtype": dtype_name(t.dtype)}
-    if t._is_part:
+    record = {**bases[t._base_state], "dtype": dtype_name(t.dtype)}
+    if t._is_subview:
         size, stride, offset = geometry_of(t.qdata)
         offset -= base.qdata.storage_offset()  # type: ignore[assignment]
         record["view"] = {"size": size, "stride": stride, "offset": offset, "grid": t._grid}
@@ -73,7 +79,7 @@ def _flatten(name: str, t: Float8Tensor, roots: Any) -> tuple[Record, dict[str, 
 
 def read(source: Source) -> Entries:
     entries: Entries = {}
-    roots: weakref.WeakValueDictionary[tuple[str, torch.dtype], Root] = (
+    bases: weakref.WeakValueDictionary[tuple[str, torch.dtype], BaseState] = (
         weakref.WeakValueDictionary()
     )
     for name, record in _records(source).items():
@@ -81,7 +87,7 @@ def read(source: Source) -> Entries:
             first = record["same_as"]
             entry = entries[first]._replace(same_as=first, nbytes=0)
         elif "root" in record:
-            entry = _float8_entry(source, name, record, roots)
+            entry = _float8_entry(source, name, record, bases)
         else:
             entry = source.plain(source.required(name))
         input_scale = None
@@ -135,7 +141,7 @@ def _geometry(size: Any, stride: Any, offset: Any) -> Geometry:
     return Geometry(_naturals(*size), _naturals(*stride), *_naturals(offset))
 
 
-def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entry:
+def _float8_entry(source: Source, name: str, record: Record, bases: Any) -> Entry:
     keys = [source.required(f"{record['root']}:{part}") for part in ("qdata", "scale")]
     data, scale = (source.tensors[key] for key in keys)
     dtype, count = _DTYPES[record["dtype"]], math.prod(data.shape)
@@ -143,7 +149,7 @@ def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entr
         _geometry(data.shape, record["stride"], 0),
         _grid(record["grid"], len(data.shape)),
     )
-    if data.dtype not in FORMATS or (count and not layout.is_dense()):
+    if data.dtype not in FORMATS or (count and not is_dense(layout.size, layout.stride)):
         raise source.fault(keys[0], f"{keys[0]!r} is not float8 bytes with strides {layout.stride}")
     if (scale.shape, scale.dtype) != (scale_shape(data.shape, grid), scale_dtype(dtype)):
         raise source.fault(
@@ -163,19 +169,19 @@ def _float8_entry(source: Source, name: str, record: Record, roots: Any) -> Entr
             raise source.fault(keys[0], f"{name!r} declares the size {place.size}, beyond its data")
 
     def load() -> Tensor:
-        root = roots.get((keys[0], dtype))
-        if root is None:
+        base = bases.get((keys[0], dtype))
+        if base is None:
             qdata = source.read(keys[0])
             if qdata.stride() != layout.stride:
                 qdata = qdata.new_empty_strided(layout.size, layout.stride).copy_(qdata)
             read = source.read_scale if record.get("finite", True) else source.read
-            root = Root(Scaled(qdata, read(keys[1]), grid), pow2)
-            roots[keys[0], dtype] = root
-        t = new(root.data, dtype, root.pow2)
-        t._root = root
+            base = BaseState(Scaled(qdata, read(keys[1]), grid), pow2)
+            bases[keys[0], dtype] = base
+        t = new(base.data, dtype, base.pow2)
+        t._base_state = base
         if not view:
             return t
-        part = Scaled(t.qdata.as_strided(*place), read_scale(root.data, place, own_grid), own_grid)
+        part = Scaled(t.qdata.as_strided(*place), read_scale(base.data, place, own_grid), own_grid)
         return view_of(t, part, scale_is_copy=True)
 
     size = data.nbytes + scale.nbytes if record["root"] == name else 0

@@ -1,4 +1,4 @@
-"""A product of a few rows on the CPU, which decodes the weights as it reads them."""
+"""A product of a few rows on the CPU, which dequantizes the weights as it reads them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, ProductSignature
 
-# With more rows, decoding is a small share of the work and torch's blocked kernel is as fast.
+# With more rows, dequantizing is a small share of the work and torch's blocked kernel is as fast.
 MAX_ROWS = 32
 
 

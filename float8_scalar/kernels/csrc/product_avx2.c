@@ -9,7 +9,7 @@
 #define STRIP 12         /* outputs per task when weights are adjacent along k */
 #define DIRECT_ROWS 8    /* with more, decoding once into a panel is cheaper */
 #define PANEL_OUTPUTS 6
-#define PANEL_DEPTH 1024
+#define PANEL_K 1024
 #define BAND 512         /* outputs per task when weights are adjacent along n */
 #define BAND_DEPTH 4
 
@@ -106,14 +106,14 @@ AVX2 static void direct_strip(const void *context, int64_t index) {
 
 /* Adds the dot products of four rows of x with three decoded outputs. Twelve sums, three
  * weights and one input fill the sixteen registers. */
-AVX2 static void dots4x3(const float *x, int64_t pitch, const float *panel, int64_t depth,
+AVX2 static void dots4x3(const float *x, int64_t pitch, const float *panel, int64_t length,
                          float sums[][PRODUCT_MAX_ROWS], int64_t row) {
     __m256 s[3][4];
     for (int j = 0; j < 3; j++)
         for (int i = 0; i < 4; i++) s[j][i] = _mm256_setzero_ps();
-    for (int64_t k = 0; k < depth; k += 8) {
+    for (int64_t k = 0; k < length; k += 8) {
         __m256 w[3];
-        for (int j = 0; j < 3; j++) w[j] = _mm256_load_ps(panel + j * PANEL_DEPTH + k);
+        for (int j = 0; j < 3; j++) w[j] = _mm256_load_ps(panel + j * PANEL_K + k);
         for (int i = 0; i < 4; i++) {
             __m256 input = _mm256_load_ps(x + i * pitch + k);
             __asm__("" : "+x"(input)); /* load it once, not in each of its three uses */
@@ -130,24 +130,24 @@ AVX2 static void dots4x3(const float *x, int64_t pitch, const float *panel, int6
 AVX2 static void panel_strip(const void *context, int64_t index) {
     const Job *job = context;
     const Product *p = job->p;
-    _Alignas(64) float panel[PANEL_OUTPUTS * PANEL_DEPTH];
+    _Alignas(64) float panel[PANEL_OUTPUTS * PANEL_K];
     float sums[PANEL_OUTPUTS][PRODUCT_MAX_ROWS] = {{0}};
     int64_t left = index * PANEL_OUTPUTS;
-    for (int64_t k = 0; k < p->k.size; k += PANEL_DEPTH) {
-        int64_t depth = MIN(PANEL_DEPTH, p->k.size - k);
+    for (int64_t k = 0; k < p->k.size; k += PANEL_K) {
+        int64_t length = MIN(PANEL_K, p->k.size - k);
         for (int j = 0; j < PANEL_OUTPUTS; j++) {
             int64_t column = MIN(left + j, p->n.size - 1);
-            float *line = panel + j * PANEL_DEPTH;
+            float *line = panel + j * PANEL_K;
             RunScales scales = scales_from(scales_of_output(p, column), p->scale_stride_k, p->k, k);
             avx2_decode(p->w + column * p->w_stride_n + k, p->format, (char *)line, FLOAT32,
-                             depth, scales);
-            for (int64_t i = 0; i < depth; i += 64)
+                             length, scales);
+            for (int64_t i = 0; i < length; i += 64)
                 prefetch(p->w, (column + PANEL_OUTPUTS) * p->w_stride_n + k + i);
-            for (int64_t i = depth; i % 8; i++) line[i] = 0;
+            for (int64_t i = length; i % 8; i++) line[i] = 0;
         }
         for (int64_t row = 0; row < p->m; row += 4)
             for (int j = 0; j < PANEL_OUTPUTS; j += 3)
-                dots4x3(job->x + row * job->pitch + k, job->pitch, panel + j * PANEL_DEPTH, depth,
+                dots4x3(job->x + row * job->pitch + k, job->pitch, panel + j * PANEL_K, length,
                         sums + j, row);
     }
     for (int64_t row = 0; row < p->m; row++)

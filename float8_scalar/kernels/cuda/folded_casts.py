@@ -1,4 +1,4 @@
-"""Measuring, casting and decoding at any rank on Triton, by folding the tensor into a matrix."""
+"""Measuring, casting and dequantizing at any rank on Triton, with the tensor folded to a matrix."""
 
 from functools import lru_cache
 
@@ -40,14 +40,14 @@ def _matrix(signature: CastSignature) -> FoldedMatrix:
 
 
 @lru_cache(maxsize=1024)
-def _launcher(signature: CastSignature, decodes: bool) -> Launcher:
+def _launcher(signature: CastSignature, dequantizes: bool) -> Launcher:
     shape, _, grid, _ = _matrix(signature)
     tiles = block_casts.tiles_for(shape, [grid], False)
-    if not decodes:
+    if not dequantizes:
         plain = {"OP": 0, "ACTIVATION": 0, "INPUT_FORMAT": -1}
         return block_casts.measurer(signature, shape, tiles[-1], [grid], **plain)
     constants = block_casts.block_constants(grid) | {"FORMAT": FORMAT_IDS[signature.format]}
-    kernel = triton_kernel("triton_block_casts", "decode_blocks")
+    kernel = triton_kernel("triton_block_casts", "dequantize_blocks")
     return Launcher(kernel, signature, shape, tiles, **constants)
 
 

@@ -144,7 +144,7 @@ def cast_blocks(
 
 
 @triton.jit
-def decode_blocks(
+def dequantize_blocks(
     q: tl.tensor, stride: Int, sizes: tl.tuple, out: tl.tensor, scale: tl.tensor,
     FORMAT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr,

@@ -144,7 +144,7 @@ def encode(
 
 @triton.jit
 def decode(q: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Float32 from float8, which the card converts, or from bytes, which any card can."""
+    """Float32 from float8, which the GPU converts, or from bytes, which any GPU can."""
     if q.dtype == tl.uint8:
         BIAS: tl.constexpr = 7 + 8 * (FORMAT % 2) + FORMAT // 2
         code = q.to(tl.int32)

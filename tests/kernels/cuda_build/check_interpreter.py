@@ -58,7 +58,7 @@ def test_each_granularity_takes_the_fewest_passes(block, launches):
     launches.clear()
     kernels.dequantize(kernels.quantize(x, encoding), x.dtype)
     measured = ["measure_blocks"] if block in (None, (None, 1), (256, 256)) else []
-    assert launches == [*measured, "cast_blocks", "decode_blocks"]
+    assert launches == [*measured, "cast_blocks", "dequantize_blocks"]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

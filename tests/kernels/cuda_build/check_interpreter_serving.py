@@ -191,7 +191,7 @@ def test_frozen_experts_and_their_input_gradient(block, activations, compiled, m
     with f8.use_kernels("triton_grouped") as ran:
         out = function(x, stack)
         actual = out, *torch.autograd.grad(out, x, grad)
-    assert ran["grouped product"] == {"triton_grouped"} and "decode" not in ran
+    assert ran["grouped product"] == {"triton_grouped"} and "dequantize" not in ran
     rows = f8.quantize(x, block=ROW).dequantize() if activations else x
     each = stack.dequantize()[[1] * 37 + [3] * 8]
     expected = torch.einsum("ti,toi->to", rows, each), torch.einsum("to,toi->ti", grad, each)
@@ -215,7 +215,7 @@ def test_transformers_experts_dequantize_nothing(family, implementation, activat
     cuda_rules.assume_sound(monkeypatch)
     with f8.use_kernels() as ran:
         actual = experts(*inputs)
-    assert "decode" not in ran and relative_error(actual, expected) < 1e-5
+    assert "dequantize" not in ran and relative_error(actual, expected) < 1e-5
     assert ("grouped product" in ran) == (implementation != "eager")
 
 

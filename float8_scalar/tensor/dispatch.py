@@ -1,4 +1,4 @@
-"""The table of op rules, and the switch that forbids decoding."""
+"""The table of op rules, and the switch that forbids dequantizing."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ H = TypeVar("H", bound=Handler)
 
 
 class Rule(NamedTuple):
-    handler: Handler  # called as handler(op, *args, **kwargs); NotImplemented means "decode"
+    handler: Handler  # called as handler(op, *args, **kwargs); NotImplemented means "dequantize"
     result: Result
 
 
@@ -55,7 +55,7 @@ def _is_temporary(op: OpOverload) -> bool:
 
 @contextmanager
 def strict(enabled: bool = True) -> Iterator[None]:
-    """Make an op that would decode a `Float8Tensor`, for lack of a float8 rule, raise instead."""
+    """Make an op that would dequantize, for lack of a float8 rule, raise instead."""
     token = _strict.set(enabled)
     try:
         yield
@@ -63,9 +63,9 @@ def strict(enabled: bool = True) -> Iterator[None]:
         _strict.reset(token)
 
 
-def check_may_decode(op: OpOverload) -> None:
+def check_may_dequantize(op: OpOverload) -> None:
     if _strict.get():
         raise RuntimeError(
-            f"{op} has no float8 rule for these arguments, so it would decode a Float8Tensor, "
+            f"{op} has no float8 rule for these arguments, so it would dequantize a Float8Tensor, "
             "which f8.strict() forbids; call .dequantize() first, or move it out of strict()"
         )

@@ -7,20 +7,37 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8_scalar import callers, compat, dispatch, kernels, overflow
+from float8_scalar import compat, kernels
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
+from float8_scalar.compat import callers
 from float8_scalar.formats import FORMATS, check_high_precision, format_of
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.compat import tracer_of
+from float8_scalar.kernels.restriction import run_portably
 from float8_scalar.kernels.scales import reduce_blocks
-from float8_scalar.overlaps import note_input
-from float8_scalar.overrides import install_overrides
-from float8_scalar.parts import checked_scale
-from float8_scalar.portable import run_portably
-from float8_scalar.readable import Readable
-from float8_scalar.roots import Root, geometry_of, permutation, read_scale, reassembled_root
+from float8_scalar.kernels.signatures import is_dense
+from float8_scalar.tensor import dispatch, overflow
+from float8_scalar.tensor.aliased_inputs import note_input
+from float8_scalar.tensor.base import (
+    BaseState,
+    geometry_of,
+    permutation,
+    read_scale,
+    reassembled_base,
+)
+from float8_scalar.tensor.overrides import install_overrides
+from float8_scalar.tensor.scale_checks import checked_scale
+from float8_scalar.tensor.to_python import ToPython
 
-FIELDS = ("qdata", "_scale", "_grid", "_root", "_is_part", "_scale_is_copy", "_kernel_weights")
+FIELDS = (
+    "qdata",
+    "_scale",
+    "_grid",
+    "_base_state",
+    "_is_subview",
+    "_scale_is_copy",
+    "_kernel_weights",
+)
 PICKLE_VERSION = 1
 
 
@@ -30,12 +47,12 @@ class Metadata(NamedTuple):
     grid: Grid
     dtype: torch.dtype
     pow2: bool
-    is_part: bool
-    is_transpose: bool = False  # a view that holds all of its root's bytes and scales
+    is_subview: bool
+    is_transpose: bool = False  # a view that holds all of its base's bytes and scales
     code: str = ""  # the library's source, and the kernels that it may use
 
 
-class Float8Tensor(Readable):
+class Float8Tensor(ToPython):
     """Float8 bytes and scales that behave as the plain tensor `qdata * scale`.
 
     `dtype` is the dtype of that value. `block` is the extent that shares one scale. `scale` is a
@@ -46,8 +63,8 @@ class Float8Tensor(Readable):
     qdata: Tensor
     _scale: Tensor
     _grid: Grid
-    _root: Root
-    _is_part: bool  # a view, other than detach() or alias() of a root
+    _base_state: BaseState
+    _is_subview: bool  # a view, other than detach() or alias() of a base
     _scale_is_copy: bool
     _kernel_weights: Any = None  # see `kernel_weight`
 
@@ -72,7 +89,7 @@ class Float8Tensor(Readable):
         check_high_precision(dtype, "dtype")
         stored, grid = checked_scale(scale, qdata, dtype, block)
         # Inductor loses the offset of an input that it writes to and returns a view of.
-        if qdata.storage_offset() != 0 or not geometry_of(qdata).is_dense():
+        if qdata.storage_offset() != 0 or not is_dense(qdata.shape, qdata.stride()):
             qdata = qdata.clone()
         pow2 = getattr(scale, "dtype", None) == torch.float8_e8m0fnu
         return assemble(qdata.detach(), stored, grid, dtype, pow2)
@@ -106,8 +123,8 @@ class Float8Tensor(Readable):
     @compat.never_traced
     def data(self) -> Tensor:
         if callers.diffusers_writes_to_disk():  # safetensors takes plain tensors only
-            return decode(self)
-        self._root.is_parameter |= isinstance(self, torch.nn.Parameter)
+            return dequantize_no_grad(self)
+        self._base_state.is_parameter |= isinstance(self, torch.nn.Parameter)
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
@@ -121,7 +138,7 @@ class Float8Tensor(Readable):
         adopt(self, other)
 
     def share_memory_(self) -> "Float8Tensor":
-        for x in (self.qdata, self._scale, *(self._root.data or ())[:2]):
+        for x in (self.qdata, self._scale, *(self._base_state.data or ())[:2]):
             x.share_memory_()
         return self
 
@@ -134,17 +151,17 @@ class Float8Tensor(Readable):
 
     @compat.never_traced
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A view is saved with its root, as a plain view is saved with its whole storage."""
-        base, view = self._root.data, None
+        """A view is saved with its base, as a plain view is saved with its whole storage."""
+        base, view = self._base_state.data, None
         if base is None:
             base = Scaled(self.qdata.clone(), self._scale.clone(), self._grid)
-        elif self._is_part:
+        elif self._is_subview:
             view = (*geometry_of(self.qdata), self._grid)
         state = {name: value for name, value in vars(self).items() if name not in FIELDS}
         # pickle cannot load a float8 storage, but it can load bytes.
-        root = (base.qdata.view(torch.uint8), base.qdata.dtype, base.scale, base.grid)
-        parts = (root, self._root.pow2, view, self.dtype, self.requires_grad, state)
-        return restore, (PICKLE_VERSION, *parts)
+        saved = (base.qdata.view(torch.uint8), base.qdata.dtype, base.scale, base.grid)
+        fields = (saved, self._base_state.pow2, view, self.dtype, self.requires_grad, state)
+        return restore, (PICKLE_VERSION, *fields)
 
     @compat.never_traced
     def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Tensor":
@@ -156,7 +173,7 @@ class Float8Tensor(Readable):
 
     @compat.never_traced
     def _current_scale(self) -> Tensor:
-        base = self._root.data
+        base = self._base_state.data
         return (
             self._scale if base is None else read_scale(base, geometry_of(self.qdata), self._grid)
         )
@@ -173,10 +190,12 @@ class Float8Tensor(Readable):
         return dispatch.run(op, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Metadata]:
-        root, grid, is_part = self._root, self._grid, self._is_part
-        is_transpose = is_part and permutation(root.data, geometry_of(self.qdata), grid) is not None
+        base, grid, is_subview = self._base_state, self._grid, self._is_subview
+        is_transpose = (
+            is_subview and permutation(base.data, geometry_of(self.qdata), grid) is not None
+        )
         metadata = Metadata(
-            grid, self.dtype, root.pow2, is_part, is_transpose, kernels.compile_key()
+            grid, self.dtype, base.pow2, is_subview, is_transpose, kernels.compile_key()
         )
         return ["qdata", "scale"], metadata
 
@@ -185,12 +204,12 @@ class Float8Tensor(Readable):
         inner: dict[str, Tensor], metadata: Metadata, outer_size: Any, outer_stride: Any
     ) -> "Float8Tensor":
         install_overrides(Float8Tensor)
-        grid, dtype, pow2, is_part, is_transpose, _ = metadata
+        grid, dtype, pow2, is_subview, is_transpose, _ = metadata
         data = Scaled(inner["qdata"], inner["scale"], grid)
-        root = reassembled_root(data, pow2, is_part, is_transpose)
-        note_input(root, data.qdata)
-        scale_is_copy = is_part and not (root.data is data and compat.is_traced(data.qdata))
-        return _wrap(data, dtype, root, is_part, scale_is_copy, outer_size, outer_stride)
+        base = reassembled_base(data, pow2, is_subview, is_transpose)
+        note_input(base, data.qdata)
+        scale_is_copy = is_subview and not (base.data is data and compat.is_traced(data.qdata))
+        return _wrap(data, dtype, base, is_subview, scale_is_copy, outer_size, outer_stride)
 
     def _is_view(self) -> bool:
         """Dynamo asks this, and would rebuild a view from its base with sizes that it cannot
@@ -198,11 +217,11 @@ class Float8Tensor(Readable):
         return False
 
     def _stable_hash_for_caching(self) -> str:
-        parts = [
+        layouts = [
             (x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, x.requires_grad)
             for x in (self, self.qdata, self._scale)
         ]
-        return f"Float8Tensor {self.__tensor_flatten__()[1]} {parts}"
+        return f"Float8Tensor {self.__tensor_flatten__()[1]} {layouts}"
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """The gradient of a compiled graph's float8 output is traced as a plain tensor."""
@@ -220,7 +239,7 @@ _UNDERSTOOD = (Float8Tensor, *compat.TRACING_TYPES)
 
 def _rounded_like(t: Float8Tensor, values: Tensor) -> Float8Tensor:
     callers.refuse_peft_write()
-    pow2, encoding = t._root.pow2, t.qdata.dtype
+    pow2, encoding = t._base_state.pow2, t.qdata.dtype
     # diffusers keeps only the values on disk. The scales wait here, to give the same bytes back.
     if callers.diffusers_writes_to_disk():
         unused = torch.empty_like(t.qdata, device=values.device)
@@ -228,7 +247,7 @@ def _rounded_like(t: Float8Tensor, values: Tensor) -> Float8Tensor:
     if callers.diffusers_reads_from_disk() and values.shape == t.shape:
         as_before = kernels.Encoding(encoding, t._grid, t.scale.to(values.device))
         restored = new(kernels.quantize(values, as_before), values.dtype, pow2)
-        if torch.equal(decode(restored), values):
+        if torch.equal(dequantize_no_grad(restored), values):
             return restored
     grid = grid_of(t.block, t.ndim) if values.ndim == t.ndim else None
     fresh = kernels.Encoding(encoding, grid, "pow2" if pow2 else "amax")
@@ -238,8 +257,8 @@ def _rounded_like(t: Float8Tensor, values: Tensor) -> Float8Tensor:
 def _wrap(
     data: Scaled,
     dtype: torch.dtype,
-    root: Root,
-    is_part: bool,
+    base: BaseState,
+    is_subview: bool,
     scale_is_copy: bool,
     size: Any = None,
     stride: Any = None,
@@ -255,9 +274,9 @@ def _wrap(
         device=qdata.device,
     )
     t.qdata, t._scale, t._grid = qdata, scale, grid or None
-    t._root, t._is_part, t._scale_is_copy = root, is_part, scale_is_copy
+    t._base_state, t._is_subview, t._scale_is_copy = base, is_subview, scale_is_copy
     if scale_is_copy and compat.is_traced(scale):
-        root.traced_views.append(weakref.ref(t))
+        base.traced_views.append(weakref.ref(t))
     return t
 
 
@@ -266,19 +285,19 @@ def new(data: Scaled, dtype: torch.dtype, pow2: bool = False) -> Float8Tensor:
     install_overrides(Float8Tensor)
     if data.grid == ():
         data = data._replace(grid=None)
-    return _wrap(data, dtype, Root(data, pow2), False, False)
+    return _wrap(data, dtype, BaseState(data, pow2), False, False)
 
 
 def view_of(
-    t: Float8Tensor, data: Scaled, scale_is_copy: bool, is_part: bool = True
+    t: Float8Tensor, data: Scaled, scale_is_copy: bool, is_subview: bool = True
 ) -> Float8Tensor:
     """A view of `t`, whose bytes `data.qdata` aliases."""
     if t.is_inference() != torch.is_inference_mode_enabled():
         # A view is an inference tensor if its base is one, whatever the mode.
         with torch.inference_mode(t.is_inference()):
-            view = _wrap(data, t.dtype, t._root, is_part, scale_is_copy)
+            view = _wrap(data, t.dtype, t._base_state, is_subview, scale_is_copy)
     else:
-        view = _wrap(data, t.dtype, t._root, is_part, scale_is_copy)
+        view = _wrap(data, t.dtype, t._base_state, is_subview, scale_is_copy)
     compat.share_storage(view, t)
     return view
 
@@ -299,14 +318,14 @@ def kernel_weight(t: Float8Tensor, transposed: bool) -> kernels.Weight:
     return weights[transposed]
 
 
-def decode(t: Float8Tensor) -> Tensor:
-    """`dequantize` for code that runs below autograd."""
-    return kernels.dequantize(scaled(t), t.dtype)
+def maybe_dequantize(x: Tensor) -> Tensor:
+    """`x.dequantize()`, or `x` itself if it is not float8. Differentiable."""
+    return x.dequantize() if isinstance(x, Float8Tensor) else x
 
 
-def plain(x: Tensor) -> Tensor:
-    """`decode(x)`, or `x` itself if it is not float8."""
-    return decode(x) if isinstance(x, Float8Tensor) else x
+def dequantize_no_grad(x: Tensor) -> Tensor:
+    """The same, for code that runs below autograd."""
+    return kernels.dequantize(scaled(x), x.dtype) if isinstance(x, Float8Tensor) else x
 
 
 def adopt(t: Float8Tensor, other: Float8Tensor) -> None:
@@ -314,18 +333,18 @@ def adopt(t: Float8Tensor, other: Float8Tensor) -> None:
     for name in FIELDS:
         setattr(t, name, getattr(other, name))
     if t._scale_is_copy and compat.is_traced(t._scale):
-        t._root.traced_views.append(weakref.ref(t))
+        t._base_state.traced_views.append(weakref.ref(t))
 
 
 @compat.never_traced
-def restore(version: int, *parts: Any) -> Float8Tensor:
-    """Unpickle. Saved files refer to this function by name, so it must stay here."""
+def restore(version: int, *fields: Any) -> Float8Tensor:
+    """Unpickle. Saved files name this function `float8_scalar.tensor.restore`."""
     if version != PICKLE_VERSION:
         raise ValueError(
             f"this Float8Tensor was saved in format version {version!r}, and this release reads "
             f"version {PICKLE_VERSION}; upgrade float8-scalar"
         )
-    (raw, encoding, scale, grid), pow2, view, dtype, requires_grad, state = parts
+    (raw, encoding, scale, grid), pow2, view, dtype, requires_grad, state = fields
     base = Scaled(raw.view(encoding), scale, grid)
     if tuple(scale.shape) != scale_shape(raw.shape, grid):
         raise ValueError(
@@ -340,6 +359,7 @@ def restore(version: int, *parts: Any) -> Float8Tensor:
     return t.requires_grad_(requires_grad)  # type: ignore[return-value]
 
 
+restore.__module__ = Float8Tensor.__module__ = "float8_scalar.tensor"
 torch.serialization.add_safe_globals([restore])
 
 

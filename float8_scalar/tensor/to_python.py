@@ -8,7 +8,7 @@ from torch import Tensor
 from float8_scalar import compat
 
 
-class Readable(Tensor):
+class ToPython(Tensor):
     def _value(self) -> Tensor:
         return self.detach().dequantize()
 

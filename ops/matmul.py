@@ -7,11 +7,11 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.compat import OpOverload
-from float8_scalar.dispatch import rule
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.grouped import grouped_matmul, has_grouped_kernel
 from float8_scalar.ops.common import aten
-from float8_scalar.tensor import Float8Tensor, kernel_weight, plain, scaled
+from float8_scalar.tensor import Float8Tensor, dequantize_no_grad, kernel_weight, scaled
+from float8_scalar.tensor.dispatch import rule
 
 
 def _fit(a: Tensor, b: Tensor, *others: Tensor) -> bool:
@@ -29,16 +29,18 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = Non
 
 @rule(aten.mm.default, result="plain")
 def mm(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
-    return _product(a, b, a.dtype) if _fit(a, b) else op(plain(a), plain(b))
+    return (
+        _product(a, b, a.dtype) if _fit(a, b) else op(dequantize_no_grad(a), dequantize_no_grad(b))
+    )
 
 
 @rule(aten.addmm.default, result="plain")
 def addmm(op: OpOverload, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
-    bias = plain(bias)
+    bias = dequantize_no_grad(bias)
     is_row = bias.ndim == 1 and b.ndim == 2 and bias.shape[0] == b.shape[1]
     if is_row and _fit(a, b, bias) and beta == 1 and alpha == 1:
         return _product(a, b, a.dtype, bias)
-    return op(bias, plain(a), plain(b), beta=beta, alpha=alpha)
+    return op(bias, dequantize_no_grad(a), dequantize_no_grad(b), beta=beta, alpha=alpha)
 
 
 @rule(aten.linear.default, result="plain")
@@ -51,7 +53,7 @@ def linear(op: OpOverload, x: Tensor, weight: Tensor, bias: Tensor | None = None
     if x.shape[-1] != weight.shape[1] or x.device != weight.device:
         return NotImplemented
     if bias is not None:
-        bias = plain(bias)
+        bias = dequantize_no_grad(bias)
         if (bias.shape, bias.dtype, bias.device) != (weight.shape[:1], x.dtype, x.device):
             return NotImplemented
     return kernels.linear(x, kernel_weight(weight, False), bias)
@@ -61,7 +63,7 @@ def linear(op: OpOverload, x: Tensor, weight: Tensor, bias: Tensor | None = None
 def mv(op: OpOverload, a: Tensor, vector: Tensor) -> Tensor:
     if vector.ndim == 1 and _fit(a, vector.unsqueeze(1)):
         return _product(vector.unsqueeze(0), a.t(), a.dtype).squeeze(0)
-    return op(plain(a), plain(vector))
+    return op(dequantize_no_grad(a), dequantize_no_grad(vector))
 
 
 def _in_one_kernel(a: Tensor, stack: Tensor, ends: Tensor) -> Tensor | None:
@@ -91,7 +93,7 @@ def bmm(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
         ends = torch.arange(1, x.shape[0] + 1, device=x.device) * x.shape[1]
         if (out := _in_one_kernel(x.flatten(0, 1), stack, ends)) is not None:
             return out.view(*a.shape[:2], b.shape[2])
-    return op(plain(a), plain(b))
+    return op(dequantize_no_grad(a), dequantize_no_grad(b))
 
 
 @rule(aten._grouped_mm.default, result="plain")
@@ -111,9 +113,9 @@ def grouped_mm(
                 if span.start < span.stop:
                     out[span] = _product(a[span], b[expert], a.dtype)
             return out
-    return op(plain(a), plain(b), offs, *args, **kw)
+    return op(dequantize_no_grad(a), dequantize_no_grad(b), offs, *args, **kw)
 
 
 @rule(aten.baddbmm.default, aten.dot.default, result="plain")
 def without_kernel(op: OpOverload, *args: Tensor, **kwargs: Any) -> Tensor:
-    return op(*map(plain, args), **kwargs)
+    return op(*map(dequantize_no_grad, args), **kwargs)

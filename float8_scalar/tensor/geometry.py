@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from float8_scalar.blocks import EACH, WHOLE, Axes, Axis, merge_axes
+from float8_scalar.kernels.signatures import is_dense
 
 
 class Geometry(NamedTuple):
@@ -20,15 +21,6 @@ class Geometry(NamedTuple):
         """The dimensions that are longer than 1, by falling stride."""
         dims = (dim for dim, n in enumerate(self.size) if n != 1)
         return sorted(dims, key=lambda dim: -self.stride[dim])
-
-    def is_dense(self) -> bool:
-        """Whether the elements fill a run of memory, each once."""
-        expected = 1
-        for dim in reversed(self.outer_to_inner()):
-            if self.stride[dim] != expected:
-                return False
-            expected *= self.size[dim]
-        return True
 
 
 class Placement(NamedTuple):
@@ -64,7 +56,7 @@ def view_grid(view: Geometry, base: Geometry, grid: Axes) -> Axes | None:
     reaches outside the base."""
     placement = place(view, base)
     if placement is None:
-        if not base.is_dense():
+        if not is_dense(base.size, base.stride):
             return None
         axis, length = WHOLE, 1
         for dim in reversed(base.outer_to_inner()):

@@ -8,11 +8,11 @@ from torch import Tensor
 from float8_scalar import kernels
 from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import Encoding, Scaled
-from float8_scalar.kernels.compat import is_direct
+from float8_scalar.kernels.compat import is_untraced
 
 
 def cast(x: Tensor, encoding: Encoding) -> Scaled:
-    """`kernels.quantize`, with a result in which no finite value of `x` decodes to inf."""
+    """`kernels.quantize`, with a result in which no finite value of `x` dequantizes to inf."""
     data = kernels.quantize(x, encoding)
     if not isinstance(encoding.scale, str) or encoding.scale == "pow2":
         return kept_finite(data, x)
@@ -35,4 +35,4 @@ def kept_finite(data: Scaled, x: Tensor) -> Scaled:
 
 def is_on_host(x: Tensor) -> bool:
     """Whether Python can branch on the values of `x`, with no wait and no tracer to miss it."""
-    return x.is_cpu and is_direct(x)
+    return x.is_cpu and is_untraced(x)

@@ -29,7 +29,7 @@ def install_overrides(kind: type) -> None:
             rank = torch.ops.aten.linalg_matrix_rank
             for name in rank.overloads():
                 if "out" in name:
-                    _override(getattr(rank, name), _decode_first, kind)
+                    _override(getattr(rank, name), _dequantize_first, kind)
             _installed.append(kind)
 
 
@@ -48,5 +48,7 @@ def _may_set_data(kind: type, stock: Any, keys: Any, target: Tensor, source: Ten
     return stock(keys, target, source)
 
 
-def _decode_first(kind: Any, stock: Any, keys: Any, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _dequantize_first(
+    kind: Any, stock: Any, keys: Any, x: Any, *args: Any, **kwargs: Any
+) -> Tensor:
     return stock(keys, x.dequantize() if type(x) is kind else x, *args, **kwargs)

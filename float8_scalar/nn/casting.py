@@ -9,7 +9,7 @@ from float8_scalar.kernels import CastState, Encoding, Operand, Scaled, referenc
 from float8_scalar.kernels.computed import Matrix, evaluate
 from float8_scalar.kernels.scaled import NO_STATE
 from float8_scalar.nn.plans import SLOTS, WEIGHT, Plan, Scales, stored_scale
-from float8_scalar.tensor import Float8Tensor, decode, scaled
+from float8_scalar.tensor import Float8Tensor, dequantize_no_grad, scaled
 
 
 def resolve(plan: Plan, given: Scales, matrix: int, side: int, x: Any) -> Encoding | None:
@@ -50,7 +50,7 @@ def cast(
         ready, amax = scaled(x), None
         other: Operand = ready
         if columns and second is not None and not _same_cast(plan, given, matrix):
-            _, other, amax = cast(plan, given, matrix, decode(x), False, True)
+            _, other, amax = cast(plan, given, matrix, dequantize_no_grad(x), False, True)
         return ready, other, amax
     if plan.has_fixed or plan.shards:
         first = resolve(plan, given, matrix, 0, x) if rows else None

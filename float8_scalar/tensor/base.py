@@ -1,7 +1,7 @@
 """What a tensor and its views share.
 
-A view's bytes alias its root's. Its scale does too, unless it had to be refined. A refined scale
-is a copy, which a write to the root would leave stale, so it is read from the root anew.
+A view's bytes alias its base's. Its scale does too, unless it had to be refined. A refined scale
+is a copy, which a write to the base would leave stale, so it is read from the base anew.
 """
 
 import weakref
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from float8_scalar import compat
 from float8_scalar.blocks import Axes, count
-from float8_scalar.geometry import Geometry
 from float8_scalar.kernels import Scaled
+from float8_scalar.tensor.geometry import Geometry
 
 
-class Root:
+class BaseState:
     __slots__ = (
         "__weakref__",
         "data",
@@ -28,8 +28,8 @@ class Root:
     )
 
     def __init__(self, data: Scaled | None, pow2: bool) -> None:
-        self.data = data  # None where a compiled graph was handed a view without its root
-        self.is_stand_in = False  # `data` is a transpose of a root that may yet arrive
+        self.data = data  # None where a compiled graph was handed a view without its base
+        self.is_stand_in = False  # `data` is a transpose of a base that may yet arrive
         self.pow2 = pow2  # writes keep the scales powers of two
         self.is_parameter = False  # known once it is reached through `.data`
         self.refusal: str | None = None  # why the graph being traced cannot write to it
@@ -37,24 +37,24 @@ class Root:
         self.traced_views: list[weakref.ref[Any]] = []
 
 
-_reassembled: weakref.WeakValueDictionary[int, Root] = weakref.WeakValueDictionary()
+_reassembled: weakref.WeakValueDictionary[int, BaseState] = weakref.WeakValueDictionary()
 
 
-def reassembled_root(data: Scaled, pow2: bool, is_view: bool, is_transpose: bool) -> Root:
-    """The root of a tensor that is rebuilt from its parts.
+def reassembled_base(data: Scaled, pow2: bool, is_view: bool, is_transpose: bool) -> BaseState:
+    """The base of a tensor that is rebuilt from its inner tensors.
 
     A compiled graph may return a tensor and a view of it, in either order. They find each other
-    here, by the storage of their bytes. A transpose can stand in for a root that is absent.
+    here, by the storage of their bytes. A transpose can stand in for a base that is absent.
     """
     if type(data.qdata) is not Tensor:
-        return Root(None if is_view and not is_transpose else data, pow2)
+        return BaseState(None if is_view and not is_transpose else data, pow2)
     key = compat.storage_id(data.qdata)
-    root = _reassembled.get(key)
-    if root is None or (root.data is not None and not root.is_stand_in and not is_view):
-        root = _reassembled[key] = Root(None, pow2)
-    if not is_view or (is_transpose and root.data is None):
-        root.data, root.is_stand_in = data, is_view
-    return root
+    base = _reassembled.get(key)
+    if base is None or (base.data is not None and not base.is_stand_in and not is_view):
+        base = _reassembled[key] = BaseState(None, pow2)
+    if not is_view or (is_transpose and base.data is None):
+        base.data, base.is_stand_in = data, is_view
+    return base
 
 
 def geometry_of(x: Tensor) -> Geometry:

@@ -1,4 +1,4 @@
-"""Products that decode their float8 operands, and then take torch's high-precision kernel."""
+"""Products that dequantize their float8 operands, and then take torch's high-precision kernel."""
 
 from typing import Any
 

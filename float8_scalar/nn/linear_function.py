@@ -13,10 +13,10 @@ from float8_scalar.kernels.bound import like_input
 from float8_scalar.kernels.computed import Matrix, evaluate
 from float8_scalar.kernels.scales import from_exponents, to_exponents
 from float8_scalar.nn import delayed, sharing
+from float8_scalar.nn.casting import cast, weight_for_backward
 from float8_scalar.nn.checks import refuse_double_backward, refuse_forward_mode
-from float8_scalar.nn.operands import cast, weight_for_backward
 from float8_scalar.nn.plans import GRAD, WEIGHT, Plan, Scales, X
-from float8_scalar.tensor import Float8Tensor, plain
+from float8_scalar.tensor import Float8Tensor, dequantize_no_grad
 
 
 class CastInput(NamedTuple):
@@ -130,6 +130,6 @@ class Float8Linear(torch.autograd.Function):
         refuse_double_backward()
         weight, *saved = ctx.saved_tensors
         with compat.no_autocast(grad.device):
-            grad = as_rows(plain(grad), grad.dtype)
+            grad = as_rows(dequantize_no_grad(grad), grad.dtype)
             grad_x, *rest = ctx.products.backward(saved, weight, grad, ctx.needs_input_grad[:4])
         return None if grad_x is None else grad_x.view(*ctx.shape), *rest, None

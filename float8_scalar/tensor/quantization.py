@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, dtensors, kernels, overflow
+from float8_scalar import compat, kernels
 from float8_scalar.blocks import Block, block_of, check_block, grid_of
-from float8_scalar.dispatch import rule
 from float8_scalar.formats import check_high_precision, format_of
 from float8_scalar.kernels import SCALE_RULES, Encoding
-from float8_scalar.parts import check_usable, checked_scale
-from float8_scalar.portable import run_portably
-from float8_scalar.tensor import Float8Tensor, decode, new
+from float8_scalar.kernels.restriction import run_portably
+from float8_scalar.tensor import dtensors, overflow
+from float8_scalar.tensor.dispatch import rule
+from float8_scalar.tensor.scale_checks import check_usable, checked_scale
+from float8_scalar.tensor.subclass import Float8Tensor, dequantize_no_grad, maybe_dequantize, new
 
 LIBRARY = torch.library.Library("float8_scalar", "FRAGMENT")
 
@@ -96,7 +97,7 @@ class _Quantize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return decoded(grad), None, None
+        return maybe_dequantize(grad), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
@@ -156,9 +157,4 @@ torch.library.register_autograd("float8_scalar::dequantize", lambda _, grad: gra
 
 @rule(torch.ops.float8_scalar.dequantize.default, result="plain")
 def dequantize(op: compat.OpOverload, t: Float8Tensor) -> Tensor:
-    return decode(t)
-
-
-def decoded(x: Tensor) -> Tensor:
-    """`x.dequantize()`, or `x` itself if it is not float8. Differentiable."""
-    return x.dequantize() if isinstance(x, Float8Tensor) else x
+    return dequantize_no_grad(t)

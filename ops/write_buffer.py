@@ -1,4 +1,4 @@
-"""How a write lands: decode the blocks that it may touch, edit them, and encode what changed."""
+"""How a write lands: dequantize the blocks it may touch, edit them, and quantize what changed."""
 
 from collections.abc import Sequence
 
@@ -6,31 +6,31 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.geometry import Geometry, place
 from float8_scalar.kernels import Scaled
 from float8_scalar.ops.rounding import rounded
-from float8_scalar.roots import Root, geometry_of, permutation
 from float8_scalar.tensor import Float8Tensor
+from float8_scalar.tensor.base import BaseState, geometry_of, permutation
+from float8_scalar.tensor.geometry import Geometry, place
 
 
-def root_data(t: Float8Tensor) -> Scaled:
-    if t._root.data is None:
+def base_data(t: Float8Tensor) -> Scaled:
+    if t._base_state.data is None:
         raise RuntimeError(
             "cannot write to this view of a Float8Tensor: it crossed the boundary of a compiled "
             "graph without its base, whose scales the write may change. Pass or return the whole "
             "tensor and take the view where you write, or write to a clone()"
         )
-    if t._root.refusal is not None:
-        raise RuntimeError(t._root.refusal)
-    return t._root.data
+    if t._base_state.refusal is not None:
+        raise RuntimeError(t._base_state.refusal)
+    return t._base_state.data
 
 
 def whole_data(t: Tensor) -> Scaled | None:
-    """The root's data as `t` sees it, if `t` is that root or a transpose of it."""
+    """The base's data as `t` sees it, if `t` is that base or a transpose of it."""
     if not isinstance(t, Float8Tensor):
         return None
-    base = root_data(t)
-    if not t._is_part or t.qdata is base.qdata:
+    base = base_data(t)
+    if not t._is_subview or t.qdata is base.qdata:
         return base
     dims = permutation(base, geometry_of(t.qdata), t._grid)
     if dims is None:
@@ -38,15 +38,15 @@ def whole_data(t: Tensor) -> Scaled | None:
     return Scaled(t.qdata, base.scale.permute(dims) if base.grid else base.scale, t._grid)
 
 
-def store(root: Root, target: Scaled, qdata: Tensor | None, scale: Tensor) -> None:
-    """Overwrite `target`, which is the data of `root`, a transpose of it or a box of blocks."""
+def store(base: BaseState, target: Scaled, qdata: Tensor | None, scale: Tensor) -> None:
+    """Overwrite `target`, which is the data of `base`, a transpose of it or a box of blocks."""
     if qdata is not None:
         traced = compat.is_functional(target.qdata)
         target.qdata.copy_(_in_own_buffer(qdata, target.qdata) if traced else qdata)
     target.scale.copy_(scale)
-    for reference_ in root.traced_views:
+    for reference_ in base.traced_views:
         view = reference_()
-        if view is not None and view._root is root and view._scale_is_copy:
+        if view is not None and view._base_state is base and view._scale_is_copy:
             view._scale = view._current_scale()
 
 
@@ -61,19 +61,19 @@ def _in_own_buffer(qdata: Tensor, target: Tensor) -> Tensor:
     return raw.as_strided(target.shape, target.stride()).view(target.dtype)
 
 
-class Draft:
-    """A plain copy of what `targets`, which share a root, can reach. Ops edit it in place."""
+class WriteBuffer:
+    """A plain copy of what `targets`, which share a base, can reach. Ops edit it in place."""
 
     def __init__(self, targets: Sequence[Float8Tensor]) -> None:
-        self.root, self.dtype = targets[0]._root, targets[0].dtype
-        self.box = _box(root_data(targets[0]), targets)
+        self.base, self.dtype = targets[0]._base_state, targets[0].dtype
+        self.box = _box(base_data(targets[0]), targets)
         self.values = kernels.dequantize(self.box, self.dtype)
         self.replaced = False  # whether a value that stays the same does so by chance
-        self.cropped = self.box is not self.root.data
+        self.cropped = self.box is not self.base.data
 
     def view(self, t: Float8Tensor) -> Tensor:
-        """The part of the draft that stands for `t`."""
-        if not t._is_part:
+        """The part of the buffer that stands for `t`."""
+        if not t._is_subview:
             return self.values.detach()  # an op may resize it
         size, stride, offset = geometry_of(t.qdata)
         box = geometry_of(self.box.qdata)
@@ -90,13 +90,13 @@ class Draft:
 
     def rounded(self) -> Scaled:
         """What the box is to hold. This raises if the values do not fit, and stores nothing."""
-        return rounded(self.box, self.values, self.root.pow2, self.replaced)
+        return rounded(self.box, self.values, self.base.pow2, self.replaced)
 
 
 def _box(data: Scaled, targets: Sequence[Float8Tensor]) -> Scaled:
     """The smallest box of whole blocks around the targets, or else `data` itself."""
     qdata, scale, grid = data
-    if grid is None or compat.is_traced(qdata) or not all(t._is_part for t in targets):
+    if grid is None or compat.is_traced(qdata) or not all(t._is_subview for t in targets):
         return data
     found = [place(geometry_of(t.qdata), geometry_of(qdata)) for t in targets if t.numel()]
     placements = [placement for placement in found if placement is not None]

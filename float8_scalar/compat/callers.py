@@ -5,24 +5,19 @@ name, and have no hook for another. So a weight looks at who is asking.
 """
 
 import sys
-import traceback
 from types import FrameType
+
+from float8_scalar.compat import stack
 
 _PASSED_THROUGH = ("float8_scalar.", "torch._", "copy.")
 
 
-def _module(frame: FrameType) -> str:
-    return f"{frame.f_globals.get('__name__')}."
-
-
 def _caller(package: str) -> FrameType | None:
     """The frame that called into this library, if it belongs to `package`."""
-    if package not in sys.modules:
-        return None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _module(frame).startswith(_PASSED_THROUGH):
-        frame = frame.f_back
-    return frame if frame is not None and _module(frame).startswith(package + ".") else None
+    for frame in stack.frames() if package in sys.modules else ():
+        if not (module := stack.module_of(frame) + ".").startswith(_PASSED_THROUGH):
+            return frame if module.startswith(package + ".") else None
+    return None
 
 
 def _is_in(package: str, function: str) -> bool:
@@ -47,8 +42,7 @@ def peft_copies_to_train() -> bool:
 
 def peft_is_saving() -> bool:
     """It stores the embeddings that have adapters, with safetensors."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(frame.f_code.co_name == "get_peft_model_state_dict" for frame in frames)
+    return any(frame.f_code.co_name == "get_peft_model_state_dict" for frame in stack.frames())
 
 
 def accelerate_writes_to_disk() -> bool:
