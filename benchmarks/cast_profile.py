@@ -7,19 +7,20 @@ import torch
 
 from benchmarks.timing import race, row, table
 from float8_scalar import kernels
+from float8_scalar.cast import cast_on, with_scale
 
 GRID = ((1, 0), (None, 0))
 
 
 def nanoseconds(x):
-    encoding = kernels.Encoding(torch.float8_e4m3fn, GRID)
-    cast = kernels.quantize(x, encoding)
+    cast = cast_on(torch.float8_e4m3fn, GRID)
+    scaled = kernels.quantize(x, cast)
     works = {
         "copy": x.clone,
         "amax": lambda: kernels.amax(x, GRID),
-        "round": lambda: kernels.quantize(x, encoding._replace(scale=cast.scale)),
-        "both": lambda: kernels.quantize(x, encoding),
-        "dequantize": lambda: kernels.dequantize(cast, x.dtype),
+        "round": lambda: kernels.quantize(x, with_scale(cast, scaled.scale)),
+        "both": lambda: kernels.quantize(x, cast),
+        "dequantize": lambda: kernels.dequantize(scaled, x.dtype),
     }
     return [1e6 * time / x.numel() for time in race(works).values()]
 

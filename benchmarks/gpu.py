@@ -29,7 +29,8 @@ from benchmarks import llama
 from benchmarks.timing import race, ratio, row, table
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
-from float8_scalar.kernels import CastState, Computed, Encoding, verdicts
+from float8_scalar.cast import cast_on
+from float8_scalar.kernels import CastState, Computed, verdicts
 
 ON_GPU = torch.cuda.is_available()
 SHRINK = 1 if ON_GPU else 128
@@ -182,7 +183,7 @@ def casts():
         ((128, 128), "amax", 1, 1),
         ((1, 32), "mx", 1, 1),
     ):
-        pair = [Encoding(E4M3, grid_of(b, 2), rule) for b in (block, block and block[::-1])]
+        pair = [cast_on(E4M3, grid_of(b, 2), rule) for b in (block, block and block[::-1])]
         works[f"{block}: cast"] = partial(kernels.quantize, x, pair[0]), 2 * reads + 1
         works[f"{block}: both layouts"] = partial(kernels.prepare, x, *pair), 2 * reads_for_both + 2
         works[f"{block}: decode"] = (
@@ -204,9 +205,9 @@ def casts():
         state = CastState(
             kernels.new_guesses(1, x.device)[0], x.new_full((), 9, dtype=torch.float32)
         )
-        encoding = Encoding(E4M3, None, rule)
+        cast = cast_on(E4M3, None, rule)
         works[f"{name}: both layouts"] = (
-            partial(kernels.prepare, source, encoding, encoding, state),
+            partial(kernels.prepare, source, cast, cast, state),
             size,
         )
     times = timed({name: graphed(work) for name, (work, _) in works.items()})
@@ -244,7 +245,7 @@ def products():
         "rowwise": ((1, None), (1, None)),
         "1x128 by 128x128": ((1, 128), (128, 128)),
     }.items():
-        casts = [Encoding(E4M3, grid_of(block, 2)) for block in blocks]
+        casts = [cast_on(E4M3, grid_of(block, 2)) for block in blocks]
         left, right = map(kernels.quantize, (a, b), casts)
         for fast in (False, True):
             work = partial(kernels.matmul, left, right.t(), a.dtype, fast_accum=fast)

@@ -8,6 +8,7 @@ if not (Path(__file__).parent / "ops").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 from float8_scalar import nn, ops, optim, passes  # noqa: F401
+from float8_scalar.cast import Cast
 from float8_scalar.checkpoint import load, save
 from float8_scalar.diagnostics import describe, watch
 from float8_scalar.inference import quantize_, revert
@@ -15,7 +16,7 @@ from float8_scalar.kernels import use_kernels
 from float8_scalar.nn.conversion import convert, large_enough
 from float8_scalar.nn.functional import linear
 from float8_scalar.nn.fusion import fuse
-from float8_scalar.nn.recipes import Cast, Recipe
+from float8_scalar.nn.recipes import Recipe
 from float8_scalar.tensor import Float8Tensor, quantize
 from float8_scalar.tensor.dispatch import strict
 
@@ -54,3 +55,7 @@ def __getattr__(name: str) -> Any:
 
         return version("float8-scalar")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

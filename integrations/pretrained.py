@@ -20,7 +20,7 @@ from float8_scalar.inference.choosing import (
     names_part,
     warn_of,
 )
-from float8_scalar.inference.modules import serve
+from float8_scalar.inference.installing import make_quantized
 from float8_scalar.inference.weights import quantize_weight
 from float8_scalar.integrations.options import Options
 from float8_scalar.tensor import Float8Tensor
@@ -83,7 +83,7 @@ class Restoring:
 
     def __init__(self, files: Sequence[str]) -> None:
         source = Source(files[0], files)
-        self.entries = {n: e for n, e in layouts.read(source)[1].items() if e.encoding}
+        self.entries = {n: e for n, e in layouts.read(source)[1].items() if e.format}
         if not native.matches(source):
             raise source.fault(None, "the config says float8_scalar, but these are other weights")
 
@@ -102,9 +102,9 @@ class Restoring:
                     setattr(layer, attribute, p := Parameter(entry.load_as(p.device, p.dtype)))
                 p.requires_grad_(False)
                 inputs = entry.activations, entry.input_scale() if entry.input_scale else None
-                serve((path, layer, attribute), entry.encoding, entry.block, *inputs)
+                make_quantized((path, layer, attribute), entry.format, entry.block, *inputs)
             elif isinstance(p, Float8Tensor):  # tied to a float8 weight by this model's class only
-                serve((path, layer, attribute), p.qdata.dtype, p.block)
+                make_quantized((path, layer, attribute), p.qdata.dtype, p.block)
 
 
 class _Collected:
@@ -124,5 +124,5 @@ def stored(entries: Entries) -> tuple[dict[str, Tensor], dict[str, str]]:
     """
     sink: Any = _Collected()
     native.write(entries, sink)
-    marks = {name: torch.zeros(1) for name, e in entries.items() if e.encoding and not e.same_as}
+    marks = {name: torch.zeros(1) for name, e in entries.items() if e.format and not e.same_as}
     return sink.tensors | marks, {key: json.dumps(value) for key, value in sink.header.items()}

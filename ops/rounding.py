@@ -7,11 +7,12 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import Grid
+from float8_scalar.cast import cast_on
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, Scaled, reference
+from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.compat import is_untraced
+from float8_scalar.kernels.custom_ops import define, flatten_grid, unflatten_grid
 from float8_scalar.kernels.scales import reduce_blocks, spread
-from float8_scalar.tensor import LIBRARY
 from float8_scalar.tensor.overflow import kept_finite
 
 _REMEDY = "use the op's out-of-place form, such as masked_fill, which returns a plain tensor"
@@ -36,9 +37,7 @@ def rounded(old: Scaled, values: Tensor, pow2: bool, replace: bool = False) -> S
         return _rounded(old, values, pow2, replace)
     # One op to a compiler: Inductor's CPU code for these steps is slow, and it has mistaken the
     # blocks of symbolic sizes.
-    flat = [number for block, offset in grid or () for number in (block or 0, offset)]
-    op = torch.ops.float8_scalar.rounded.default
-    qdata, scale = op(qdata, scale, flat, values, pow2, replace)
+    qdata, scale = _op(qdata, scale, flatten_grid(grid), values, pow2, replace)
     return Scaled(qdata, scale, grid)
 
 
@@ -50,12 +49,12 @@ def _rounded(old: Scaled, values: Tensor, pow2: bool, replace: bool) -> Scaled:
     touched = _any(~same, grid)
     rule = "pow2" if pow2 else "amax"
     if replace:
-        new = _encode(values, Encoding(qdata.dtype, grid, rule))
+        new = _quantize(values, old, rule)
     else:
         merged = torch.where(same, exact, values.to(exact.dtype))
         keeps = _any(same & (exact != 0), grid)
         fresh = reference.scale_from_amax(reference.amax(merged, grid), qdata.dtype, rule)
-        new = _encode(merged, Encoding(qdata.dtype, grid, _moved(scale, fresh, keeps)))
+        new = _quantize(merged, old, _moved(scale, fresh, keeps))
         # Judged by all that the block held, so that no chance small neighbour stops a write.
         smallest_normal = new.scale.abs() * torch.finfo(qdata.dtype).tiny
         largest = reference.amax(exact, grid)
@@ -78,10 +77,14 @@ def _moved(old: Tensor, fresh: Tensor, keeps_values: Tensor) -> Tensor:
     return torch.where(keeps_values & moved.isfinite() & (moved != 0), moved, fresh)
 
 
-def _encode(values: Tensor, encoding: Encoding) -> Scaled:
-    """Only the reference kernels take a grid with offsets."""
-    has_offsets = any(offset for _, offset in encoding.grid or ())
-    return (reference if has_offsets else kernels).quantize(values, encoding)
+def _quantize(values: Tensor, like: Scaled, scale: Tensor | str) -> Scaled:
+    """Only the reference takes a grid with offsets."""
+    dtype, grid = like.qdata.dtype, like.grid
+    if not any(offset for _, offset in grid or ()):
+        return kernels.quantize(values, cast_on(dtype, grid, scale))
+    if isinstance(scale, str):
+        scale = reference.scale_from_amax(reference.amax(values, grid), dtype, scale)
+    return Scaled(reference.encode(values, scale, grid, dtype), scale, grid)
 
 
 def _any(mask: Tensor, grid: Grid) -> Tensor:
@@ -95,16 +98,14 @@ def _buffers(qdata: Tensor, scale: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 def _kernel(
     qdata: Tensor, scale: Tensor, flat: list[int], values: Tensor, pow2: bool, replace: bool
 ) -> tuple[Tensor, Tensor]:
-    grid = tuple((flat[i] or None, flat[i + 1]) for i in range(0, len(flat), 2)) or None
+    grid = unflatten_grid(flat)
     new, out = _rounded(Scaled(qdata, scale, grid), values, pow2, replace), _buffers(qdata, scale)
     return out[0].copy_(new.qdata), out[1].copy_(new.scale)
 
 
-LIBRARY.define(
+_op = define(
     "rounded(Tensor qdata, Tensor scale, int[] grid, Tensor values, bool pow2, bool replace)"
     " -> (Tensor, Tensor)",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    _kernel,
+    _buffers,
 )
-LIBRARY.impl("rounded", _kernel, "CompositeExplicitAutograd")
-LIBRARY.impl("rounded", _buffers, "Meta")
-LIBRARY.impl("rounded", torch.library.fallthrough_kernel, "Autograd")

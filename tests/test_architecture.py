@@ -17,6 +17,7 @@ FOLDERS = ["float8_scalar", "ops", "passes", "integrations"]
 # A module may import from its own line and from those above it.
 LAYERS = [
     ["formats", "blocks", "compat"],
+    ["cast"],
     ["kernels"],
     ["tensor"],
     ["ops"],

@@ -104,6 +104,27 @@ def test_transforms_and_autocast():
         assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.float32
 
 
+def test_whatever_observes_a_call_is_noticed():
+    seen = []
+
+    def look(x):
+        seen.append((compat.is_unobserved(), compat.in_forward_ad(), compat.bare_make_fx_mode()))
+        return x + 1
+
+    x = torch.ones(2)
+    look(x)
+    with torch.autograd.forward_ad.dual_level():
+        look(x)
+    with torch.autocast("cpu"):
+        look(x)
+    torch.vmap(look)(x)
+    make_fx(look)(x)
+    aot_function(look, nop)(x)
+    assert [unobserved for unobserved, _, _ in seen] == [True] + [False] * (len(seen) - 1)
+    assert [i for i, (_, forward, _) in enumerate(seen) if forward] == [1]
+    assert [i for i, (_, _, mode) in enumerate(seen) if mode is not None] == [4]
+
+
 def test_a_nested_pass_ends_inside_the_outer_node():
     nodes = []
 

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     dtype: torch.dtype  # of the value
     load: Callable[[], Tensor]
     nbytes: int = 0  # in the files that it is read from
-    encoding: torch.dtype | None = None  # of the bytes, for a float8 tensor
+    format: torch.dtype | None = None  # of the bytes, for a float8 tensor
     block: Block = None
     activations: bool = False  # whether the layer of this weight quantises its input
     input_scale: Callable[[], Tensor] | None = None  # the calibrated scale of that input

@@ -18,7 +18,7 @@ from float8_scalar.tensor import Float8Tensor
 def exported(entries: Entries, layout: str) -> tuple[Entries, list[str]]:
     """The weights that stay float8, and the layers that do not."""
     reasons = readers.must_decode(entries, layout)
-    kept = {name: e for name, e in entries.items() if e.encoding and name not in reasons}
+    kept = {name: e for name, e in entries.items() if e.format and name not in reasons}
     if not kept:
         why = "".join(f"{reason}; " for reason in dict.fromkeys(reasons.values()))
         raise ValueError(
@@ -26,9 +26,9 @@ def exported(entries: Entries, layout: str) -> tuple[Entries, list[str]]:
             'quantise the model first, or use the format "native", which holds any weight'
         )
     for name, entry in kept.items():
-        if entry.encoding != torch.float8_e4m3fn:
+        if entry.format != torch.float8_e4m3fn:
             raise ValueError(
-                f'{name!r} is {entry.encoding}; {layout} needs e4m3fn, "native" does not'
+                f'{name!r} is {entry.format}; {layout} needs e4m3fn, "native" does not'
             )
     for reason, names in by_reason(reasons).items():
         message = f"{len(names)} weight(s) are written dequantized: {listed(names)} ({reason})"

@@ -10,7 +10,8 @@ from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
 from float8_scalar.checkpoint.renaming import as_in_model
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers, state_of
-from float8_scalar.inference.modules import QuantizedExperts, QuantizedLinear, serve
+from float8_scalar.inference.installing import make_quantized
+from float8_scalar.inference.modules import QuantizedExperts, QuantizedLinear
 from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import identity
 from float8_scalar.nn.delayed import new_history
@@ -53,9 +54,9 @@ def fill(
         place, entry = (layer_of(name), module, name.rpartition(".")[2]), layers[name]
         is_stack = any(stack.weight == place[2] for stack in stacks_of(module, place[0]))
         if isinstance(t, Float8Tensor) and (is_stack or place[2] == "weight"):
-            serve(place, t.qdata.dtype, t.block, entry.activations, scales.get(name))
+            make_quantized(place, t.qdata.dtype, t.block, entry.activations, scales.get(name))
         elif place[2] == "weight" and isinstance(module, QuantizedLinear):
-            serve(place, None, None, entry.activations, scales.get(name))
+            make_quantized(place, None, None, entry.activations, scales.get(name))
         elif is_stack and isinstance(module, QuantizedExperts):
             module.activations = False
     support_save_pretrained(model)
@@ -123,7 +124,7 @@ def _with_input_scales(own: dict[str, Tensor], entries: Entries) -> Entries:
     entries = dict(entries)
     for name, entry in list(entries.items()):
         key = sibling(name, "input_scale")
-        if entry.encoding and key not in own and key in entries and entries[key].numel == 1:
+        if entry.format and key not in own and key in entries and entries[key].numel == 1:
             entries[name] = entry._replace(activations=True, input_scale=entries.pop(key).load)
     return entries
 
@@ -146,7 +147,7 @@ def _origins(own: dict[str, Tensor], entries: Entries) -> dict[str, str]:
 
 
 def _equal(first: Entry, second: Entry) -> bool:
-    kinds = {(each.shape, each.dtype, each.encoding) for each in (first, second)}
+    kinds = {(each.shape, each.dtype, each.format) for each in (first, second)}
     return len(kinds) == 1 and torch.equal(first.load(), second.load())
 
 

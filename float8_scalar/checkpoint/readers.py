@@ -42,7 +42,7 @@ def is_mx(entry: Entry) -> bool:
 def stays_stacked(name: str, entries: Entries, name_apart: str) -> bool:
     """Both readers take high-precision experts stacked, if they have the usual names."""
     pair = [entries.get(sibling(name, each)) for each in ("gate_up_proj", "down_proj")]
-    plain = all(e is not None and e.role == "experts" and not e.encoding for e in pair)
+    plain = all(e is not None and e.role == "experts" and not e.format for e in pair)
     return plain and name_apart.endswith("_proj.weight")
 
 
@@ -76,7 +76,7 @@ def _is_output(name: str) -> bool:
 def must_decode(entries: Entries, layout: str) -> dict[str, str]:
     """The float8 weights that `layout` cannot hold as such, each with the reason."""
     tied = {entry.same_as for entry in entries.values()}
-    float8, reasons = [name for name, entry in entries.items() if entry.encoding], {}
+    float8, reasons = [name for name, entry in entries.items() if entry.format], {}
     for name in float8:
         entry = entries[name]
         if entry.role.endswith("experts"):
@@ -93,14 +93,14 @@ def must_decode(entries: Entries, layout: str) -> dict[str, str]:
 
     def scheme(name: str) -> object:
         entry = entries[name]
-        if not entry.encoding or name in reasons:
+        if not entry.format or name in reasons:
             return None
         return is_tiled(entry) or entry.block, entry.activations, entry.input_scale is None
 
     for names in fused_groups(entries):
         if len(set(map(scheme, names))) > 1:
             reason = "vLLM fuses these with layers that are quantised otherwise; treat them alike"
-            reasons |= {n: reason for n in names if entries[n].encoding and n not in reasons}
+            reasons |= {n: reason for n in names if entries[n].format and n not in reasons}
     return reasons
 
 

@@ -161,7 +161,7 @@ class _Conversion:
             made[name] = first._replace(
                 shape=tuple(t.shape),
                 load=partial(self._load, name),
-                encoding=t.qdata.dtype if is_float8 else None,  # type: ignore[attr-defined]
+                format=t.qdata.dtype if is_float8 else None,  # type: ignore[attr-defined]
                 block=_block(t),
                 pow2=all(entry.pow2 for entry in sources),
                 input_scale=first.input_scale if len(sources) == 1 else None,
@@ -177,8 +177,8 @@ def _block(t: Any) -> Any:
 
 
 def _placeholder(entry: Entry) -> Tensor:
-    t = torch.empty(entry.shape, dtype=entry.encoding or entry.dtype, device="meta")
-    if entry.encoding is None:
+    t = torch.empty(entry.shape, dtype=entry.format or entry.dtype, device="meta")
+    if entry.format is None:
         return t
     scale = torch.empty(scale_shape(t.shape, grid_of(entry.block, t.ndim)), device="meta")
     return Float8Tensor(t, scale, entry.dtype, entry.block)

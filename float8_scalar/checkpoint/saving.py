@@ -171,7 +171,7 @@ def state_entries(state: Mapping[str, Any]) -> Entries:
         owner = first.setdefault(identity(t), name)
         entry = Entry(tuple(t.shape), t.dtype, t.detach, same_as=None if owner == name else owner)
         if isinstance(t, Float8Tensor):
-            entry = entry._replace(encoding=t.qdata.dtype, block=t.block, pow2=t._base_state.pow2)
+            entry = entry._replace(format=t.qdata.dtype, block=t.block, pow2=t._base_state.pow2)
         entries[name] = entry._replace(role=guess_role(name, entry.shape))
     return entries
 

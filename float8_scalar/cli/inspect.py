@@ -22,8 +22,8 @@ def _describe(name: str, entry: Entry) -> dict[str, Any]:
     return {
         "name": name,
         "shape": list(entry.shape),
-        "dtype": dtype_name(entry.encoding or entry.dtype),
-        "block": block_name(entry.block) if entry.encoding else None,
+        "dtype": dtype_name(entry.format or entry.dtype),
+        "block": block_name(entry.block) if entry.format else None,
         "activations": mode if entry.activations else None,
         "elements": 0 if entry.same_as else entry.numel,
         "bytes": entry.nbytes,

@@ -122,7 +122,7 @@ def _unfit(entries: Entries, chosen: set[str], args: argparse.Namespace) -> set[
     plan = _Conversion(args, None, _block(args), None)
     planned = {name: plan.entry(name, entry, name in chosen) for name, entry in entries.items()}
     reasons = readers.must_decode(planned, args.format)
-    reasons = {name: why for name, why in reasons.items() if not entries[name].encoding}
+    reasons = {name: why for name, why in reasons.items() if not entries[name].format}
     for reason, names in by_reason(reasons).items():
         share = sum(entries[n].nbytes for n in names) / sum(e.nbytes for e in entries.values())
         warnings.warn(
@@ -160,13 +160,13 @@ class _Conversion:
         self.errors: dict[str, float] = {}
 
     def entry(self, name: str, entry: Entry, chosen: bool) -> Entry:
-        if not chosen or entry.encoding is not None:
+        if not chosen or entry.format is not None:
             asked = chosen and self.args.activations and entry.role != "embedding"
             load = partial(self._read, entry)
             return entry._replace(load=load, activations=entry.activations or asked)
         return entry._replace(
             load=partial(self._quantized, name, entry),
-            encoding=_E4M3,
+            format=_E4M3,
             block=stored_block(self.block, _is_transposed(entry), len(entry.shape)),
             pow2=self.args.scale in ("pow2", "mx"),
             activations=self.args.activations and entry.role != "embedding",
@@ -196,7 +196,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     companions = _companions(source, dest)
     entries, heads = models.with_roles(source, layouts.read(source)[1], layout.name)
     chosen, block = _chosen(entries, heads, args), _block(args)
-    if ready := [name for name, entry in entries.items() if entry.encoding is not None]:
+    if ready := [name for name, entry in entries.items() if entry.format is not None]:
         warnings.warn(
             f"{len(ready)} weight(s), such as {ready[0]}, are float8 already; --block, --scale "
             "and --skip do not change them",

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from float8_scalar.cast import for_transpose
 from float8_scalar.diagnostics.table import table
-from float8_scalar.kernels import Encoding
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.grouped import explain_grouped
 from float8_scalar.kernels.product import explain_product
@@ -17,7 +17,7 @@ from float8_scalar.nn.fused_modules import Fused, GatedMLP
 from float8_scalar.nn.grouped import grid_for
 from float8_scalar.nn.layers import linear_layers
 from float8_scalar.nn.modules import Float8Layer
-from float8_scalar.nn.plans import GRAD, WEIGHT, X, parse_plan, plan_text
+from float8_scalar.nn.plans import plan_for
 from float8_scalar.nn.recipes import name_of
 from float8_scalar.nn.stacks import routers
 
@@ -66,21 +66,18 @@ def _grouped_products(layer: Any, tokens: int, dtype: torch.dtype, *where: Any) 
 def _products(layer: Any, tokens: int, dtype: torch.dtype, *where: Any) -> Iterator[Any]:
     device, gpu = where
     n, k = layer.weight.shape[::-1] if layer.transposed else layer.weight.shape
-    casts = parse_plan(plan_text(layer.recipe), gpu).encodings
+    plan = plan_for(layer.recipe, gpu)
+    x, weight, grad = plan.input, plan.weight, plan.grad
     products = {
-        "output": (casts[X][0], _transposed(casts[WEIGHT][0]), (tokens, k, n)),
-        "grad_input": (casts[GRAD][0], casts[WEIGHT][1], (tokens, n, k)),
-        "grad_weight": (_transposed(casts[GRAD][1]), casts[X][1], (n, tokens, k)),
+        "output": (x.along_rows, for_transpose(weight.along_rows), (tokens, k, n)),
+        "grad_input": (grad.along_rows, weight.along_columns, (tokens, n, k)),
+        "grad_weight": (for_transpose(grad.along_columns), x.along_columns, (n, tokens, k)),
     }
     for product, (first, second, sizes) in products.items():
         if first is None and second is None:
             yield product, "high precision", "the recipe says so"
         else:
             yield product, *explain_product(first, second, sizes, dtype, device, gpu)
-
-
-def _transposed(encoding: Encoding | None) -> Encoding | None:
-    return encoding and encoding._replace(grid=encoding.grid and encoding.grid[::-1])
 
 
 def _fusion_row(candidate: fusion.Candidate) -> tuple[str, ...]:

@@ -6,22 +6,22 @@ import torch
 from torch import Tensor
 
 from float8_scalar import kernels
+from float8_scalar.cast import Cast
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding
 from float8_scalar.kernels.scales import spread
 
 SUMS = ("count", "non_finite", "nonzero", "underflow", "saturated", "signal", "noise")
 
 
-def measure(x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
+def measure(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
     """The largest finite magnitude and the `SUMS`, on the device of `x`, with no host sync."""
-    limits = FORMATS[encoding.dtype]
-    cast = kernels.quantize(x, encoding)
-    x = x.to(cast.scale.dtype)
+    limits = FORMATS[cast.dtype]
+    scaled = kernels.quantize(x, cast)
+    x = x.to(scaled.scale.dtype)
     finite = x.isfinite()
-    error = torch.where(finite, kernels.dequantize(cast, x.dtype) - x, 0)
+    error = torch.where(finite, kernels.dequantize(scaled, x.dtype) - x, 0)
     x = torch.where(finite, x, 0)
-    size = (x / spread(cast.scale, x.shape, cast.grid)).abs()
+    size = (x / spread(scaled.scale, x.shape, scaled.grid)).abs()
     # Up to half a step above the maximum, a value would round down to it anyway.
     top = limits.max + 2.0 ** (math.floor(math.log2(limits.max)) - limits.mantissa_bits - 1)
     counts = [~finite, x != 0, (x != 0) & (size < 2.0 ** (1 - limits.bias)), size > top]

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.diagnostics.report import ROLES, Report
+from float8_scalar.cast import with_scale
+from float8_scalar.diagnostics.report import Report
 from float8_scalar.diagnostics.statistics import measure
 from float8_scalar.nn import casting
 from float8_scalar.nn.experts import Float8Experts, scaling_for
 from float8_scalar.nn.layers import is_conv1d, linear_layers
 from float8_scalar.nn.modules import Float8Layer
-from float8_scalar.nn.plans import GRAD, WEIGHT, Scales, X, fixed_scales, plan_of
+from float8_scalar.nn.plans import plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe
 from float8_scalar.nn.stacks import Stack, stacked_experts, stacks_of
 from float8_scalar.tensor import maybe_dequantize
@@ -68,15 +69,15 @@ def after_forward(
     recipe = as_recipe(scaling_for(recipe)) if stacks else recipe
     record = partial(_record, report, name, recipe, getattr(layer, "amax_history", None))
     if compat.backward_pass_id() == -1:  # otherwise checkpointing is repeating the forward
-        record(X, _local((*args, *kwargs.values())[0]).to(output.dtype))
+        record("input", _local((*args, *kwargs.values())[0]).to(output.dtype))
         for key, _, transposed in stacks or [Stack("weight", None, is_conv1d(layer))]:
             weight = _local(getattr(layer, key))
-            record(WEIGHT, weight.mT if transposed else weight)
+            record("weight", weight.mT if transposed else weight)
         report._note(name, "output", _local(output))
     if output.requires_grad:
         # An in-place op on a view would drop a hook on it, so hook the tensor that it views.
         base = compat.view_base(output)
-        (output if base is None else base).register_hook(partial(record, GRAD))
+        (output if base is None else base).register_hook(partial(record, "gradient"))
 
 
 def _local(x: Any) -> Tensor:
@@ -84,19 +85,18 @@ def _local(x: Any) -> Tensor:
 
 
 def _record(
-    report: Report, name: str, recipe: Recipe, history: Tensor | None, matrix: int, x: Any
+    report: Report, name: str, recipe: Recipe, history: Tensor | None, role: str, x: Any
 ) -> None:
     if x is None:
         return
     x = _local(x)
     x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    report._note(name, ROLES[matrix], x)
-    past = None if history is None else local(history).amax(1)
-    plan, given = plan_of(recipe, x.device), Scales(fixed_scales(recipe, lambda _, s: s), past)
-    for side in (0, 1):
-        if encoding := casting.resolve(plan, given, matrix, side, x):
-            if encoding.rule == "delayed":
-                scale = casting.scale_for(plan, given, matrix, encoding, kernels.amax(x, None))
-                encoding = encoding._replace(scale=scale)
-            report._add(name, ROLES[matrix], *measure(x, encoding))
-            return
+    report._note(name, role, x)
+    state = casting.LayerState(None if history is None else local(history).amax(1))
+    plan = plan_of(recipe, x.device)
+    matrix = {"input": plan.input, "weight": plan.weight, "gradient": plan.grad}[role]
+    if cast := casting.resolved(plan, state, matrix, matrix.along_rows or matrix.along_columns, x):
+        if cast.scaling == "delayed":
+            amax = kernels.amax(x, None)
+            cast = with_scale(cast, casting.scale_for(plan, state, matrix, cast, amax))
+        report._add(name, role, *measure(x, cast))

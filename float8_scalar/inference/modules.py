@@ -12,14 +12,10 @@ from torch.nn import Module
 from float8_scalar.blocks import Block
 from float8_scalar.compat import callers
 from float8_scalar.inference.experts import RoundedInputs
-from float8_scalar.inference.ties import Place
-from float8_scalar.nn.conversion import unconvert
-from float8_scalar.nn.dispatched import follow_class, has_patched_forward
 from float8_scalar.nn.frozen import FrozenLayer
 from float8_scalar.nn.frozen_inputs import input_format, input_rule
 from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.pickling import reduced
-from float8_scalar.nn.stacks import stacks_of
 from float8_scalar.tensor import Float8Tensor, maybe_dequantize
 
 SETTINGS = ("activations", "_weight_format", "_place")  # a layer gains these, and `input_scale`
@@ -116,60 +112,14 @@ def quantized_class(plain: type) -> type[QuantizedLayer]:
     base: type = QuantizedLayer if issubclass(plain, torch.nn.Linear) else QuantizedExperts
     if issubclass(plain, torch.nn.Embedding):
         base = QuantizedEmbedding
-    elif _only_multiplies(plain):
+    elif only_multiplies(plain):
         base = QuantizedLinear
         if not issubclass(plain, torch.nn.Linear):
             attributes |= {"transposed": True, "__repr__": Module.__repr__}
     return type(f"Quantized{plain.__name__}", (base, plain), attributes)
 
 
-def _only_multiplies(kind: type) -> bool:
+def only_multiplies(kind: type) -> bool:
     owner = next(c for c in kind.__mro__ if "forward" in vars(c))
     conv1d = owner.__name__ == "Conv1D" and owner.__module__.startswith("transformers.")
     return conv1d or owner in (torch.nn.Linear, Float8Layer, FrozenLayer)
-
-
-def has_stock_forward(layer: Module) -> bool:
-    """Whether the layer is a linear one that computes its product and nothing else."""
-    return _only_multiplies(type(layer)) and not has_patched_forward(layer)
-
-
-def can_round_inputs(layer: Module, name: str) -> bool:
-    """Whether every product of the layer's forward is with one of its own weights."""
-    if not stacks_of(layer, name) or isinstance(layer, torch.nn.Linear):
-        return has_stock_forward(layer)
-    holds_layers = any(isinstance(module, torch.nn.Linear) for module in layer.modules())
-    return not holds_layers and not has_patched_forward(layer)
-
-
-def serve(
-    place: Place,
-    dtype: torch.dtype | None,
-    block: Block,
-    activations: bool = False,
-    input_scale: Tensor | None = None,
-) -> None:
-    """Give the layer of a weight, which has this format and block, its quantised class."""
-    name, attribute = place[0], place[2]
-    layer: Any = place[1]
-    follow_class(layer)
-    if hasattr(layer, "plain_class") and not isinstance(layer, QuantizedLayer):
-        unconvert(layer, lambda module, _: module is layer)
-    stacks, rounds = stacks_of(layer, name), can_round_inputs(layer, name)
-    known = stacks or isinstance(layer, torch.nn.Linear | torch.nn.Embedding)
-    if not isinstance(layer, QuantizedLayer) and (
-        rounds or (known and not _only_multiplies(type(layer)))
-    ):
-        plain: type = type(layer)
-        layer.__class__ = quantized_class(plain)
-    if isinstance(layer, QuantizedExperts) and dtype is not None:
-        transposed = any(stack.transposed for stack in stacks if stack.weight == attribute)
-        matrix = block and (block[:-3:-1] if transposed else block[-2:])
-        layer.activations, layer._weight_format = activations and rounds, (dtype, matrix)
-    elif isinstance(layer, QuantizedLinear) and rounds:
-        layer.activations = activations
-        layer._weight_format = None if dtype is None else (dtype, block)
-        if input_scale is not None:
-            device = None if layer.weight.is_meta else layer.weight.device  # it may be offloaded
-            input_scale = input_scale.to(device, torch.float32, copy=True).reshape(())
-        layer.register_buffer("input_scale", input_scale)

@@ -12,7 +12,7 @@ from float8_scalar import kernels
 from float8_scalar.blocks import Block
 from float8_scalar.inference.calibration import Seen, importance, observe
 from float8_scalar.inference.choosing import Notes, chosen_weights, is_transposed, warn_of
-from float8_scalar.inference.modules import can_round_inputs, serve
+from float8_scalar.inference.installing import can_round_inputs, make_quantized
 from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.ties import Place
 from float8_scalar.inference.weights import check_options, quantize_weight, stored_block
@@ -67,7 +67,9 @@ def quantize_(
             for place in group:
                 weight = getattr(*place[1:])
                 input_scale = _input_scale(*place[:2], activations, seen, notes)
-                serve(place, weight.qdata.dtype, weight.block, bool(activations), input_scale)
+                make_quantized(
+                    place, weight.qdata.dtype, weight.block, bool(activations), input_scale
+                )
     support_save_pretrained(model)
     warn_of(notes)
     warn_of_large_weights(model, excused=excused)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from float8_scalar import kernels
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
+from float8_scalar.cast import SCALE_RULES, cast_on
 from float8_scalar.formats import check_high_precision, format_of
-from float8_scalar.kernels import SCALE_RULES, Encoding
 from float8_scalar.kernels.scales import reduce_blocks
 from float8_scalar.tensor import Float8Tensor, new
 
@@ -51,8 +51,8 @@ def quantize_weight(
         found = torch.stack([_search(m, grid_of(block, 2), dtype, importance) for m in matrices])
         found = found.mT if transposed and found.ndim == 3 else found
         chosen = found.reshape(scale_shape(weight.shape, grid)).contiguous()
-    encoding = Encoding(dtype, grid, chosen)
-    return new(kernels.quantize(weight, encoding), weight.dtype, scale in ("pow2", "mx"))
+    cast = cast_on(dtype, grid, chosen)
+    return new(kernels.quantize(weight, cast), weight.dtype, scale in ("pow2", "mx"))
 
 
 def _search(weight: Tensor, grid: Grid, dtype: torch.dtype, importance: Tensor | None) -> Tensor:
@@ -83,7 +83,7 @@ def _errors(
     rows = rows.to(first.dtype).nan_to_num(0.0, 0.0, 0.0).contiguous()
     errors = []
     for factor in factors:
-        rounded = kernels.quantize(rows, Encoding(dtype, grid, first * factor))
+        rounded = kernels.quantize(rows, cast_on(dtype, grid, first * factor))
         squares = kernels.dequantize(rounded, rows.dtype).sub_(rows).square_()
         if importance is not None:
             squares *= importance

@@ -13,15 +13,13 @@ from float8_scalar.kernels.paired import paired_linear
 from float8_scalar.kernels.product import matmul
 from float8_scalar.kernels.reference import scale_from_amax
 from float8_scalar.kernels.restriction import compile_key, use_kernels
-from float8_scalar.kernels.scaled import SCALE_RULES, CastState, Encoding, Operand, Scaled
+from float8_scalar.kernels.scaled import CastState, Operand, Scaled
 from float8_scalar.kernels.selfcheck import Check, self_check
 
 __all__ = [
-    "SCALE_RULES",
     "CastState",
     "Check",
     "Computed",
-    "Encoding",
     "Operand",
     "Scaled",
     "Weight",

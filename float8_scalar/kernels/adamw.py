@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8_scalar.cast import cast_on
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import compat, probes, reference
 from float8_scalar.kernels.adamw_reference import BLOCK, FORMAT, Slot, moment_grid, moment_runs
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.custom_ops import define
-from float8_scalar.kernels.scaled import Encoding
 from float8_scalar.kernels.selection import Work, run
 from float8_scalar.kernels.signatures import AdamWSignature
 
@@ -74,8 +74,8 @@ def _probe(signature: AdamWSignature) -> tuple[Any, ...]:
     for shape in shapes:
         param, grad, mean, rms = (probes.normal(shape, seed) for seed in range(4))
         grad.view(-1)[300:302] = math.inf
-        encoding = Encoding(FORMAT, moment_grid(shape))
-        moments = [x for m in (mean, rms.abs() + 0.1) for x in reference.quantize(m, encoding)[:2]]
+        cast = cast_on(FORMAT, moment_grid(shape))
+        moments = [x for m in (mean, rms.abs() + 0.1) for x in reference.quantize(m, cast)[:2]]
         tensors = param.to(signature.dtype), grad.to(signature.grad_dtype), *moments
         slots.append(Slot(*(tensor.to(device) for tensor in tensors)))
     steps = torch.tensor([1, 7, 1000], device=device)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid, scale_shape
+from float8_scalar.cast import Cast, cast_on
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import checks, compat, probes, reference
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.custom_ops import define, flatten_grid, unflatten_grid
 from float8_scalar.kernels.layout import as_matrix
-from float8_scalar.kernels.scaled import Encoding, Scaled
+from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.scales import with_float_scale
 from float8_scalar.kernels.selection import Work, run
 from float8_scalar.kernels.signatures import CastSignature, dense_strides
@@ -24,10 +25,10 @@ def amax(x: Tensor, grid: Grid) -> Tensor:
     return run(AMAX, _signature(x, x.dtype, torch.float8_e5m2, grid, "amax"), x, grid)
 
 
-def quantize(x: Tensor, encoding: Encoding) -> Scaled:
+def quantize(x: Tensor, cast: Cast) -> Scaled:
     """Cast `x`, of any rank and strides. The bytes are laid out as `torch.empty_like(x)` is."""
-    checks.check_encoding(x, encoding)
-    return run(CAST, _signature(x, x.dtype, *encoding), x, encoding)
+    checks.check_cast(x, cast)
+    return run(CAST, _signature(x, x.dtype, cast.dtype, cast.grid, cast.scale), x, cast)
 
 
 def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
@@ -38,13 +39,13 @@ def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
 
 
 def _signature(
-    x: Tensor, dtype: torch.dtype, format: torch.dtype, grid: Grid, scale: str | Tensor
+    x: Tensor, dtype: torch.dtype, format: torch.dtype, grid: Grid, scale: Any
 ) -> tuple[Any, ...]:
     device = x.device
     if isinstance(scale, str):
         tracer, rule = compat.tracer_of(x), scale
     else:
-        tracer, rule = compat.tracer_of(x, scale), scale.dtype  # type: ignore[assignment]
+        tracer, rule = compat.tracer_of(x, scale), scale.dtype
     geometry = (None, None) if tracer else (x.shape, x.stride())
     return device, gpus.gpu_at(device), tracer, dtype, format, grid, rule, *geometry
 
@@ -64,8 +65,8 @@ def _values(signature: CastSignature) -> Tensor:
 def _cast_probe(signature: CastSignature) -> tuple[Any, ...]:
     rule, grid = signature.rule, signature.grid
     given = probes.scales(signature.shape, grid).to(signature.device)
-    encoding = Encoding(signature.format, grid, rule if isinstance(rule, str) else given)
-    return _values(signature), encoding
+    cast = cast_on(signature.format, grid, rule if isinstance(rule, str) else given)
+    return _values(signature), cast
 
 
 def _dequantize_probe(signature: CastSignature) -> tuple[Any, ...]:
@@ -86,7 +87,7 @@ def _new_scale(x: Tensor, grid: list[int]) -> Tensor:
 
 
 def _quantize_kernel(x: Tensor, dtype: torch.dtype, grid: list[int], scale: Any) -> Any:
-    qdata, found, _ = quantize(x, Encoding(dtype, unflatten_grid(grid), scale))
+    qdata, found, _ = quantize(x, cast_on(dtype, unflatten_grid(grid), scale))
     return _like(qdata, x), found.contiguous()
 
 
@@ -100,7 +101,7 @@ _quantize_op = define(
     "quantize(Tensor x, ScalarType dtype, int[] grid, str rule) -> (Tensor, Tensor)",
     _quantize_kernel,
     lambda x, dtype, grid, rule: (torch.empty_like(x, dtype=dtype), _new_scale(x, grid)),
-    lambda x, dtype, grid, rule: reference.quantize(x, Encoding(dtype, unflatten_grid(grid), rule))[
+    lambda x, dtype, grid, rule: reference.quantize(x, cast_on(dtype, unflatten_grid(grid), rule))[
         :2
     ],
 )
@@ -122,8 +123,8 @@ _dequantize_op = define(
 )
 
 
-def _cast_as_op(x: Tensor, encoding: Encoding) -> Scaled:
-    dtype, grid, scale = encoding
+def _cast_as_op(x: Tensor, cast: Cast) -> Scaled:
+    dtype, grid, scale = cast.dtype, cast.grid, cast.scale
     if isinstance(scale, Tensor):
         return Scaled(_encode_op(x, dtype, flatten_grid(grid), scale), scale, grid)
     qdata, found = _quantize_op(x, dtype, flatten_grid(grid), scale)

@@ -3,15 +3,9 @@
 from torch import Tensor
 
 from float8_scalar.blocks import Grid, scale_shape
+from float8_scalar.cast import DYNAMIC_RULES, SCALE_RULES, Cast
 from float8_scalar.formats import format_of
-from float8_scalar.kernels.scaled import (
-    DYNAMIC_RULES,
-    SCALE_RULES,
-    Encoding,
-    Operand,
-    Scaled,
-    data_of,
-)
+from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 
 
 def check_grid(data: Tensor, grid: Grid) -> None:
@@ -30,8 +24,8 @@ def check_scale(data: Tensor, scale: Tensor, grid: Grid) -> None:
         raise ValueError(f"the scale is on {scale.device}; move it to the data's {data.device}")
 
 
-def check_encoding(x: Tensor, encoding: Encoding) -> None:
-    dtype, grid, scale = encoding
+def check_cast(x: Tensor, cast: Cast) -> None:
+    dtype, grid, scale = cast.dtype, cast.grid, cast.scale
     format_of(dtype)
     if isinstance(scale, Tensor):
         check_scale(x, scale, grid)

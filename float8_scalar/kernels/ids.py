@@ -9,6 +9,6 @@ FORMAT_IDS = {
     torch.float8_e4m3fnuz: 2,
     torch.float8_e5m2fnuz: 3,
 }
-RULE_IDS = {"amax": 0, "pow2": 1, "mx": 2, "given": 3, "speculative": 4, "delayed": 5}
+RULE_IDS = {"amax": 0, "pow2": 1, "mx": 2, "fixed": 3, "speculative": 4, "delayed": 5}
 RULE_IDS["loose amax"] = 6  # it and "delayed" are for Triton alone
 OP_IDS = {None: 0, "join": 1, "gated": 2, "gated_backward": 3}

@@ -9,22 +9,14 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import scale_shape
+from float8_scalar.cast import Cast, cast_on, round_alike, with_scale
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import checks, compat, probes, reference, staged
 from float8_scalar.kernels.computed import COMPACT_GRID, Computed, Matrix
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.custom_ops import define
 from float8_scalar.kernels.padding import pad, padded_shape
-from float8_scalar.kernels.scaled import (
-    NO_STATE,
-    CastState,
-    Encoding,
-    Prepared,
-    Scaled,
-    data_of,
-    same_encoding,
-    tensors_of,
-)
+from float8_scalar.kernels.scaled import NO_STATE, CastState, Prepared, Scaled, data_of, tensors_of
 from float8_scalar.kernels.scales import with_exponent_scale
 from float8_scalar.kernels.selection import Work, run
 from float8_scalar.kernels.signatures import OperandSignature, static
@@ -32,8 +24,8 @@ from float8_scalar.kernels.signatures import OperandSignature, static
 
 def prepare(
     x: Matrix,
-    along_rows: Encoding | None,
-    along_columns: Encoding | None,
+    along_rows: Cast | None,
+    along_columns: Cast | None,
     state: CastState = NO_STATE,
 ) -> Prepared:
     """Cast a matrix for a product that sums along its rows, one that sums along its columns,
@@ -58,12 +50,12 @@ def prepare(
 
 def fields_of(x: Matrix, rows: Any, columns: Any, state: CastState) -> tuple[Any, ...]:
     """Those of an `OperandSignature`."""
-    same, device, (guess, past, margin) = same_encoding(rows, columns), x.device, state
+    same, device, (guess, past, margin) = round_alike(rows, columns), x.device, state
     tensors = [guess, past]
-    if rows is not None and type(rows[2]) is not str:
+    if rows is not None and type(rows.scale) is not str:
         tensors.append(rows.scale)
         rows = _without_scale(x, rows)
-    if columns is not None and type(columns[2]) is not str:
+    if columns is not None and type(columns.scale) is not str:
         tensors.append(columns.scale)
         columns = _without_scale(x, columns)
     if isinstance(x, Computed):
@@ -77,18 +69,18 @@ def fields_of(x: Matrix, rows: Any, columns: Any, state: CastState) -> tuple[Any
     return device, gpus.gpu_at(device), tracer, x.dtype, *casts, *geometry, *computed
 
 
-def _without_scale(x: Any, encoding: Encoding) -> Encoding:
-    dtype, grid, scale = encoding
+def _without_scale(x: Any, cast: Cast) -> Cast:
+    dtype, grid, scale = cast.dtype, cast.grid, cast.scale
     assert isinstance(scale, Tensor)
     if grid is not None or scale.ndim or scale.device != x.device:
         checks.check_scale(x, scale, grid)
-    return Encoding(dtype, grid, "given" if scale.dtype == torch.float32 else "given float64")
+    return cast_on(dtype, grid, "fixed" if scale.dtype == torch.float32 else "fixed float64")
 
 
 def _check(x: Any, along_rows: Any, along_columns: Any, state: CastState) -> None:
-    for encoding in filter(None, (along_rows, along_columns)):
-        is_delayed = encoding.rule == "delayed" and encoding.grid is None
-        checks.check_encoding(x, encoding._replace(scale="amax") if is_delayed else encoding)
+    for cast in filter(None, (along_rows, along_columns)):
+        is_delayed = cast.scaling == "delayed" and cast.grid is None
+        checks.check_cast(x, with_scale(cast, "amax") if is_delayed else cast)
 
 
 def _compiles(signature: OperandSignature) -> bool:
@@ -98,12 +90,12 @@ def _compiles(signature: OperandSignature) -> bool:
     if signature.op == "join":
         return False
     return gpu is None or all(
-        gpu.has_triton_type(dtype)
+        gpu.has_triton_type(cast.dtype)
         and all(
             size is not None or block in (None, 1)
-            for size, (block, _) in zip(signature.shape, grid or (), strict=False)
+            for size, (block, _) in zip(signature.shape, cast.grid or (), strict=False)
         )
-        for dtype, grid, _ in signature.encodings
+        for cast in signature.casts
     )
 
 
@@ -128,13 +120,11 @@ def _probe(signature: OperandSignature) -> tuple[Any, ...]:
     """The guess is wrong, so that both stages run. The history is known, and too small."""
     device = signature.device
     given: list[Any] = []
-    for encoding in (signature.along_rows, signature.along_columns):
-        if encoding is not None and encoding.rule.startswith("given"):
-            scale = probes.scales(signature.shape, encoding.grid).to(device)
-            encoding = encoding._replace(
-                scale=scale if encoding.rule == "given" else scale.double()
-            )
-        given.append(given[0] if given and signature.same else encoding)
+    for cast in (signature.along_rows, signature.along_columns):
+        if cast is not None and cast.scaling.startswith("fixed"):
+            scale = probes.scales(signature.shape, cast.grid).to(device)
+            cast = with_scale(cast, scale if cast.scaling == "fixed" else scale.double())
+        given.append(given[0] if given and signature.same else cast)
     guess = new_guesses(1, device)[0] if signature.has_guess else None
     past = torch.full((), 30.0, device=device, dtype=torch.float32)
     return _probe_matrix(signature), *given, CastState(guess, past, signature.margin)
@@ -151,8 +141,8 @@ def _probe_matrix(signature: OperandSignature) -> Matrix:
     shape = rows, columns // 2 if signature.op == "gated_backward" else columns
     inputs: Any = [probes.normal(shape, seed).to(device, dtype) for seed in range(3)]
     if signature.input_format is not None:
-        encoding = Encoding(signature.input_format, COMPACT_GRID)
-        inputs[:2] = [reference.quantize(each, encoding) for each in inputs[:2]]
+        cast = cast_on(signature.input_format, COMPACT_GRID)
+        inputs[:2] = [reference.quantize(each, cast) for each in inputs[:2]]
     grad = inputs[2] if signature.op == "gated_backward" else None
     return Computed(signature.op, inputs[0], inputs[1], signature.activation, grad)
 
@@ -173,21 +163,21 @@ def _agree(signature: OperandSignature, actual: Any, expected: Any) -> bool:
 
 
 def _as_op(x: Matrix, along_rows: Any, along_columns: Any, state: CastState) -> Prepared:
-    same, pair = same_encoding(along_rows, along_columns), (along_rows, along_columns)
-    described = [e and (str(e.dtype).removeprefix("torch."), e.grid, e.rule) for e in pair]
-    given = [e.scale if e and e.rule == "given" else None for e in pair]
+    same, pair = round_alike(along_rows, along_columns), (along_rows, along_columns)
+    described = [e and (str(e.dtype).removeprefix("torch."), e.grid, e.scaling) for e in pair]
+    given = [e.scale if e and e.scaling == "fixed" else None for e in pair]
     computed = (None, None) if isinstance(x, Tensor) else (x.op, x.activation)
     inputs = [x] if isinstance(x, Tensor) else tensors_of(x.first, x.second, x.grad)
     call = repr((described, same, state.margin, *computed))
     outputs = iter(_prepare_op(inputs, [*given, state.guess, state.past], call))
     made: list[Any] = [e and next(outputs) for e in pair]
-    for side, encoding in enumerate(pair):
+    for side, cast in enumerate(pair):
         if side and same:
             made[1] = made[0]._replace(qdata=made[1])
-        elif encoding is not None:
-            shape = scale_shape(made[side].shape, encoding.grid)
-            scale = next(outputs) if given[side] is None else pad(encoding.scale, shape, 1)
-            made[side] = Scaled(made[side], scale, encoding.grid)
+        elif cast is not None:
+            shape = scale_shape(made[side].shape, cast.grid)
+            scale = next(outputs) if given[side] is None else pad(cast.scale, shape, 1)
+            made[side] = Scaled(made[side], scale, cast.grid)
     return Prepared(made[0], made[1], next(outputs, None))
 
 
@@ -196,8 +186,8 @@ _parse = cache(ast.literal_eval)
 
 def _arguments(inputs: list[Tensor], others: list[Any], call: str) -> tuple[Any, ...]:
     described, same, margin, op, activation = _parse(call)
-    encodings = [
-        each and Encoding(getattr(torch, each[0]), each[1], each[2] if given is None else given)
+    casts = [
+        each and cast_on(getattr(torch, each[0]), each[1], each[2] if given is None else given)
         for each, given in zip(described, others, strict=False)
     ]
     x: Any = inputs[0]
@@ -206,33 +196,34 @@ def _arguments(inputs: list[Tensor], others: list[Any], call: str) -> tuple[Any,
         x = Computed(op, gate, up, activation, inputs[4])
     elif op is not None:
         x = Computed(op, inputs[0], inputs[1], activation, *inputs[2:])
-    return x, encodings[0], encodings[0 if same else 1], CastState(others[2], others[3], margin)
+    return x, casts[0], casts[0 if same else 1], CastState(others[2], others[3], margin)
 
 
-def _op_kernel(cast: Callable[..., Prepared], *flat: Any) -> list[Tensor]:
+def _op_kernel(kernel: Callable[..., Prepared], *flat: Any) -> list[Tensor]:
     arguments = _arguments(*flat)
     signature = OperandSignature._make(fields_of(*arguments))
-    rows, columns, amax = cast(signature, *arguments)
+    rows, columns, amax = kernel(signature, *arguments)
     pairs = [(rows, arguments[1]), (columns, None if signature.same else arguments[2])]
-    scales = [made.scale.contiguous() for made, e in pairs if made and e and e.rule != "given"]
+    scales = [made.scale.contiguous() for made, e in pairs if made and e and e.scaling != "fixed"]
     return [*(made.qdata for made in (rows, columns) if made), *scales, *tensors_of(amax)]
 
 
 def _fake(signature: OperandSignature, x: Matrix, *_: Any) -> Prepared:
     like, wide = x if isinstance(x, Tensor) else data_of(x.first), scale_dtype(x.dtype)
-    shape, made = x.shape if signature.gpu is None else padded_shape(x.shape), []
+    shape = x.shape if signature.gpu is None else padded_shape(x.shape)
+    made: list[Any] = []
     column_strides = (shape[1], 1) if signature.gpu is None else (1, shape[0])
     layouts = (signature.along_rows, (shape[1], 1)), (signature.along_columns, column_strides)
-    for encoding, strides in layouts:
+    for cast, strides in layouts:
         made.append(
-            encoding
+            cast
             and Scaled(
-                like.new_empty_strided(shape, strides, dtype=encoding.dtype),
-                like.new_empty(scale_shape(shape, encoding.grid), dtype=wide),
-                encoding.grid,
+                like.new_empty_strided(shape, strides, dtype=cast.dtype),
+                like.new_empty(scale_shape(shape, cast.grid), dtype=wide),
+                cast.grid,
             )
         )
-    is_delayed = any(encoding.rule == "delayed" for encoding in signature.encodings)
+    is_delayed = any(cast.scaling == "delayed" for cast in signature.casts)
     return Prepared(made[0], made[1], like.new_empty((), dtype=wide) if is_delayed else None)
 
 

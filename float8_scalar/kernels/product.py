@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import scale_shape
+from float8_scalar.cast import Cast
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import checks, compat, dequantized_product, probes, verdicts
 from float8_scalar.kernels.cuda import few_tokens, gpus
 from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
 from float8_scalar.kernels.padding import padded_shape
-from float8_scalar.kernels.scaled import Encoding, Operand, Scaled, data_of
+from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 from float8_scalar.kernels.selection import Choice, Work, explain, run
 from float8_scalar.kernels.signatures import Factor, ProductSignature, dense_strides, static
 
@@ -51,8 +52,8 @@ def fields_of(a: Operand, b: Operand, bias: Any, shape: Any, *options: Any) -> t
 
 
 def explain_product(
-    a: Encoding | None,
-    b: Encoding | None,
+    a: Cast | None,
+    b: Cast | None,
     sizes: tuple[int, int, int],
     dtype: torch.dtype,
     device: torch.device,
@@ -60,15 +61,13 @@ def explain_product(
 ) -> Choice:
     """The kernel for (M, K) by (K, N) operands from `prepare`. None stands for a plain one."""
     (m, k, n), factors = sizes, []
-    for encoding, shape, transposed in ((a, (m, k), False), (b, (k, n), True)):
+    for cast, shape, transposed in ((a, (m, k), False), (b, (k, n), True)):
         factor = Factor(dtype, None, None)
-        if encoding is not None:
-            is_mx = gpus.takes_exponent_scales(gpu, dtype, encoding, transposed)
+        if cast is not None:
+            is_mx = gpus.takes_exponent_scales(gpu, dtype, cast, transposed)
             scales = torch.uint8 if is_mx else scale_dtype(dtype)
-            factor = Factor(encoding.dtype, None, None, encoding.grid, scales)
-        factors.append(
-            _dense(factor, padded_shape(shape) if gpu and encoding else shape, transposed)
-        )
+            factor = Factor(cast.dtype, None, None, cast.grid, scales)
+        factors.append(_dense(factor, padded_shape(shape) if gpu and cast else shape, transposed))
     signature = ProductSignature(device, gpu, None, *factors, dtype, None, (m, n), False)  # type: ignore[call-arg,arg-type]
     return explain(PRODUCT, signature)
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid
+from float8_scalar.cast import Cast
 from float8_scalar.formats import FORMATS, scale_dtype
-from float8_scalar.kernels.scaled import Encoding, Operand, Scaled
+from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.scales import reduce_blocks, spread
 
 _EXPONENT_FIELD = {
@@ -82,10 +83,10 @@ def encode(x: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     return torch.where(result != result, math.nan, result).to(dtype)
 
 
-def quantize(x: Tensor, encoding: Encoding) -> Scaled:
-    dtype, grid, scale = encoding
-    if isinstance(scale, str):
-        scale = scale_from_amax(amax(x, grid), dtype, scale)
+def quantize(x: Tensor, cast: Cast) -> Scaled:
+    dtype, grid, scale = cast.dtype, cast.grid, cast.scale
+    if not isinstance(scale, Tensor):
+        scale = scale_from_amax(amax(x, grid), dtype, cast.scaling)
     return Scaled(encode(x, scale, grid, dtype), scale, grid)
 
 

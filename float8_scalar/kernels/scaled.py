@@ -1,15 +1,11 @@
-"""What kernels take and return: bytes with their scales, and how to make them."""
+"""What kernels take and return: bytes with their scales."""
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid
-
-# How a scale follows from a block's largest finite magnitude; see `reference.scale_from_amax`.
-SCALE_RULES = ("amax", "pow2", "mx")
-DYNAMIC_RULES = (*SCALE_RULES, "speculative")
+from float8_scalar.cast import Cast
 
 
 class Scaled(NamedTuple):
@@ -24,18 +20,6 @@ class Scaled(NamedTuple):
         if self.grid is None:
             return Scaled(self.qdata.t(), self.scale, None)
         return Scaled(self.qdata.t(), self.scale.t(), self.grid[::-1])
-
-
-class Encoding(NamedTuple):
-    """A cast to make. The grid has no offsets. `scale` is a rule's name, or the scale."""
-
-    dtype: torch.dtype
-    grid: Grid
-    scale: str | Tensor = "amax"
-
-    @property
-    def rule(self) -> str:
-        return self.scale if isinstance(self.scale, str) else "given"
 
 
 Operand = Scaled | Tensor
@@ -64,21 +48,13 @@ def data_of(operand: Operand) -> Tensor:
     return operand.qdata if isinstance(operand, Scaled) else operand
 
 
-def tensors_of(*things: Operand | Encoding | None) -> list[Tensor]:
+def tensors_of(*things: Operand | Cast | None) -> list[Tensor]:
     tensors: list[Tensor] = []
     for thing in things:
         if isinstance(thing, Scaled):
             tensors += thing[:2]
-        elif isinstance(thing, Encoding):
-            tensors += () if isinstance(thing.scale, str) else (thing.scale,)
+        elif isinstance(thing, Cast):
+            tensors += (thing.scale,) if isinstance(thing.scale, Tensor) else ()
         elif thing is not None:
             tensors.append(thing)
     return tensors
-
-
-def same_encoding(first: Encoding | None, second: Encoding | None) -> bool:
-    if first is None or second is None or first is second:
-        return first is not None and second is not None
-    return first[:2] == second[:2] and (
-        first.scale is second.scale or first.rule == second.rule != "given"
-    )

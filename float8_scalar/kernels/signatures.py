@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from float8_scalar.blocks import Grid
+from float8_scalar.cast import Cast
 from float8_scalar.kernels.cuda.gpus import Gpu
-from float8_scalar.kernels.scaled import Encoding
 
 # The refusal of a kernel that is meant for other devices or scales, which needs no explaining.
 UNSUITED = "it is for other calls"
@@ -32,14 +32,14 @@ class CastSignature(NamedTuple):
 
 
 class OperandSignature(NamedTuple):
-    """The casts of a matrix for products. A given scale has the rule "given"."""
+    """The casts of a matrix for products. A given scale has the rule "fixed"."""
 
     device: torch.device
     gpu: Gpu | None
     tracer: str | None
     dtype: torch.dtype
-    along_rows: Encoding | None
-    along_columns: Encoding | None
+    along_rows: Cast | None
+    along_columns: Cast | None
     same: bool  # both have one rounding, in two layouts
     has_guess: bool
     margin: int
@@ -50,7 +50,7 @@ class OperandSignature(NamedTuple):
     input_format: torch.dtype | None = None  # of gate and up, if they are float8
 
     @property
-    def encodings(self) -> list[Encoding]:
+    def casts(self) -> list[Cast]:
         return [each for each in (self.along_rows, self.along_columns) if each is not None]
 
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from float8_scalar import compat
 from float8_scalar.blocks import scale_shape
+from float8_scalar.cast import Cast, cast_on
 from float8_scalar.kernels import casts, reference
 from float8_scalar.kernels.computed import Matrix, evaluate
 from float8_scalar.kernels.padding import pad, padded_shape
-from float8_scalar.kernels.scaled import CastState, Encoding, Prepared, Scaled
+from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
 
 
@@ -46,24 +47,24 @@ def _cast(
     stages: Any,
     signature: OperandSignature,
     x: Tensor,
-    along_rows: Encoding | None,
-    along_columns: Encoding | None,
+    along_rows: Cast | None,
+    along_columns: Cast | None,
     state: CastState,
 ) -> Prepared:
-    is_delayed = any(encoding.rule == "delayed" for encoding in signature.encodings)
+    is_delayed = any(cast.scaling == "delayed" for cast in signature.casts)
     present = stages.amax(x, None) if is_delayed else None
     padded = x if signature.gpu is None else pad(x, padded_shape(x.shape))
 
-    def cast(encoding: Encoding) -> Scaled:
-        dtype, grid, scale = encoding
+    def rounded(cast: Cast) -> Scaled:
+        dtype, grid, scale = cast.dtype, cast.grid, cast.scale
         if isinstance(scale, Tensor):
             scale = pad(scale, scale_shape(padded.shape, grid), 1)
         elif present is not None and scale == "delayed":
             scale = reference.delayed_scale(state.past, present, state.margin, dtype)
-        return stages.quantize(padded, Encoding(dtype, grid, scale))
+        return stages.quantize(padded, cast_on(dtype, grid, scale))
 
-    rows = along_rows and cast(along_rows)
-    columns = rows if signature.same else along_columns and cast(along_columns)
+    rows: Any = along_rows and rounded(along_rows)
+    columns: Any = rows if signature.same else along_columns and rounded(along_columns)
     if signature.gpu is not None:  # its products need the summed dimension adjacent
         rows = rows and rows._replace(qdata=rows.qdata.contiguous())
         columns = columns and columns._replace(qdata=columns.qdata.t().contiguous().t())

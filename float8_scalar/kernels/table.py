@@ -51,7 +51,7 @@ KERNELS = (
     #
     Kernel("triton_cast", "cast", folded_casts.refusal, folded_casts.quantize),
     Kernel("cpu_cast", "cast", cpu_casts.refusal, cpu_casts.quantize),
-    _reference("cast", lambda _, x, encoding: reference.quantize(x, encoding)),
+    _reference("cast", lambda _, x, cast: reference.quantize(x, cast)),
     #
     Kernel("triton_token_cast", "operand cast", token_cast.refusal, token_cast.run),
     Kernel("triton_tensor_cast", "operand cast", tensor_casts.refusal, tensor_casts.run),

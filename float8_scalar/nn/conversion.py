@@ -19,8 +19,9 @@ from float8_scalar.nn.layers import (
     listed,
     weighted_layers,
 )
-from float8_scalar.nn.modules import Float8Layer, check_shards, float8_class
+from float8_scalar.nn.modules import Float8Layer, float8_class
 from float8_scalar.nn.recipes import Recipe, as_recipe
+from float8_scalar.nn.sharded import check_shards
 from float8_scalar.nn.stacks import accepts, routers, stacked_experts, stacks_of
 
 M = TypeVar("M", bound=Module)

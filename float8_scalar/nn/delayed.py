@@ -112,3 +112,19 @@ def _commit(batch: _Reports, groups: tuple[str, ...]) -> None:
         remember(history, old, row)
     moved = torch.cat([(seen ** (1 / POWER)).float().unsqueeze(2), old[:, :, :-1]], dim=2)
     compat.copy_each(histories, torch.where(seen.isfinite().all(), moved, old).unbind())
+
+
+_joined: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@compat.run_while_tracing
+def join_ddp() -> None:
+    """Make the layers of the running DDP model share their histories. Where ranks may use
+    different layers, DDP's broadcast of buffers keeps them alike instead."""
+    ddp = compat.active_ddp()
+    if ddp is not None and not ddp.find_unused_parameters and ddp not in _joined:
+        _joined.add(ddp)
+        for layer in ddp.modules():
+            if hasattr(layer, "_amax_groups"):
+                groups = *layer._amax_groups, ddp.process_group.group_name
+                layer._amax_groups = tuple(dict.fromkeys(groups))

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE, Block, grid_of
+from float8_scalar.cast import cast_on
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import Encoding, Operand, Scaled
+from float8_scalar.kernels import Operand, Scaled
 from float8_scalar.kernels.scales import spread
 from float8_scalar.nn import sharing
 from float8_scalar.nn.frozen_inputs import input_cast, input_format, input_rule, traced_linear
@@ -142,14 +143,14 @@ def rounded_input(
 ) -> Scaled:
     """The cast of the rows of `x`. Siblings share it, unless each has a calibrated scale."""
     dtype, block, rule = input_cast(x, weight, scale, transposed)
-    encoding = Encoding(dtype, grid_of(block, 2), rule)
+    cast = cast_on(dtype, grid_of(block, 2), rule)
 
-    def cast() -> Any:
-        return kernels.prepare(as_rows(x, x.dtype), encoding, None).rows
+    def rounded() -> Any:
+        return kernels.prepare(as_rows(x, x.dtype), cast, None).rows
 
     if place is None or scale is not None:
-        return cast()
-    return sharing.shared(x, sharing.Sibling(place[0], place[1], encoding), None, cast)
+        return rounded()
+    return sharing.shared(x, sharing.Sibling(place[0], place[1], cast), None, rounded)
 
 
 def _product(x: Tensor, weight: Any, bias: Tensor | None, *call: Any) -> Tensor:
@@ -200,8 +201,8 @@ def _float8_operands(grad: Tensor, weight: Scaled) -> tuple[Operand, Scaled]:
         weight, height = Scaled(weight.qdata, weight.scale.new_ones(()), None), None
     elif height == 1 or offset:
         return grad, weight
-    encoding = Encoding(input_format(weight.qdata.dtype), (EACH, (height, 0)), input_rule(height))
-    return kernels.prepare(grad, encoding, None).rows, weight  # type: ignore[return-value]
+    cast = cast_on(input_format(weight.qdata.dtype), (EACH, (height, 0)), input_rule(height))
+    return kernels.prepare(grad, cast, None).rows, weight  # type: ignore[return-value]
 
 
 # Dynamo records these ops, and AOTAutograd traces through them. `code` is `kernels.compile_key()`.

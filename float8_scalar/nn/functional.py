@@ -7,25 +7,17 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import checks, sharded
+from float8_scalar.nn.casting import LayerState
 from float8_scalar.nn.in_flight import past_of
 from float8_scalar.nn.linear_function import Call, Float8Linear
-from float8_scalar.nn.plans import (
-    Fixed,
-    Plan,
-    Scales,
-    fixed_scales,
-    parse_plan,
-    plan_of,
-    plan_text,
-)
+from float8_scalar.nn.plans import Plan, plan_of
+from float8_scalar.nn.recipe_args import recipe_args, recipe_from
 from float8_scalar.nn.recipes import Recipe, as_recipe
 from float8_scalar.nn.sharing import Sibling
 from float8_scalar.tensor import LIBRARY
 from float8_scalar.tensor.dtensors import is_dtensor
 
-_NONE_FIXED = (None,) * 6
 _apply = compat.bare_apply(Float8Linear)
 
 
@@ -66,32 +58,17 @@ def stateful_linear(
 ) -> Tensor:
     """`place` is the layer's among its siblings, and their number; see `sharing.py`."""
     if is_recording():
-        state = *fixed_arguments(recipe, x.device), history, guesses, probe
-        op, text = torch.ops.float8_scalar.linear, plan_text(recipe)
-        return op(x, weight, bias, state, place, text, kernels.compile_key())
+        state = history, guesses, probe, place, *recipe_args(recipe, x.device)
+        return torch.ops.float8_scalar.linear(x, weight, bias, *state, kernels.compile_key())
     plan = plan_of(recipe, x.device)
-    fixed = fixed_arguments(recipe, x.device) if plan.has_fixed else _NONE_FIXED
     sibling = place and Sibling(*place, id(recipe) if plan.has_fixed else plan)
-    return _linear(x, weight, bias, fixed, history, guesses, probe, plan, sibling)
-
-
-def fixed_arguments(recipe: Recipe, device: torch.device) -> list[Tensor | None]:
-    """A float enters a graph as a tensor, so that it can change. A tensor is copied, so that
-    backward has the value that forward had."""
-
-    def argument(_: int, scale: Any) -> Tensor:
-        if isinstance(scale, Tensor):
-            return scale.detach().clone()
-        return torch.full((), scale, dtype=torch.float64, device=device)
-
-    return fixed_scales(recipe, argument)
+    return _linear(x, weight, bias, history, guesses, probe, plan, sibling)
 
 
 def _linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    fixed: Fixed,
     history: Tensor | None,
     guesses: Tensor | None,
     probe: Tensor | None,
@@ -100,16 +77,16 @@ def _linear(
 ) -> Tensor:
     dtype = checks.check_linear(x, weight, bias)
     if is_dtensor(x) or is_dtensor(weight):
-        local_linear = partial(_linear, fixed=fixed, history=history, guesses=guesses, probe=probe)
-        return sharded.linear(x.to(dtype), weight, bias, plan, fixed, local_linear)
+        local_linear = partial(_linear, history=history, guesses=guesses, probe=probe)
+        return sharded.linear(x.to(dtype), weight, bias, plan, local_linear)
     if history is not None:
         sibling = None  # each layer's scale comes from the inputs that it alone has seen
     weight, enabled = as_plain(weight), torch.is_grad_enabled()
     keep_input = enabled and weight.requires_grad
     if not (keep_input or (enabled and x.requires_grad)):
         probe = None
-    given = Scales(fixed, None if history is None else past_of(history), usable(guesses, x))
-    call = Call(plan, given, dtype, keep_input, sibling)
+    state = LayerState(None if history is None else past_of(history), usable(guesses, x))
+    call = Call(plan, state, dtype, keep_input, sibling)
     with compat.no_autocast(x.device):
         return _apply(x, weight, bias, probe, call)
 
@@ -125,14 +102,14 @@ def usable(guesses: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 def _linear_op(*arguments: Any) -> Tensor:
-    x, weight, bias, state, place, text, _ = arguments
-    plan = parse_plan(text, gpus.gpu_at(x.device))
+    x, weight, bias, history, guesses, probe, place, recipe, scales, _ = arguments
+    plan = plan_of(recipe_from(recipe, scales), x.device)
     sibling = None if place is None or plan.has_fixed else Sibling(place[0], place[1], plan)
-    return _linear(x, weight, bias, state[:6], state[6], state[7], state[8], plan, sibling)
+    return _linear(x, weight, bias, history, guesses, probe, plan, sibling)
 
 
 LIBRARY.define(
-    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor?[] state, int[]? place, str plan, "
-    "str code) -> Tensor"
+    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? history, Tensor? guesses, "
+    "Tensor? probe, int[]? place, str recipe, Tensor[] scales, str code) -> Tensor"
 )
 LIBRARY.impl("linear", _linear_op, "CompositeImplicitAutograd")

@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.kernels import Computed, Encoding, Scaled
+from float8_scalar.cast import cast_on
+from float8_scalar.kernels import Computed, Scaled
 from float8_scalar.kernels.bound import like_input
 from float8_scalar.kernels.computed import COMPACT_GRID, Matrix
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import checks
-from float8_scalar.nn.functional import as_plain, fixed_arguments, is_recording, usable
+from float8_scalar.nn.casting import LayerState
+from float8_scalar.nn.functional import as_plain, is_recording, usable
 from float8_scalar.nn.in_flight import past_of
 from float8_scalar.nn.linear_function import as_rows, cast_input, forward_product
-from float8_scalar.nn.plans import Plan, Scales, parse_plan, plan_of, plan_text
+from float8_scalar.nn.plans import Plan, plan_of
+from float8_scalar.nn.recipe_args import recipe_args, recipe_from
 from float8_scalar.tensor import LIBRARY, Float8Tensor, dequantize_no_grad, new, scaled
 
 
@@ -27,48 +30,40 @@ def gated_mlp(x: Tensor, layers: Sequence[Any], activation: str, compact: bool) 
     """`layers` are gate, up and down, or one that holds gate above up, and down."""
     first, down = layers[0], layers[-1]
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-    state = [*fixed_arguments(first.recipe, x.device), *fixed_arguments(down.recipe, x.device)]
-    state += [first._guesses, down._guesses]
-    for layer in layers:
-        state += layer._history_and_probe()
-    options = activation, compact
+    histories, probes = zip(*[layer._history_and_probe() for layer in layers], strict=True)
+    state = [*histories], [*probes], [first._guesses, down._guesses]
+    arguments = x, weights, biases, *state, activation, compact
     if is_recording():
-        texts = plan_text(first.recipe), plan_text(down.recipe)
-        op = torch.ops.float8_scalar.gated_mlp
-        return op(x, weights, biases, state, *texts, *options, kernels.compile_key())
-    plans = plan_of(first.recipe, x.device), plan_of(down.recipe, x.device)
-    return _gated_mlp(x, weights, biases, state, plans, *options)
+        recipes = *recipe_args(first.recipe, x.device), *recipe_args(down.recipe, x.device)
+        return torch.ops.float8_scalar.gated_mlp(*arguments, *recipes, kernels.compile_key())
+    return _gated_mlp(*arguments, first.recipe, down.recipe)
 
 
 class _Call(NamedTuple):
     plans: Sequence[Plan]
-    scales: tuple[Scales, Scales]
+    states: tuple[LayerState, LayerState]
     dtype: torch.dtype
     activation: str
     compact: bool
     records: bool  # whether grad mode is on
 
 
-def _gated_mlp(
-    x: Tensor, weights: Any, biases: Any, state: Any, plans: Sequence[Plan], *options: Any
-) -> Tensor:
-    """`state` is the fixed scales of both products, their guesses, then each layer's history and
-    probe."""
+def _gated_mlp(x: Tensor, weights: Any, biases: Any, *arguments: Any) -> Tensor:
+    """Each layer has a history and a probe. Each of the two products has guesses and a recipe."""
+    histories, probes, guesses, activation, compact, *recipes = arguments
     for weight, bias in zip(weights[:-1], biases, strict=False):
         dtype = checks.check_linear(x, weight, bias)
     tensors = [x, weights[-1]] + [biases[-1]] * (biases[-1] is not None)
     checks.check_devices(tensors, "input, weight and bias")
     checks.output_dtype(tensors, "input, weight and bias")
-    pasts: Any = [None if history is None else past_of(history) for history in state[14::2]]
+    pasts: Any = [None if history is None else past_of(history) for history in histories]
     first = pasts[0] if pasts[0] is None or len(pasts) == 2 else torch.maximum(*pasts[:2])
-    scales = (
-        Scales(state[:6], first, usable(state[12], x)),
-        Scales(state[6:12], pasts[-1], usable(state[13], x)),
-    )
+    states = LayerState(first, usable(guesses[0], x)), LayerState(pasts[-1], usable(guesses[1], x))
     records = torch.is_grad_enabled()
     trains = records and any(t.requires_grad for t in (x, *weights))
-    probes = [probe if trains else None for probe in state[15::2]]
-    call = _Call(plans, scales, dtype, options[0], options[1], records)
+    probes = [probe if trains else None for probe in probes]
+    plans = [plan_of(recipe, x.device) for recipe in recipes]
+    call = _Call(plans, states, dtype, activation, compact, records)
     with compat.no_autocast(x.device):
         return _GatedMLP.apply(call, x, *map(as_plain, weights), *biases, *probes)
 
@@ -94,19 +89,19 @@ class _GatedMLP(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, x: Tensor, *tensors: Any) -> Tensor:
-        (plan, down_plan), (given, down_given), dtype = call[:3]
+        (plan, down_plan), (state, down_state), dtype = call[:3]
         count = len(tensors) // 3
         *inner, down = tensors[:count]
         *biases, down_bias = tensors[count : 2 * count]
         bias = biases[0] if biases[0] is None or count == 2 else torch.cat(biases)
         keep = call.records and any(weight.requires_grad for weight in inner)
-        rounded = cast_input(plan, given, as_rows(x, dtype), keep)
-        hidden, first, saved = forward_product(plan, given, rounded, _joined(inner), bias, dtype)
+        rounded = cast_input(plan, state, as_rows(x, dtype), keep)
+        hidden, first, saved = forward_product(plan, state, rounded, _joined(inner), bias, dtype)
         halves: Any = hidden.chunk(2, 1)
         gated = Computed("gated", halves[0], halves[1], call.activation)
-        rounded = cast_input(down_plan, down_given, gated, call.records and down.requires_grad)
+        rounded = cast_input(down_plan, down_state, gated, call.records and down.requires_grad)
         output, second, more = forward_product(
-            down_plan, down_given, rounded, down, down_bias, dtype
+            down_plan, down_state, rounded, down, down_bias, dtype
         )
 
         ctx.is_deep = any(t is not None and t.requires_grad for t in (x, *inner, *biases))
@@ -114,8 +109,8 @@ class _GatedMLP(torch.autograd.Function):
             halves = ()
         elif call.compact:
             format = gpus.native_format(torch.float8_e4m3fn, gpus.gpu_at(x.device))
-            encoding = Encoding(format, COMPACT_GRID)
-            halves = [t for half in halves for t in kernels.quantize(half, encoding)[:2]]
+            cast = cast_on(format, COMPACT_GRID)
+            halves = [t for half in halves for t in kernels.quantize(half, cast)[:2]]
         ctx.save_for_backward(*saved, *more, *tensors[:count], *halves)
         ctx.call, ctx.products, ctx.shape, ctx.count = call, (first, second), x.shape, count
         return like_input(output, x.shape)
@@ -147,13 +142,13 @@ class _GatedMLP(torch.autograd.Function):
 
 
 def _gated_mlp_op(*arguments: Any) -> Tensor:
-    x, weights, biases, state, *texts, activation, compact, _ = arguments
-    plans = [parse_plan(text, gpus.gpu_at(x.device)) for text in texts]
-    return _gated_mlp(x, weights, biases, state, plans, activation, compact)
+    *others, recipe, scales, down_recipe, down_scales, _ = arguments
+    return _gated_mlp(*others, recipe_from(recipe, scales), recipe_from(down_recipe, down_scales))  # type: ignore[call-arg]
 
 
 LIBRARY.define(
-    "gated_mlp(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] state, str plan, "
-    "str down_plan, str activation, bool compact, str code) -> Tensor"
+    "gated_mlp(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] histories, "
+    "Tensor?[] probes, Tensor?[] guesses, str activation, bool compact, str recipe, "
+    "Tensor[] scales, str down_recipe, Tensor[] down_scales, str code) -> Tensor"
 )
 LIBRARY.impl("gated_mlp", _gated_mlp_op, "CompositeImplicitAutograd")

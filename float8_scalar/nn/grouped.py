@@ -7,7 +7,8 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE, Axes
-from float8_scalar.kernels import Encoding, Scaled
+from float8_scalar.cast import cast_on
+from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.grouped import grouped_matmul
 from float8_scalar.nn import checks
@@ -94,8 +95,8 @@ def _for_tensor_cores(scaled: Scaled) -> Scaled:
 
 def _along_last(t: Tensor, blockwise: bool) -> Scaled:
     """For a product that sums along the last dimension."""
-    encoding = Encoding(_format(t), grid_for(t.ndim, blockwise), "amax" if blockwise else "pow2")
-    return _for_tensor_cores(kernels.quantize(t, encoding))
+    cast = cast_on(_format(t), grid_for(t.ndim, blockwise), "amax" if blockwise else "pow2")
+    return _for_tensor_cores(kernels.quantize(t, cast))
 
 
 def _regrouped(t: Tensor, offsets: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,7 +126,7 @@ def _along_tokens(t: Tensor, offsets: Tensor, blockwise: bool) -> tuple[Scaled, 
     largest = per_run.new_zeros(offsets.shape[0], t.shape[1])
     largest = largest.scatter_reduce(0, expert[:, None].expand_as(per_run), per_run, "amax")
     scale = kernels.scale_from_amax(largest, _format(t), "pow2")
-    qdata = kernels.quantize(rows, Encoding(_format(t), grid, scale[expert])).qdata
+    qdata = kernels.quantize(rows, cast_on(_format(t), grid, scale[expert])).qdata
     return _for_tensor_cores(Scaled(qdata.t(), scale.t(), grid_for(2, False))), ends
 
 

@@ -13,9 +13,9 @@ from float8_scalar.kernels.bound import like_input
 from float8_scalar.kernels.computed import Matrix, evaluate
 from float8_scalar.kernels.scales import from_exponents, to_exponents
 from float8_scalar.nn import delayed, sharing
-from float8_scalar.nn.casting import cast, weight_for_backward
+from float8_scalar.nn.casting import LayerState, cast_matrix, weight_for_backward
 from float8_scalar.nn.checks import refuse_double_backward, refuse_forward_mode
-from float8_scalar.nn.plans import GRAD, WEIGHT, Plan, Scales, X
+from float8_scalar.nn.plans import Plan
 from float8_scalar.tensor import Float8Tensor, dequantize_no_grad
 
 
@@ -29,12 +29,13 @@ class CastInput(NamedTuple):
     is_exponent: bool  # an MX scale is kept as its exponent byte
 
 
-def cast_input(plan: Plan, given: Scales, x: Matrix, keep: bool) -> CastInput:
-    rows, columns, amax = cast(plan, given, X, x, True, keep)
+def cast_input(plan: Plan, state: LayerState, x: Matrix, keep: bool) -> CastInput:
+    rows, columns, amax = cast_matrix(plan, state, plan.input, x, True, keep)
     if not keep or not isinstance(columns, Scaled):
         return CastInput(rows, x.shape, (columns if keep else None, None, amax), None, False)  # type: ignore[arg-type]
     qdata, scale, grid = columns
-    is_mx = not isinstance(x, Float8Tensor) and "mx" in (plan.encodings[X][1] or ())
+    cast = plan.input.along_columns
+    is_mx = not isinstance(x, Float8Tensor) and cast is not None and cast.scaling == "mx"
     packs = is_mx and scale.dtype == torch.float32
     kept = qdata, to_exponents(scale) if packs else scale, amax
     return CastInput(rows, x.shape, kept, grid, packs)  # type: ignore[arg-type]
@@ -50,7 +51,7 @@ class Products(NamedTuple):
     """What the backward of one linear product knows, beside the tensors that were saved for it."""
 
     plan: Plan
-    given: Scales
+    state: LayerState
     dtype: torch.dtype  # of the activations. The weight's gradient has it too, as under autocast
     sizes: tuple[int, int, int]  # M, N and K
     grid: Any
@@ -60,13 +61,13 @@ class Products(NamedTuple):
         self, saved: Sequence[Any], weight: Matrix, grad: Matrix, needs: Sequence[bool]
     ) -> tuple[Any, ...]:
         """The gradients of the input, weight, bias and probe, as far as `needs` asks for them."""
-        plan, given, dtype, (m, n, k), grid, is_exponent = self
+        plan, state, dtype, (m, n, k), grid, is_exponent = self
         data, scale, x_amax, weight_scale = saved
         needs_x, needs_weight, needs_bias, needs_probe = needs
         grad_x = grad_weight = grad_bias = report = w_amax = None
-        g_rows, g_columns, g_amax = cast(plan, given, GRAD, grad, needs_x, needs_weight)
-        if needs_x or (needs_probe and plan.delays[WEIGHT]):
-            w_columns, w_amax = weight_for_backward(plan, given, weight, weight_scale)
+        g_rows, g_columns, g_amax = cast_matrix(plan, state, plan.grad, grad, needs_x, needs_weight)
+        if needs_x or (needs_probe and plan.weight.is_delayed):
+            w_columns, w_amax = weight_for_backward(plan, state, weight, weight_scale)
         if needs_x:
             grad_x = kernels.matmul(g_rows, w_columns, dtype, None, (m, k))
         if needs_weight:
@@ -81,16 +82,21 @@ class Products(NamedTuple):
 
 
 def forward_product(
-    plan: Plan, given: Scales, x: CastInput, weight: Matrix, bias: Tensor | None, dtype: torch.dtype
+    plan: Plan,
+    state: LayerState,
+    x: CastInput,
+    weight: Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Products, tuple[Tensor | None, ...]]:
     """The output, what backward needs to know, and the four tensors to save for it. The caller
     saves the weight, not its cast: that costs no memory, and FSDP can free it meanwhile."""
     (m, k), n = x.shape, weight.shape[0]
-    rounded = cast(plan, given, WEIGHT, weight, True, False)[0]
+    rounded = cast_matrix(plan, state, plan.weight, weight, True, False)[0]
     keeps_scale = plan.keeps_weight_scale and not isinstance(weight, Float8Tensor)
     bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)
     output = kernels.matmul(x.rows, rounded.t(), dtype, bias, (m, n), plan.fast_accum)
-    products = Products(plan, given, dtype, (m, n, k), x.grid, x.is_exponent)
+    products = Products(plan, state, dtype, (m, n, k), x.grid, x.is_exponent)
     return output, products, (*x.kept, rounded.scale if keeps_scale else None)
 
 
@@ -98,7 +104,7 @@ class Call(NamedTuple):
     """The arguments of `Float8Linear` that have no gradient."""
 
     plan: Plan
-    given: Scales
+    state: LayerState
     dtype: torch.dtype
     keep_input: bool
     sibling: sharing.Sibling | None
@@ -113,14 +119,15 @@ class Float8Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, probe: Tensor | None, call: Call
     ) -> Tensor:
-        plan, given, dtype, keep, sibling = call
-        if sibling is None or None in plan.encodings[X]:  # a plain input is shared as it is
-            rounded = cast_input(plan, given, as_rows(x, dtype), keep)
+        plan, state, dtype, keep, sibling = call
+        casts = plan.input.along_rows and plan.input.along_columns
+        if sibling is None or casts is None:  # a plain input is shared as it is
+            rounded = cast_input(plan, state, as_rows(x, dtype), keep)
         else:
             rounded = sharing.shared(
-                x, sibling, (dtype, keep), lambda: cast_input(plan, given, as_rows(x, dtype), keep)
+                x, sibling, (dtype, keep), lambda: cast_input(plan, state, as_rows(x, dtype), keep)
             )
-        output, ctx.products, saved = forward_product(plan, given, rounded, weight, bias, dtype)
+        output, ctx.products, saved = forward_product(plan, state, rounded, weight, bias, dtype)
         ctx.save_for_backward(weight, *saved)
         ctx.shape = x.shape
         return like_input(output, x.shape)

@@ -2,7 +2,6 @@
 
 import copyreg
 import itertools
-import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,20 +11,16 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.compat import callers
-from float8_scalar.nn import delayed, sharded
+from float8_scalar.nn import delayed
 from float8_scalar.nn.functional import stateful_linear
 from float8_scalar.nn.pickling import reduced
-from float8_scalar.nn.plans import plan_of
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
+from float8_scalar.nn.sharded import check_shards
 from float8_scalar.tensor.dtensors import from_local, group_names, is_dtensor, local
 
 _created = itertools.count()
-_joined: weakref.WeakSet[Any] = weakref.WeakSet()
-_LOCAL = (
-    "_probe",
-    "_amax_groups",
-    "_guesses",
-)  # a copy or a pickle of a layer starts without these
+# A copy or a pickle of a layer starts without these.
+_LOCAL = ("_probe", "_amax_groups", "_guesses")
 
 
 class Float8Layer(torch.nn.Module):
@@ -100,7 +95,7 @@ class Float8Layer(torch.nn.Module):
         if self._probe is None:
             return None, None
         if self.training:
-            join_ddp()
+            delayed.join_ddp()
         return self.amax_history, self._probe if self.training else None
 
     def extra_repr(self) -> str:
@@ -142,26 +137,6 @@ class Float8Layer(torch.nn.Module):
         super().__setstate__(state)
         self._set_history(self.amax_history)
         self._place_guesses()
-
-
-def check_shards(layer: Any, recipe: Recipe, transposed: bool) -> None:
-    """Raise if the layer's tensor parallelism rules out `recipe`. FSDP's shards rule out none."""
-    parallel = compat.PARALLEL_MARK in vars(layer) and compat.FSDP_MARK not in vars(layer)
-    if parallel and is_dtensor(layer.weight):
-        sharded.check_blocks(plan_of(recipe), layer.weight, transposed)
-
-
-@compat.run_while_tracing
-def join_ddp() -> None:
-    """Make the layers of the running DDP model share their histories. Where ranks may use
-    different layers, DDP's broadcast of buffers keeps them alike instead."""
-    ddp = compat.active_ddp()
-    if ddp is not None and not ddp.find_unused_parameters and ddp not in _joined:
-        _joined.add(ddp)
-        for layer in ddp.modules():
-            if isinstance(layer, Float8Layer):
-                groups = *layer._amax_groups, ddp.process_group.group_name
-                layer._amax_groups = tuple(dict.fromkeys(groups))
 
 
 class Linear(Float8Layer, torch.nn.Linear):  # type: ignore[misc]

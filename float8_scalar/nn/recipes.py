@@ -1,62 +1,13 @@
 """Recipes: how each operand of a linear layer's three products is cast."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from float8_scalar.blocks import Block, check_block
-from float8_scalar.formats import format_of
-from float8_scalar.kernels import SCALE_RULES
+from float8_scalar.cast import Cast  # pickles of version 1 look for it here
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-SCALINGS = (*SCALE_RULES, "speculative", "delayed")
-
-
-@dataclass(frozen=True)
-class Cast:
-    """How one operand is rounded.
-
-    `block` is None for one scale, or (extent along the dimension that the product keeps, extent
-    along the one that it sums over). `scale` is "amax", "pow2" or "mx" as in `quantize`,
-    "speculative", "delayed", or the scale itself: a float or a one-element tensor.
-    """
-
-    dtype: torch.dtype = E4M3
-    block: Block = None
-    scale: str | float | Tensor = "amax"
-
-    def __post_init__(self) -> None:
-        format_of(self.dtype)
-        if self.block is not None and (
-            check_block(self.block) != self.block or len(self.block) != 2
-        ):
-            raise ValueError(
-                f"block is {self.block!r}; a Cast accepts None or a tuple of two, such as (1, 128)"
-            )
-        if not _is_scale(self.scale):
-            raise ValueError(
-                f"scale is {self.scale!r}; accepted are {', '.join(SCALINGS)}, a positive finite "
-                "float and a one-element tensor"
-            )
-        if self.block is not None and self.scaling not in SCALE_RULES:
-            raise ValueError(f"a {self.scaling} scale covers a whole tensor; pass block=None")
-
-    @property
-    def scaling(self) -> str:
-        return self.scale if isinstance(self.scale, str) else "fixed"
-
-
-def _is_scale(scale: object) -> bool:
-    if isinstance(scale, str):
-        return scale in SCALINGS
-    if isinstance(scale, Tensor):
-        return scale.numel() == 1
-    if torch.compiler.is_compiling():
-        return True  # comparing a changing float would tie the graph to it
-    return isinstance(scale, (int, float)) and 0 < scale < math.inf
 
 
 Product = tuple[Cast | None, Cast | None] | None

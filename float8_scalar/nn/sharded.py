@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.kernels import Encoding, Scaled
-from float8_scalar.nn.plans import GRAD, WEIGHT, Fixed, Plan, X, stored_scale
+from float8_scalar.cast import Cast, cast_on
+from float8_scalar.kernels import Scaled
+from float8_scalar.nn.casting import stored_scale
+from float8_scalar.nn.plans import Plan, plan_of
+from float8_scalar.nn.recipes import Recipe
 from float8_scalar.tensor import Float8Tensor, new
 from float8_scalar.tensor.dtensors import cuts_of, group_names, is_dtensor, splitting_shard
 
@@ -24,7 +27,6 @@ def linear(
     weight: Any,
     bias: Any,
     plan: Plan,
-    fixed: Fixed,
     local_linear: Callable[..., Tensor],
 ) -> Tensor:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -53,16 +55,12 @@ def linear(
     shards: Any = tuple(
         tuple(g for g, s in zip(names, split, strict=True) if s == d) for d in (M, N, K)
     )
-    plan = plan._replace(shards=shards)
-    check_blocks(plan, weight)
+    plan = plan.sharded(*shards)
+    _check_blocks(plan, weight)
 
     if split == (N,) and _can_gather_bytes(x, weight, plan):
-        encoding = plan.encodings[X][0]
-        assert encoding is not None
-        if encoding.scale == "fixed":
-            encoding = encoding._replace(scale=fixed[0])  # type: ignore[arg-type]
         local_x = _GatherBytes.apply(
-            x.to_local(), x.placements[0].dim, encoding, names[0], mesh.size()
+            x.to_local(), x.placements[0].dim, plan.input.along_rows, names[0], mesh.size()
         )
     else:
         local_x = _waited(x.redistribute(mesh, x_on).to_local(grad_placements=x_grad_on))
@@ -86,12 +84,19 @@ def _waited(x: Tensor) -> Tensor:
     return x.wait() if hasattr(x, "wait") and not x.requires_grad else x
 
 
-def check_blocks(plan: Plan, weight: Any, transposed: bool = False) -> None:
+def check_shards(layer: Any, recipe: Recipe, transposed: bool) -> None:
+    """Raise if the layer's tensor parallelism rules out `recipe`. FSDP's shards rule out none."""
+    parallel = compat.PARALLEL_MARK in vars(layer) and compat.FSDP_MARK not in vars(layer)
+    if parallel and is_dtensor(layer.weight):
+        _check_blocks(plan_of(recipe), layer.weight, transposed)
+
+
+def _check_blocks(plan: Plan, weight: Any, transposed: bool = False) -> None:
     """Raise if tensor parallelism has cut `weight` through a block of any cast."""
-    for dim, name, other in ((0, "output", GRAD), (1, "input", X)):
-        users = [(WEIGHT, dim), (other, 1)]
-        encodings = [(plan.encodings[matrix][side], d) for matrix, d in users for side in (0, 1)]
-        blocks = {e.grid[d][0] or 1 for e, d in encodings if e is not None and e.grid}
+    for dim, name, other in ((0, "output", plan.grad), (1, "input", plan.input)):
+        users = [(plan.weight, dim), (other, 1)]
+        casts = [(cast, d) for m, d in users for cast in (m.along_rows, m.along_columns)]
+        blocks = {e.grid[d][0] or 1 for e, d in casts if e is not None and e.grid}
         stored = 1 - dim if transposed else dim
         size, cuts = weight.shape[stored], cuts_of(weight, stored)
         for block in sorted(blocks, reverse=True):
@@ -105,12 +110,12 @@ def check_blocks(plan: Plan, weight: Any, transposed: bool = False) -> None:
 
 def _can_gather_bytes(x: Any, weight: Any, plan: Plan) -> bool:
     """Whether each rank can cast its own tokens and send those, with no change to any result."""
-    on, rows = x.placements[0], plan.encodings[X][0]
+    on, rows = x.placements[0], plan.input.along_rows
     if not on.is_shard() or on.dim == x.ndim - 1 or x.shape[on.dim] % x.device_mesh.size():
         return False
-    if rows is None or rows.scale == "delayed" or isinstance(x.to_local(), Float8Tensor):
+    if rows is None or rows.scaling == "delayed" or isinstance(x.to_local(), Float8Tensor):
         return False
-    if torch.is_grad_enabled() and weight.requires_grad and plan.encodings[X][1] != rows:
+    if torch.is_grad_enabled() and weight.requires_grad and plan.input.along_columns is not rows:
         return False
     return rows.grid is None or rows.grid[0][0] == 1
 
@@ -119,9 +124,9 @@ class _GatherBytes(torch.autograd.Function):
     """Cast a shard of tokens and all-gather it. Backward reduce-scatters the plain gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, encoding: Encoding, group: str, ranks: int) -> Any:
+    def forward(ctx: Any, x: Tensor, dim: int, cast: Cast, group: str, ranks: int) -> Any:
         ctx.dim, ctx.group, ctx.ranks = dim, group, ranks
-        dtype, grid, scale = encoding
+        dtype, grid, scale = cast.dtype, cast.grid, cast.scale
         if grid is not None:
             grid = ((1, 0),) * (x.ndim - 1) + grid[1:]
         elif isinstance(scale, str):
@@ -130,7 +135,7 @@ class _GatherBytes(torch.autograd.Function):
             )
         else:
             scale = stored_scale(scale, x)
-        qdata, scale, _ = kernels.quantize(x, Encoding(dtype, grid, scale))
+        qdata, scale, _ = kernels.quantize(x, cast_on(dtype, grid, scale))
         qdata = compat.all_gather(qdata.view(torch.uint8), dim, group, ranks).view(dtype)
         scale = scale if grid is None else compat.all_gather(scale, dim, group, ranks)
         return new(Scaled(qdata, scale, grid), x.dtype)

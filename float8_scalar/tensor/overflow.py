@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 
 from float8_scalar import kernels
+from float8_scalar.cast import Cast
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, Scaled
+from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.compat import is_untraced
 
 
-def cast(x: Tensor, encoding: Encoding) -> Scaled:
+def quantize(x: Tensor, cast: Cast) -> Scaled:
     """`kernels.quantize`, with a result in which no finite value of `x` dequantizes to inf."""
-    data = kernels.quantize(x, encoding)
-    if not isinstance(encoding.scale, str) or encoding.scale == "pow2":
+    data = kernels.quantize(x, cast)
+    if not isinstance(cast.scale, str) or cast.scale == "pow2":
         return kept_finite(data, x)
     if x.dtype == torch.float64:  # the scale of its largest value rounds up
-        limit = math.nextafter(torch.finfo(x.dtype).max / FORMATS[encoding.dtype].max, 0)
+        limit = math.nextafter(torch.finfo(x.dtype).max / FORMATS[cast.dtype].max, 0)
         return data._replace(scale=data.scale.clamp(max=limit))
     return data
 

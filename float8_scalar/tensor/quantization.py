@@ -7,8 +7,8 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import Block, block_of, check_block, grid_of
+from float8_scalar.cast import SCALE_RULES, Cast, cast_on
 from float8_scalar.formats import check_high_precision, format_of
-from float8_scalar.kernels import SCALE_RULES, Encoding
 from float8_scalar.kernels.restriction import run_portably
 from float8_scalar.tensor import dtensors, overflow
 from float8_scalar.tensor.dispatch import rule
@@ -71,13 +71,13 @@ def quantize_checked(
             f"x is a {type(x).__name__}; accepted are plain tensors, Float8Tensors and DTensors"
         )
     if isinstance(scale, str):
-        encoding, pow2 = Encoding(dtype, grid_of(block, x.ndim), scale), scale != "amax"
+        cast, pow2 = cast_on(dtype, grid_of(block, x.ndim), scale), scale != "amax"
     else:
         check_usable(scale)
         stored, grid = checked_scale(scale, x, x.dtype, block)
-        encoding = Encoding(dtype, grid, stored.detach())
+        cast = cast_on(dtype, grid, stored.detach())
         pow2 = getattr(scale, "dtype", None) == torch.float8_e8m0fnu
-    t = _Quantize.apply(x, encoding, pow2)
+    t = _Quantize.apply(x, cast, pow2)
     compat.record_call(quantize_checked, (x, dtype, block, scale), t)
     return t
 
@@ -92,8 +92,8 @@ def _quantize_shards(x: Any, dtype: torch.dtype, block: Block, scale: Any) -> Te
 
 class _Quantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, encoding: Encoding, pow2: bool) -> Tensor:
-        return new(overflow.cast(x.detach(), encoding), x.dtype, pow2)
+    def forward(ctx: Any, x: Tensor, cast: Cast, pow2: bool) -> Tensor:
+        return new(overflow.quantize(x.detach(), cast), x.dtype, pow2)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

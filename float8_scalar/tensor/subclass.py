@@ -9,6 +9,7 @@ from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
+from float8_scalar.cast import cast_on
 from float8_scalar.compat import callers
 from float8_scalar.formats import FORMATS, check_high_precision, format_of
 from float8_scalar.kernels import Scaled
@@ -239,19 +240,19 @@ _UNDERSTOOD = (Float8Tensor, *compat.TRACING_TYPES)
 
 def _rounded_like(t: Float8Tensor, values: Tensor) -> Float8Tensor:
     callers.refuse_peft_write()
-    pow2, encoding = t._base_state.pow2, t.qdata.dtype
+    pow2, format = t._base_state.pow2, t.qdata.dtype
     # diffusers keeps only the values on disk. The scales wait here, to give the same bytes back.
     if callers.diffusers_writes_to_disk():
         unused = torch.empty_like(t.qdata, device=values.device)
         return new(Scaled(unused, t.scale.to(values.device), t._grid), t.dtype, pow2)
     if callers.diffusers_reads_from_disk() and values.shape == t.shape:
-        as_before = kernels.Encoding(encoding, t._grid, t.scale.to(values.device))
+        as_before = cast_on(format, t._grid, t.scale.to(values.device))
         restored = new(kernels.quantize(values, as_before), values.dtype, pow2)
         if torch.equal(dequantize_no_grad(restored), values):
             return restored
     grid = grid_of(t.block, t.ndim) if values.ndim == t.ndim else None
-    fresh = kernels.Encoding(encoding, grid, "pow2" if pow2 else "amax")
-    return new(overflow.cast(values, fresh), values.dtype, pow2)
+    fresh = cast_on(format, grid, "pow2" if pow2 else "amax")
+    return new(overflow.quantize(values, fresh), values.dtype, pow2)
 
 
 def _wrap(
@@ -344,8 +345,8 @@ def restore(version: int, *fields: Any) -> Float8Tensor:
             f"this Float8Tensor was saved in format version {version!r}, and this release reads "
             f"version {PICKLE_VERSION}; upgrade float8-scalar"
         )
-    (raw, encoding, scale, grid), pow2, view, dtype, requires_grad, state = fields
-    base = Scaled(raw.view(encoding), scale, grid)
+    (raw, format, scale, grid), pow2, view, dtype, requires_grad, state = fields
+    base = Scaled(raw.view(format), scale, grid)
     if tuple(scale.shape) != scale_shape(raw.shape, grid):
         raise ValueError(
             f"a saved Float8Tensor of shape {tuple(raw.shape)} and block {block_of(grid)} has a "

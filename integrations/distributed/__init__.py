@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor.parallel import ColwiseParallel
 from torch.nn import Module
 
-from float8_scalar.integrations.distributed.gather import Gatherer, weight_encoding
+from float8_scalar.integrations.distributed.gather import Gatherer, weight_cast
 from float8_scalar.integrations.distributed.weight import MasterWeight, unwrapped
 from float8_scalar.nn.layers import Filter
 from float8_scalar.nn.modules import Float8Layer
@@ -31,7 +31,7 @@ def enable_float8_all_gather(model: Module, filter: Filter | None = None) -> Mod
         raise ValueError("the model has no float8 layer; call f8.convert first")
     chosen = {name: m for name, m in layers.items() if filter is None or filter(m, name)}
     for name, layer in chosen.items():
-        weight_encoding(layer, name)
+        weight_cast(layer, name)
     chosen = _without_mixed_ties(model, chosen)
 
     gatherer = Gatherer(chosen)
@@ -51,10 +51,8 @@ def enable_float8_all_gather(model: Module, filter: Filter | None = None) -> Mod
 
 def _without_mixed_ties(model: Module, chosen: dict[str, Any]) -> dict[str, Any]:
     """A weight that another module needs unrounded, such as an embedding, is sent unrounded."""
-    ways = {
-        id(layer): (weight_encoding(layer, name), layer.transposed)
-        for name, layer in chosen.items()
-    }
+    casts = {layer: weight_cast(layer, name) for name, layer in chosen.items()}
+    ways = {id(m): (c.dtype, c.block, c.scaling, m.transposed) for m, c in casts.items()}
     needs = defaultdict(set)
     for module in model.modules():
         for param in module.parameters(recurse=False):

@@ -13,41 +13,37 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.blocks import EACH, WHOLE, Grid, count, grid_of, scale_shape
+from float8_scalar.blocks import EACH, WHOLE, Grid, count, scale_shape
+from float8_scalar.cast import DYNAMIC_RULES, Cast, cast_on, for_transpose
 from float8_scalar.formats import scale_dtype
 from float8_scalar.integrations.distributed.weight import MasterWeight
-from float8_scalar.kernels import Encoding, Scaled, reference
-from float8_scalar.kernels.scaled import DYNAMIC_RULES
+from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.scales import from_exponents, refine_dim, to_exponents
-from float8_scalar.nn.plans import WEIGHT, plan_of, stored_scale
+from float8_scalar.nn.casting import stored_scale
+from float8_scalar.nn.plans import plan_of
 from float8_scalar.tensor import new, scaled
 from float8_scalar.tensor.dtensors import group_names, local, shard_size
 
 
-def weight_encoding(layer: Any, name: str, device: torch.device | None = None) -> Encoding:
+def weight_cast(layer: Any, name: str, device: torch.device | None = None) -> Cast:
     """The forward cast of the stored weight, if backward can do with that alone."""
-    recipe = layer.recipe
-    forward, backward = recipe.casts[1], recipe.casts[3]
+    plan = plan_of(layer.recipe, device)
+    forward, backward = plan.weight.along_rows, plan.weight.along_columns
     if forward is None or forward.scaling == "delayed":
         reason = "does not round the weight with a scale of the current step"
-    elif backward is None or not (recipe.recast_weight or _rounds_alike(forward, backward)):
+    elif backward is None or not (plan.recast_weight or _gives_same_values(forward, backward)):
         reason = "needs the unrounded weight in backward"
     else:
-        block = forward.block and (forward.block[::-1] if layer.transposed else forward.block)
-        native: Any = plan_of(recipe, device).encodings[WEIGHT][0]
-        return Encoding(native.dtype, grid_of(block, 2), forward.scaling)
+        return for_transpose(forward) if layer.transposed else forward
     raise ValueError(
         f"the recipe of {name or 'the model'} {reason}, so its weight cannot be sent as float8; "
         "leave the layer out with filter, or use a named recipe or recast_weight=True"
     )
 
 
-def _rounds_alike(forward: Any, backward: Any) -> bool:
-    if forward.dtype != backward.dtype or forward.scaling != backward.scaling:
-        return False
-    if forward.scaling == "fixed":
-        return forward is backward
-    return forward.scaling == "pow2" or forward.block == (backward.block and backward.block[::-1])
+def _gives_same_values(forward: Cast, backward: Cast) -> bool:
+    are_pow2 = forward.scaling == backward.scaling == "pow2"
+    return forward is backward or (are_pow2 and forward.dtype == backward.dtype)
 
 
 class Gatherer:
@@ -92,32 +88,31 @@ class Gatherer:
                 self.sent = set()
             self.sent.add(layer)
 
-        encoding = weight_encoding(layer, "a layer", shard.device)
+        cast = weight_cast(layer, "a layer", shard.device)
         shard = shard.reshape(len(shard), size[1]).to(dtype or shard.dtype)
         rows = shard_size(size[0], mesh.size())
-        if layer not in self.amaxes and encoding.scale in DYNAMIC_RULES:
-            qdata, scale, _ = kernels.quantize(shard.contiguous(), encoding)
+        if layer not in self.amaxes and cast.scaling in DYNAMIC_RULES:
+            qdata, scale, _ = kernels.quantize(shard.contiguous(), cast)
             if mesh.size() == 1:  # FSDP then passes on the first part alone
-                return (qdata.view(torch.uint8),), partial(_receive, encoding, size, scale)
-            packed = encoding.scale != "amax" and scale.dtype == torch.float32
+                return (qdata.view(torch.uint8),), partial(_receive, cast, size, scale)
+            packed = cast.scale != "amax" and scale.dtype == torch.float32
             parts = qdata.view(torch.uint8), to_exponents(scale) if packed else scale.contiguous()
-            return parts, partial(_receive, encoding, size, None)
+            return parts, partial(_receive, cast, size, None)
 
-        scale = self._scale(layer, encoding, shard)
-        own = _own_scale(scale, encoding.grid, size[0], rows * mesh.get_local_rank(), len(shard))
-        qdata = kernels.quantize(shard.contiguous(), Encoding(encoding.dtype, *own)).qdata
+        scale = self._scale(layer, cast, shard)
+        own = _own_scale(scale, cast.grid, size[0], rows * mesh.get_local_rank(), len(shard))
+        qdata = kernels.quantize(shard.contiguous(), cast_on(cast.dtype, *own)).qdata
         raw = qdata.view(torch.uint8)
         if len(raw) < rows:
             raw = torch.nn.functional.pad(raw, (0, 0, 0, rows - len(raw)))
-        return (raw,), partial(_receive, encoding, size, scale)
+        return (raw,), partial(_receive, cast, size, scale)
 
-    def _scale(self, layer: Any, encoding: Encoding, shard: Tensor) -> Tensor:
-        if encoding.scale == "fixed":
-            return stored_scale(layer.recipe.casts[1].scale, shard)
-        assert isinstance(encoding.scale, str)
+    def _scale(self, layer: Any, cast: Cast, shard: Tensor) -> Tensor:
+        if cast.scaling == "fixed":
+            return stored_scale(cast.scale, shard)
         # Rounding is monotonic, so this is the amax of the weight in FSDP's param_dtype.
         largest = _used_here(self.amaxes[layer]).to(shard.dtype).to(scale_dtype(shard.dtype))
-        return kernels.scale_from_amax(largest, encoding.dtype, encoding.scale)
+        return kernels.scale_from_amax(largest, cast.dtype, cast.scaling)
 
     def _agree(self) -> None:
         self.amaxes, users = {}, defaultdict(list)
@@ -125,9 +120,9 @@ class Gatherer:
             weight = layer.weight  # FSDP swaps it for the gathered one while the layer is in use
             if isinstance(weight, DTensor) and isinstance(local(weight), MasterWeight):
                 self.shards[layer] = weight
-            encoding = weight_encoding(layer, name)
-            if layer in self.shards and encoding.scale in DYNAMIC_RULES:
-                amax, groups = _contribution(self.shards[layer], encoding.grid)
+            cast = weight_cast(layer, name)
+            if layer in self.shards and cast.scaling in DYNAMIC_RULES:
+                amax, groups = _contribution(self.shards[layer], cast.grid)
                 for group in groups:
                     self.amaxes[layer] = amax
                     users[group].append(layer)
@@ -190,7 +185,7 @@ def _used_here(x: Tensor) -> Tensor:
 
 
 def _receive(
-    encoding: Encoding,
+    cast: Cast,
     size: torch.Size,
     scale: Tensor | None,
     parts: tuple[Tensor, ...],
@@ -204,13 +199,13 @@ def _receive(
         scale = _used_here(scale)
     if out is not None:
         t = local(out)
-        if (t.qdata.dtype, scaled(t).grid) != (encoding.dtype, encoding.grid):
+        if (t.qdata.dtype, scaled(t).grid) != (cast.dtype, cast.grid):
             raise ValueError(
                 "a layer's recipe changed its weight's format or block after the first float8 "
                 "all-gather; set the recipe before the first forward pass"
             )
         t.scale.data.copy_(scale)  # not a change to autograd: backward gets the values of forward
         return None
-    scale = scale.reshape(scale_shape(size, encoding.grid)).clone()
-    qdata = parts[0][: size[0]].view(encoding.dtype)
-    return new(Scaled(qdata, scale, encoding.grid), dtype), (scale,)
+    scale = scale.reshape(scale_shape(size, cast.grid)).clone()
+    qdata = parts[0][: size[0]].view(cast.dtype)
+    return new(Scaled(qdata, scale, cast.grid), dtype), (scale,)

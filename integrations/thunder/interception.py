@@ -15,11 +15,11 @@ from float8_scalar.diagnostics.watching import after_forward
 from float8_scalar.integrations.distributed.gather import Gatherer
 from float8_scalar.integrations.thunder import symbols
 from float8_scalar.integrations.thunder.floats import unknown_floats
+from float8_scalar.nn.delayed import join_ddp
 from float8_scalar.nn.frozen import takes
 from float8_scalar.nn.frozen_inputs import quantize_input
 from float8_scalar.nn.functional import stateful_linear, stateless
 from float8_scalar.nn.fused_modules import runs_fused
-from float8_scalar.nn.modules import join_ddp
 from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
 from float8_scalar.tensor import maybe_dequantize
 
@@ -82,10 +82,10 @@ def _guarded(wrapped: Any) -> Any:
 def _quantize(
     x: Any, dtype: Any = torch.float8_e4m3fn, block: Any = None, scale: Any = None
 ) -> Any:
-    encoding = _guarded(dtype)
-    if isinstance(encoding, dtypes.dtype):
-        encoding = dtypes.to_torch_dtype(encoding)
-    return symbols.quantize(unwrap(x), encoding, _guarded(block), _guarded(scale))
+    format = _guarded(dtype)
+    if isinstance(format, dtypes.dtype):
+        format = dtypes.to_torch_dtype(format)
+    return symbols.quantize(unwrap(x), format, _guarded(block), _guarded(scale))
 
 
 def _linear(x: Any, weight: Any, bias: Any = None, recipe: Any = "tensorwise") -> Any:

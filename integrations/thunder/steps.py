@@ -13,29 +13,32 @@ from torch import Tensor
 from float8_scalar import kernels
 from float8_scalar.kernels import Operand, Scaled
 from float8_scalar.kernels.compat import unsafe_view
-from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import casting, delayed
 from float8_scalar.nn.linear_function import as_rows
-from float8_scalar.nn.plans import GRAD, Fixed, Plan, Scales, parse_plan
+from float8_scalar.nn.plans import plan_of
+from float8_scalar.nn.recipe_args import recipe_from
 from float8_scalar.tensor import Float8Tensor, maybe_dequantize, new, scaled
 
 
 def cast(
-    x: Tensor, matrix: int, columns: bool, plan: str, fixed: Fixed, past: Tensor | None
+    x: Tensor, matrix: str, columns: bool, recipe: str, scales: Sequence[Tensor], past: Any
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`x` as a matrix, rounded along rows and along columns, and what delayed scaling saw."""
-    flat = as_rows(maybe_dequantize(x) if matrix == GRAD else x, x.dtype)
-    first, second, seen = casting.cast(
-        _plan(plan, x), Scales(fixed, past), matrix, flat, True, columns
+    """`x` as a matrix, rounded along rows and along columns, and what delayed scaling saw.
+    `matrix` is "input", "weight" or "grad"."""
+    flat = as_rows(maybe_dequantize(x) if matrix == "grad" else x, x.dtype)
+    plan, state = plan_of(recipe_from(recipe, scales), x.device), casting.LayerState(past)
+    first, second, seen = casting.cast_matrix(
+        plan, state, getattr(plan, matrix), flat, True, columns
     )
     return _carried(first, flat), _carried(second if columns else flat, flat), seen
 
 
 def recast_weight(
-    weight: Tensor, plan: str, fixed: Fixed, past: Tensor | None
+    weight: Tensor, recipe: str, scales: Sequence[Tensor], past: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The weight for the input's gradient. As in eager, forward does not keep its cast."""
-    operand, seen = casting.weight_for_backward(_plan(plan, weight), Scales(fixed, past), weight)
+    plan = plan_of(recipe_from(recipe, scales), weight.device)
+    operand, seen = casting.weight_for_backward(plan, casting.LayerState(past), weight)
     return _carried(operand, weight), seen
 
 
@@ -68,10 +71,6 @@ def dequantize(x: Tensor) -> Tensor:
             "cannot follow; call float() instead"
         )
     return x.dequantize()
-
-
-def _plan(text: str, x: Tensor) -> Plan:
-    return parse_plan(text, gpus.gpu_at(x.device))
 
 
 def _carried(operand: Any, source: Tensor) -> Tensor:

@@ -22,7 +22,8 @@ from float8_scalar.integrations.thunder import steps
 from float8_scalar.nn import frozen_inputs
 from float8_scalar.nn.checks import shape_mismatch
 from float8_scalar.nn.in_flight import past_of
-from float8_scalar.nn.plans import GRAD, WEIGHT, X, fixed_scales, parse_plan, plan_text
+from float8_scalar.nn.plans import plan_of
+from float8_scalar.nn.recipe_args import fixed_casts, recipe_from, recipe_text
 from float8_scalar.nn.recipes import Recipe, name_of
 
 # A symbol that names its executor runs whether or not that executor is passed to thunder.jit.
@@ -37,22 +38,22 @@ def _like(x: Any, **changes: Any) -> Any:
     return TensorProxy(like=x, requires_grad=False, **changes)
 
 
-def _seen(x: Any, matrix: int, plan: str) -> Any:
-    if not parse_plan(plan).delays[matrix]:
+def _seen(x: Any, matrix: str, recipe: str, scales: Any) -> Any:
+    if not getattr(plan_of(recipe_from(recipe, scales)), matrix).is_delayed:
         return None
     return _like(x, shape=(), dtype=dtypes.to_dtype(scale_dtype(torch_dtype(x))))
 
 
-def _cast_meta(x: Any, matrix: int, columns: bool, plan: str, fixed: Any, past: Any) -> Any:
+def _cast_meta(x: Any, matrix: str, columns: bool, recipe: str, scales: Any, past: Any) -> Any:
     shape = math.prod(x.shape[:-1]), x.shape[-1]
-    return _like(x, shape=shape), _like(x, shape=shape), _seen(x, matrix, plan)
+    return _like(x, shape=shape), _like(x, shape=shape), _seen(x, matrix, recipe, scales)
 
 
 _cast = _operator("float8_cast", steps.cast, _cast_meta)
 _recast_weight = _operator(
     "float8_recast_weight",
     steps.recast_weight,
-    lambda weight, plan, fixed, past: (_like(weight), _seen(weight, WEIGHT, plan)),
+    lambda weight, recipe, scales, past: (_like(weight), _seen(weight, "weight", recipe, scales)),
 )
 _product = _operator(
     "float8_product",
@@ -93,32 +94,31 @@ def torch_dtype(x: Any) -> torch.dtype:
 
 
 def _forward(
-    x: Any, weight: Any, bias: Any, plan: str, fixed: Any, past: Any, keep: bool
+    x: Any, weight: Any, bias: Any, recipe: str, scales: Any, past: Any, keep: bool
 ) -> tuple[Any, Any, Any]:
-    rows, columns, seen = _cast(x, X, keep, plan, fixed, past)
-    rounded = _cast(weight, WEIGHT, False, plan, fixed, past)[0]
-    shape, fast_accum = (*x.shape[:-1], weight.shape[0]), parse_plan(plan).fast_accum
+    rows, columns, seen = _cast(x, "input", keep, recipe, scales, past)
+    rounded = _cast(weight, "weight", False, recipe, scales, past)[0]
+    shape, fast_accum = (*x.shape[:-1], weight.shape[0]), recipe_from(recipe, scales).fast_accum
     return _product(rows, rounded, bias, "nt", shape, torch_dtype(x), fast_accum), columns, seen
 
 
 def float8_linear(
-    x: Any, weight: Any, bias: Any, plan: str, fixed: Any, history: Any, probe: Any, recipe: str
+    x: Any, weight: Any, bias: Any, recipe: str, scales: Any, history: Any, probe: Any, name: str
 ) -> Any:
-    """`recipe` is a name, for reports."""
+    """`name` is the recipe's, for reports."""
     past = None if history is None else _past_of(history)
-    return _forward(x, weight, bias, plan, fixed, past, False)[0]
+    return _forward(x, weight, bias, recipe, scales, past, False)[0]
 
 
 def linear_with_gradients(
-    x: Any, weight: Any, bias: Any, plan: str, fixed: Any, history: Any, probe: Any, recipe: str
+    x: Any, weight: Any, bias: Any, recipe: str, scales: Any, history: Any, probe: Any, name: str
 ) -> Any:
     past = None if history is None else _past_of(history)
-    copies = {id(scale): _copy(scale) for scale in fixed if scale is not None}
-    fixed = tuple(copies.get(id(scale)) for scale in fixed)
-    output, x_columns, x_seen = _forward(x, weight, bias, plan, fixed, past, True)
+    scales = tuple(map(_copy, scales))
+    output, x_columns, x_seen = _forward(x, weight, bias, recipe, scales, past, True)
     grad, dtype = prims.get_grad(output), torch_dtype(x)
-    rows, columns, grad_seen = _cast(grad, GRAD, True, plan, fixed, past)
-    rounded, weight_seen = _recast_weight(weight, plan, fixed, past)
+    rows, columns, grad_seen = _cast(grad, "grad", True, recipe, scales, past)
+    rounded, weight_seen = _recast_weight(weight, recipe, scales, past)
     prims.put_grad(x, _product(rows, rounded, None, "nn", tuple(x.shape), dtype, False))
     grad_weight = _product(columns, x_columns, None, "tn", tuple(weight.shape), dtype, False)
     prims.put_grad(weight, _as(grad_weight, torch_dtype(weight)))
@@ -176,20 +176,20 @@ def linear(
     if reason := obstacle(x, weight, bias):
         raise ValueError(f"this linear cannot run in float8: {reason}")
     dtype = _autocast_dtype([x, weight] if bias is None else [x, weight, bias])
-    plan, fixed = static_arguments(recipe, x, scale_tensor)
+    text, scales = static_arguments(recipe, x, scale_tensor)
     x = x if dtype is None else _as(x, dtype)
-    return LINEAR(x, weight, bias, plan, fixed, history, probe, name_of(recipe))
+    return LINEAR(x, weight, bias, text, scales, history, probe, name_of(recipe))
 
 
 def static_arguments(
     recipe: Recipe, x: Any, scale_tensor: Callable[[int], Any] | None = None
 ) -> tuple[str, tuple[Any, ...]]:
-    """The plan and the fixed scales. `scale_tensor(i)` traces the tensor in `recipe.casts[i]`."""
+    """`recipe_args`, traced. `scale_tensor(i)` traces the tensor in `recipe.casts[i]`."""
 
-    def trace(index: int, scale: Any) -> Any:
-        if isinstance(scale, (int, float)):
-            return ltorch.full((), scale, dtype=torch.float64, device=x.device)
+    def trace(cast: Any) -> Any:
+        if isinstance(cast.scale, (int, float)):
+            return ltorch.full((), cast.scale, dtype=torch.float64, device=x.device)
         assert scale_tensor is not None
-        return scale_tensor(index)
+        return scale_tensor(next(i for i, each in enumerate(recipe.casts) if each is cast))
 
-    return plan_text(recipe), tuple(fixed_scales(recipe, trace))
+    return recipe_text(recipe), tuple(map(trace, fixed_casts(recipe)))

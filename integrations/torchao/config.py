@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from float8_scalar.cast import Cast
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.nn.recipes import E4M3, E5M2, Cast, Product, Recipe
+from float8_scalar.nn.recipes import E4M3, E5M2, Product, Recipe
 
 
 class ScalingType(Enum):

@@ -46,13 +46,13 @@ def assert_identical(a, b):
 
 
 @pytest.mark.parametrize("name", ["one.safetensors", "folder"])
-@pytest.mark.parametrize("encoding", FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("granularity", GRANULARITIES)
-def test_any_tensor_returns_bit_for_bit(tmp_path, monkeypatch, granularity, encoding, name):
+def test_any_tensor_returns_bit_for_bit(tmp_path, monkeypatch, granularity, format, name):
     monkeypatch.setattr(shards, "SHARD_BYTES", 400)
     x = varied(8, 12, dtype=torch.bfloat16)
     x[0, :2] = torch.tensor([torch.nan, torch.inf])
-    root = quantized(x, granularity, encoding)
+    root = quantized(x, granularity, format)
     state = {key: view(root) for key, view in VIEWS.items()} | {"root": root, "tied": root.detach()}
     f8.save(state, tmp_path / name)
     loaded = f8.load(tmp_path / name)

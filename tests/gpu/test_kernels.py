@@ -6,8 +6,9 @@ import torch
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
+from float8_scalar.cast import cast_on, for_transpose, with_scale
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import CastState, Computed, Encoding, probes, reference
+from float8_scalar.kernels import CastState, Computed, probes, reference
 from float8_scalar.kernels.computed import ACTIVATIONS
 from float8_scalar.nn.grouped import grouped_mm
 from tests.kernels import contract
@@ -21,10 +22,10 @@ SUM_ERROR = 2.0**-9
 
 @pytest.fixture
 def casts(device):
-    def quantize(x, encoding):
-        if isinstance(encoding.scale, torch.Tensor):
-            encoding = encoding._replace(scale=encoding.scale.to(device))
-        return kernels.quantize(x.to(device), encoding)
+    def quantize(x, cast):
+        if isinstance(cast.scale, torch.Tensor):
+            cast = with_scale(cast, cast.scale.to(device))
+        return kernels.quantize(x.to(device), cast)
 
     return quantize, lambda scaled, dtype: kernels.dequantize(probes.moved(scaled, device), dtype)
 
@@ -49,7 +50,7 @@ def test_casts_match_ml_dtypes(casts, dtype):
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 def test_each_granularity_matches_the_cpu(casts, block):
     x = probes.values((1040, 2064), torch.bfloat16)
-    contract.check_cast(*casts, x, Encoding(E4M3, grid_of(block, 2)))
+    contract.check_cast(*casts, x, cast_on(E4M3, grid_of(block, 2)))
 
 
 def test_any_shape_and_grid_match_the_cpu(casts):
@@ -64,8 +65,8 @@ def test_more_than_2_to_the_31_elements(device):
         2**18 + 16 if device.type == "cuda" else 32, 8192, dtype=torch.bfloat16, device=device
     )
     x[-16:] = tail = probes.normal((16, 8192)).to(x.dtype)
-    encoding = Encoding(E4M3, None)
-    scaled, expected = kernels.quantize(x, encoding), reference.quantize(tail, encoding)
+    cast = cast_on(E4M3, None)
+    scaled, expected = kernels.quantize(x, cast), reference.quantize(tail, cast)
     contract.assert_identical(scaled.qdata[-16:], expected.qdata)
     decoded = kernels.dequantize(scaled, x.dtype)[-16:]
     contract.assert_identical(decoded, reference.dequantize(expected, x.dtype))
@@ -84,14 +85,14 @@ def test_one_pass_casts_match_the_reference(device, dtype):
     x = probes.values((2100 if device.type == "cuda" else 50, 1030), torch.bfloat16).to(device)
     guess = kernels.new_guesses(1, device)[0]
     for rule, past in (("speculative", 0), ("speculative", 0), ("delayed", 0), ("delayed", 3)):
-        encoding, state = (
-            Encoding(dtype, None, rule),
+        cast, state = (
+            cast_on(dtype, None, rule),
             CastState(guess, x.new_full((), past).float()),
         )
         with f8.use_kernels("triton_tensor_cast"):
-            actual = kernels.prepare(x, encoding, encoding, state)
+            actual = kernels.prepare(x, cast, cast, state)
         with f8.use_kernels("reference"):
-            expected = kernels.prepare(x, encoding, encoding, state)
+            expected = kernels.prepare(x, cast, cast, state)
         assert all(
             probes.identical(a, e) for a, e in zip(actual, expected, strict=True) if e is not None
         )
@@ -101,9 +102,9 @@ def test_one_pass_casts_match_the_reference(device, dtype):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_fused_casts_are_within_one_code(device, recipe, activation):
     gate, up, grad = (3 * probes.normal((300, 256), i).to(device, torch.bfloat16) for i in range(3))
-    encoding = RECIPES[recipe][-1]
+    cast = RECIPES[recipe][-1]
     for op, extra in (("gated", None), ("gated_backward", grad)):
-        arguments = Computed(op, gate, up, activation, extra), encoding, contract.flipped(encoding)
+        arguments = Computed(op, gate, up, activation, extra), cast, for_transpose(cast)
         actual = kernels.prepare(*arguments)
         with f8.use_kernels("reference"):
             assert all(map(probes.within_one_code, actual[:2], kernels.prepare(*arguments)))

@@ -6,20 +6,20 @@ import random
 import torch
 
 from float8_scalar.blocks import grid_of, scale_shape
+from float8_scalar.cast import DYNAMIC_RULES, cast_on, for_transpose
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, Scaled, probes, reference
-from float8_scalar.kernels.scaled import DYNAMIC_RULES
+from float8_scalar.kernels import Scaled, probes, reference
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 BLOCKS = (None, (1, None), (None, 1), (1, 128), (128, 1), (128, 128), (1, 32), (32, 1))
 
-# The encodings of the operands of a linear layer's products, with the summed dimension last.
+# The casts of the operands of a linear layer's products, with the summed dimension last.
 RECIPES = {
-    "tensorwise": (Encoding(E4M3, None), Encoding(E4M3, None), Encoding(E5M2, None)),
-    "rowwise": (Encoding(E4M3, grid_of((1, None), 2), "pow2"),) * 3,
-    "blockwise": tuple(Encoding(E4M3, grid_of(b, 2)) for b in ((1, 128), (128, 128), (1, 128))),
-    "mxfp8": (Encoding(E4M3, grid_of((1, 32), 2), "mx"),) * 3,
+    "tensorwise": (cast_on(E4M3, None), cast_on(E4M3, None), cast_on(E5M2, None)),
+    "rowwise": (cast_on(E4M3, grid_of((1, None), 2), "pow2"),) * 3,
+    "blockwise": tuple(cast_on(E4M3, grid_of(b, 2)) for b in ((1, 128), (128, 128), (1, 128))),
+    "mxfp8": (cast_on(E4M3, grid_of((1, 32), 2), "mx"),) * 3,
 }
 
 
@@ -60,11 +60,11 @@ def check_every_input(quantize, dtype, wide):
     expected[~x.isfinite()] = limits.nan_code
     if limits.has_inf:
         expected[x == math.inf], expected[x == -math.inf] = 0x7C, 0xFC
-    assert_identical(quantize(x, Encoding(dtype, None, torch.ones(()))).qdata, expected.view(dtype))
+    assert_identical(quantize(x, cast_on(dtype, None, torch.ones(()))).qdata, expected.view(dtype))
 
 
-def check_cast(quantize, dequantize, x, encoding):
-    actual, expected = quantize(x, encoding), reference.quantize(x, encoding)
+def check_cast(quantize, dequantize, x, cast):
+    actual, expected = quantize(x, cast), reference.quantize(x, cast)
     assert_identical(actual.scale, expected.scale)
     assert_identical(actual.qdata, expected.qdata)
     assert_identical(dequantize(expected, x.dtype), reference.dequantize(expected, x.dtype))
@@ -115,7 +115,7 @@ def random_cast(seed, dtypes=DTYPES):
     x = random_view(rng, lambda s: (probes.values(s, torch.float32) * size).to(wide), shape)
     grid = random_grid(rng, len(shape))
     scale = rng.choice((*DYNAMIC_RULES, random_scale(rng, shape, grid)))
-    return x, Encoding(rng.choice(list(FORMATS)), grid, scale)
+    return x, cast_on(rng.choice(list(FORMATS)), grid, scale)
 
 
 def random_scaled(rng, shape, finite=False):
@@ -148,10 +148,6 @@ def assert_product(actual, a, b, dtype, bias=None, roundings=1, sum_error=2e-6):
     assert ((actual.cpu().double() - expected).abs() <= bound + torch.finfo(dtype).tiny).all()
 
 
-def flipped(encoding):
-    return encoding._replace(grid=encoding.grid and encoding.grid[::-1])
-
-
 def check_linear(kernels, recipe, sizes, dtype, device="cpu", **tolerance):
     """The three products of a linear layer, through `prepare` and `matmul`."""
     m, k, n = sizes
@@ -159,8 +155,8 @@ def check_linear(kernels, recipe, sizes, dtype, device="cpu", **tolerance):
     plain = [probes.normal(shape, seed).to(dtype) for seed, shape in enumerate(shapes)]
     bias = probes.normal([n], 9).to(dtype)
     pairs = list(zip(plain, RECIPES[recipe], strict=True))
-    x, w, g = (kernels.prepare(t.to(device), e, flipped(e)) for t, e in pairs)
-    rx, rw, rg = ([reference.quantize(t, each) for each in (e, flipped(e))] for t, e in pairs)
+    x, w, g = (kernels.prepare(t.to(device), e, for_transpose(e)) for t, e in pairs)
+    rx, rw, rg = ([reference.quantize(t, each) for each in (e, for_transpose(e))] for t, e in pairs)
     out = kernels.matmul(x[0], w[0].t(), dtype, bias.to(device), (m, n), fast_accum=True)
     assert_product(out, rx[0], rw[0].t(), dtype, bias, roundings=2, **tolerance)
     grad_x = kernels.matmul(g[0], w[1], dtype, shape=(m, k))

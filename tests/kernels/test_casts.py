@@ -7,8 +7,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
+from float8_scalar.cast import cast_on
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, Scaled, casts, layout, probes, reference
+from float8_scalar.kernels import Scaled, casts, layout, probes, reference
 from float8_scalar.kernels.cpu import extension
 from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, assert_identical
@@ -46,9 +47,9 @@ def test_casts_match_ml_dtypes(backend, dtype):
 
 def test_any_shape_strides_and_grid_match_the_reference(backend):
     for seed in range(300):
-        x, encoding = contract.random_cast(seed)
-        contract.check_cast(backend.quantize, backend.dequantize, x, encoding)
-        assert_identical(backend.amax(x, encoding.grid), reference.amax(x, encoding.grid))
+        x, cast = contract.random_cast(seed)
+        contract.check_cast(backend.quantize, backend.dequantize, x, cast)
+        assert_identical(backend.amax(x, cast.grid), reference.amax(x, cast.grid))
 
 
 def test_decoding_with_offsets_matches_the_reference(backend):
@@ -63,7 +64,7 @@ def test_many_tiles_on_many_threads(block, three_threads):
     for shape in ((521, 301), (17, 17001)):
         x = probes.values(shape, torch.float32)
         contract.check_cast(
-            kernels.quantize, kernels.dequantize, x, Encoding(E4M3, grid_of(block, 2))
+            kernels.quantize, kernels.dequantize, x, cast_on(E4M3, grid_of(block, 2))
         )
 
 
@@ -71,21 +72,21 @@ def test_the_scale_rules_have_their_stated_values(backend):
     x = torch.tensor([[1000.0, -3.0], [0.0, 0.0], [float("inf"), 448.0]])
     tiny = torch.finfo().tiny
     for rule, top in (("amax", 1000 / 448), ("pow2", 4.0), ("mx", 2.0), ("speculative", 4.0)):
-        scale = backend.quantize(x, Encoding(E4M3, grid_of((1, None), 2), rule)).scale
+        scale = backend.quantize(x, cast_on(E4M3, grid_of((1, None), 2), rule)).scale
         assert_identical(scale, torch.tensor([[top], [tiny], [1.0]]))
 
 
 def test_results_keep_the_layout_of_their_input(backend):
     x = probes.normal((6, 40, 5)).permute(2, 0, 1)
-    scaled = backend.quantize(x, Encoding(E4M3, grid_of((1, 32), 3)))
+    scaled = backend.quantize(x, cast_on(E4M3, grid_of((1, 32), 3)))
     assert scaled.qdata.stride() == backend.dequantize(scaled, torch.float32).stride() == x.stride()
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 def test_empty_and_float64_tensors(backend, block):
-    encoding = Encoding(E4M3, grid_of(block, 2))
+    cast = cast_on(E4M3, grid_of(block, 2))
     for x in (torch.empty(0, 40), torch.empty(40, 0), probes.values((3, 40), torch.float64)):
-        contract.check_cast(backend.quantize, backend.dequantize, x, encoding)
+        contract.check_cast(backend.quantize, backend.dequantize, x, cast)
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
@@ -93,7 +94,7 @@ def test_a_cast_allocates_no_high_precision_temporary(block):
     x = probes.normal((512, 1024))
     for view in (x, x.t(), x[:, :1000]):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
-            kernels.quantize(view, Encoding(E4M3, grid_of(block, 2)))
+            kernels.quantize(view, cast_on(E4M3, grid_of(block, 2)))
         allocated = sum(max(0, event.self_cpu_memory_usage) for event in record.events())
         assert view.numel() <= allocated < 1.3 * view.numel()
 
@@ -110,27 +111,27 @@ def test_strides_beyond_32_bits():
 def test_bad_arguments_raise_before_memory_is_touched(backend):
     x, rows = torch.ones(4, 64), grid_of((1, None), 2)
     with pytest.raises(ValueError, match=r"needs \(4, 1\)"):
-        backend.quantize(x, Encoding(E4M3, rows, torch.ones(3, 1)))
+        backend.quantize(x, cast_on(E4M3, rows, torch.ones(3, 1)))
     with pytest.raises(ValueError, match=r"needs \(4, 1\)"):
         backend.dequantize(Scaled(x.to(E4M3), torch.ones(()), rows), torch.float32)
     with pytest.raises(ValueError, match="one axis for each dimension"):
         backend.amax(x[0], rows)
     with pytest.raises(ValueError, match="accepted are amax, pow2, mx"):
-        backend.quantize(x, Encoding(E4M3, rows, "max"))
+        backend.quantize(x, cast_on(E4M3, rows, "max"))
     with pytest.raises(TypeError, match="accepted are"):
-        backend.quantize(x, Encoding(torch.int8, rows))
+        backend.quantize(x, cast_on(torch.int8, rows))
 
 
 def test_a_freed_storage_raises():
     x = torch.ones(4, 64)
     x.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="freed"):
-        kernels.quantize(x, Encoding(E4M3, None))
+        kernels.quantize(x, cast_on(E4M3, None))
 
 
 def test_a_lazily_negated_tensor_keeps_its_sign():
     x = torch.complex(torch.ones(1), torch.ones(1)).conj().imag
-    assert kernels.quantize(x, Encoding(E4M3, None)).qdata.float().item() == -448
+    assert kernels.quantize(x, cast_on(E4M3, None)).qdata.float().item() == -448
 
 
 def test_the_extension_rejects_nonsense():
@@ -139,7 +140,7 @@ def test_the_extension_rejects_nonsense():
     with pytest.raises(ValueError, match="must be positive"):
         extension.native.cast(*[0] * 17)
     with pytest.raises(ValueError, match="negative"):
-        extension.native.product(*[-1] * 21)
+        extension.native.product(*[-1] * 22)
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)

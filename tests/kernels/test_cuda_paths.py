@@ -10,7 +10,8 @@ from torch.torch_version import TorchVersion
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
-from float8_scalar.kernels import Encoding, Scaled, compat, probes, reference
+from float8_scalar.cast import cast_on
+from float8_scalar.kernels import Scaled, compat, probes, reference
 from float8_scalar.kernels.cuda import gpus, scaled_mm
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import DTYPES, E4M3, E5M2, RECIPES, assert_product
@@ -116,16 +117,16 @@ def test_mx_scales_are_ordered_as_torchao_orders_them(shape):
 def test_mx_kernel_is_not_given_scales_that_are_not_powers_of_two(on_card):
     calls = on_card(100)
     x = probes.normal((32, 64))
-    scaled, _, _ = kernels.prepare(x, Encoding(E4M3, grid_of((1, 32), 2), "amax"), None)
+    scaled, _, _ = kernels.prepare(x, cast_on(E4M3, grid_of((1, 32), 2), "amax"), None)
     assert_product(kernels.matmul(scaled, scaled.t(), x.dtype), scaled, scaled.t(), x.dtype)
     assert not calls
 
 
 def test_prepared_mx_operands_decode(on_card):
     on_card(100)
-    x, encoding = probes.normal((32, 64)), RECIPES["mxfp8"][0]
-    expected = reference.dequantize(reference.quantize(x, encoding), x.dtype)
-    assert torch.equal(kernels.dequantize(kernels.prepare(x, encoding, None)[0], x.dtype), expected)
+    x, cast = probes.normal((32, 64)), RECIPES["mxfp8"][0]
+    expected = reference.dequantize(reference.quantize(x, cast), x.dtype)
+    assert torch.equal(kernels.dequantize(kernels.prepare(x, cast, None)[0], x.dtype), expected)
 
 
 def test_any_operands_obey_the_rules(on_card):
@@ -150,8 +151,8 @@ def test_any_operands_obey_the_rules(on_card):
 def test_a_padded_operand_meets_a_plain_one(on_card):
     on_card(90)
     x, w = probes.normal((7, 40)), probes.normal((50, 40), 1)
-    encoding = Encoding(E4M3, grid_of((1, None), 2), probes.scales(w.shape, grid_of((1, None), 2)))
-    padded, exact = kernels.prepare(w, encoding, None)[0], reference.quantize(w, encoding)
+    cast = cast_on(E4M3, grid_of((1, None), 2), probes.scales(w.shape, grid_of((1, None), 2)))
+    padded, exact = kernels.prepare(w, cast, None)[0], reference.quantize(w, cast)
     assert padded.qdata.shape == (64, 48)
     assert_product(kernels.matmul(x, padded.t(), x.dtype, shape=(7, 50)), x, exact.t(), x.dtype)
     assert_product(kernels.matmul(padded, x.t(), x.dtype, shape=(50, 7)), exact, x.t(), x.dtype)
@@ -161,8 +162,8 @@ def test_prepared_operands_reach_the_kernel_without_a_copy(on_card, monkeypatch)
     on_card(90)
     seen, checked = [], compat.scaled_mm
     monkeypatch.setattr(compat, "scaled_mm", lambda *a, **k: seen.extend(a[:2]) or checked(*a, **k))
-    encoding = Encoding(E4M3, None)
-    g, x = (kernels.prepare(probes.normal(s), None, encoding)[1] for s in ((7, 50), (7, 40)))
+    cast = cast_on(E4M3, None)
+    g, x = (kernels.prepare(probes.normal(s), None, cast)[1] for s in ((7, 50), (7, 40)))
     kernels.matmul(g.t(), x, torch.bfloat16, shape=(50, 40))
     assert [t.data_ptr() for t in seen[-2:]] == [g.qdata.data_ptr(), x.qdata.data_ptr()]
 

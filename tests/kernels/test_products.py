@@ -8,8 +8,9 @@ import torch
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
+from float8_scalar.cast import cast_on
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Encoding, Scaled, Weight, dequantized_product, probes, reference
+from float8_scalar.kernels import Scaled, Weight, dequantized_product, probes, reference
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.ids import RULE_IDS
 from tests.kernels import contract
@@ -41,7 +42,7 @@ def test_any_shape_strides_and_grid_match_float64():
 @pytest.mark.parametrize("rows", [1, 2, 5])
 @pytest.mark.usefixtures("instructions")
 def test_weight_only_products_on_two_threads(block, rows):
-    weights = kernels.quantize(probes.normal((301, 576), 1), Encoding(E4M3, grid_of(block, 2))).t()
+    weights = kernels.quantize(probes.normal((301, 576), 1), cast_on(E4M3, grid_of(block, 2))).t()
     x, before = probes.normal((rows, 576)), torch.get_num_threads()
     torch.set_num_threads(2)
     try:
@@ -58,7 +59,7 @@ def test_a_non_finite_value_spoils_only_its_own_outputs(dtype, rows):
     w[3, 20], w[12, 63] = math.nan, -math.inf
     x[1:2, 5] = math.inf
     for weights in (w, w.t().contiguous().t()):
-        scaled = kernels.quantize(weights, Encoding(dtype, grid_of((1, None), 2))).t()
+        scaled = kernels.quantize(weights, cast_on(dtype, grid_of((1, None), 2))).t()
         actual, expected = kernels.matmul(x, scaled, x.dtype), reference.matmul(x, scaled, x.dtype)
         assert torch.equal(actual.isfinite(), expected.isfinite())
 
@@ -140,7 +141,7 @@ def test_large_enough():
 
 @pytest.mark.parametrize("leading", [(), (1,), (2, 3), (0, 3), (7, 9)], ids=str)
 def test_linear_takes_any_rank(leading):
-    weight = kernels.quantize(probes.normal((50, 64), 1), Encoding(E4M3, grid_of((1, 32), 2)))
+    weight = kernels.quantize(probes.normal((50, 64), 1), cast_on(E4M3, grid_of((1, 32), 2)))
     x, bias = probes.normal((*leading, 128))[..., ::2], probes.normal([50], 2)
     out = kernels.linear(x, Weight(weight.t()), bias)
     assert out.shape == (*leading, 50)

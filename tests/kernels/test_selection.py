@@ -10,13 +10,14 @@ import torch
 
 import float8_scalar as f8
 from float8_scalar import kernels
-from float8_scalar.kernels import Encoding, probes, reference, table, verdicts
+from float8_scalar.cast import cast_on
+from float8_scalar.kernels import probes, reference, table, verdicts
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.selection import Kernel
 from tests.kernels import cuda_rules
 from tests.support import E4M3, assert_close, assert_same
 
-X, ENCODING = probes.normal((8, 32)), Encoding(E4M3, None)
+X, CAST = probes.normal((8, 32)), cast_on(E4M3, None)
 
 
 def test_each_work_ends_in_a_reference_and_names_are_unique():
@@ -125,9 +126,9 @@ def candidates(monkeypatch):
     calls, seconds = [], {"first": 2.0, "second": 1.0, "reference": 3.0}
 
     def entry(name):
-        def run(signature, x, encoding):
+        def run(signature, x, cast):
             calls.append(name)
-            return reference.quantize(x, encoding)
+            return reference.quantize(x, cast)
 
         return Kernel(name, "cast", lambda signature: calls.append("asked"), run)
 
@@ -144,7 +145,7 @@ def candidates(monkeypatch):
 
 def cast_by(x=X):
     with f8.use_kernels() as ran:
-        kernels.quantize(x, ENCODING)
+        kernels.quantize(x, CAST)
     return ran["cast"].pop()
 
 

@@ -5,19 +5,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
-from float8_scalar.kernels import Encoding, compat, probes, reference
+from float8_scalar.cast import cast_on, for_transpose
+from float8_scalar.kernels import compat, probes, reference
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.cuda.scaled_mm import aligned
 from float8_scalar.nn.grouped import grouped_mm
 from tests.kernels import cuda_rules
-from tests.kernels.contract import E4M3, RECIPES, assert_identical, flipped
+from tests.kernels.contract import E4M3, RECIPES, assert_identical
 
 
 def products_of(recipe):
     def products(x, w, g):
         (m, k), n = x.shape, w.shape[0]
         pairs = zip((x, w, g), RECIPES[recipe], strict=True)
-        xs, ws, gs = (kernels.prepare(t, e, flipped(e)) for t, e in pairs)
+        xs, ws, gs = (kernels.prepare(t, e, for_transpose(e)) for t, e in pairs)
         return (
             kernels.matmul(xs[0], ws[0].t(), x.dtype, shape=(m, n)),
             kernels.matmul(gs[0], ws[1], x.dtype, shape=(m, k)),
@@ -27,8 +28,8 @@ def products_of(recipe):
     return products
 
 
-def inputs(m, device="cpu"):
-    shapes = ((m, 40), (50, 40), (m, 50))
+def inputs(m, device="cpu", n=50):
+    shapes = ((m, 40), (n, 40), (m, n))
     return [probes.normal(s, i).to(device, torch.bfloat16) for i, s in enumerate(shapes)]
 
 
@@ -72,7 +73,7 @@ def test_a_symbolic_gpu_trace_replays_at_other_sizes(recipe, monkeypatch):
 
 def test_a_gpu_trace_holds_only_ops_that_inductor_knows(monkeypatch):
     monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.nvidia(90))
-    graph = make_fx(products_of("rowwise"), tracing_mode="fake")(*inputs(7, "meta"))
+    graph = make_fx(products_of("rowwise"), tracing_mode="fake")(*inputs(135, "meta", 150))
     assert targets(graph).count("aten._scaled_mm.default") == 3
     assert not any("float8_kernels" in name or "local_scalar" in name for name in targets(graph))
 
@@ -82,8 +83,8 @@ def test_a_gpu_trace_holds_only_ops_that_inductor_knows(monkeypatch):
 @pytest.mark.parametrize("mode", ["real", "symbolic"])
 def test_inductor_gets_no_cast_that_triton_has_no_type_for(sm, dtype, given, mode, monkeypatch):
     def casts(x, scale):
-        encoding = Encoding(dtype, grid_of((1, None), 2), scale if given else "amax")
-        made = (kernels.quantize(x, encoding), *kernels.prepare(x, encoding, encoding)[:2])
+        cast = cast_on(dtype, grid_of((1, None), 2), scale if given else "amax")
+        made = (kernels.quantize(x, cast), *kernels.prepare(x, cast, cast)[:2])
         return [t for each in made for t in (*each[:2], kernels.dequantize(each, x.dtype))]
 
     cuda_rules.pretend(monkeypatch, gpus.nvidia(sm, triton=False))
@@ -128,7 +129,7 @@ def test_a_grouped_product_that_syncs_stays_out_of_cuda_graphs(sm, dtype, syncs,
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_meta_tensors(recipe):
-    shapes = [out.shape for out in products_of(recipe)(*inputs(7, "meta"))]
+    shapes = [out.shape for out in products_of(recipe)(*inputs(135, "meta", 150))]
     assert shapes == [(7, 50), (7, 40), (50, 40)]
 
 
@@ -148,9 +149,9 @@ def test_opcheck(x):
 
 
 def test_vmap_takes_plain_ops():
-    x, encoding = probes.normal((3, 4, 40)), Encoding(E4M3, grid_of((None,), 2))
-    actual = torch.vmap(lambda t: kernels.dequantize(kernels.quantize(t, encoding), t.dtype))(x)
-    rowwise = reference.quantize(x, Encoding(E4M3, grid_of((None,), 3)))
+    x, cast = probes.normal((3, 4, 40)), cast_on(E4M3, grid_of((None,), 2))
+    actual = torch.vmap(lambda t: kernels.dequantize(kernels.quantize(t, cast), t.dtype))(x)
+    rowwise = reference.quantize(x, cast_on(E4M3, grid_of((None,), 3)))
     assert_identical(actual, reference.dequantize(rowwise, x.dtype))
 
 

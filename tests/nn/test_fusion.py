@@ -336,7 +336,7 @@ def test_the_filter_and_bad_arguments():
     assert [row for row in fused_rows(model) if row.endswith("yes")] == [
         "model.layers.0.mlp gated MLP yes"
     ]
-    with pytest.raises(ValueError, match=r"call f8\.convert first"):
+    with pytest.raises(ValueError, match=r"call f8\.convert or f8\.quantize_ first"):
         f8.fuse(MLP())
     with pytest.warns(UserWarning, match="nothing to fuse"):
         f8.fuse(f8.nn.Linear(4, 4))

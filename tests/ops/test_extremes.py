@@ -41,24 +41,24 @@ def test_e5m2_takes_an_infinite_mask():
 
 
 @pytest.mark.parametrize("dtype", HIGH_PRECISION)
-@pytest.mark.parametrize("encoding", FORMATS)
-def test_the_largest_value_stays_finite(dtype, encoding):
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_largest_value_stays_finite(dtype, format):
     top = torch.finfo(dtype).max
-    x, rtol = torch.tensor([top, -top], dtype=dtype), 1 / 16 if "e4m3" in str(encoding) else 1 / 8
-    assert_close(f8.quantize(x, encoding), x)
+    x, rtol = torch.tensor([top, -top], dtype=dtype), 1 / 16 if "e4m3" in str(format) else 1 / 8
+    assert_close(f8.quantize(x, format), x)
     for scale in ("pow2", top / 127):
-        assert_close(f8.quantize(x, encoding, scale=scale), x, rtol=rtol, atol=0)
-    written = f8.quantize(x / 3, encoding, scale="pow2")
+        assert_close(f8.quantize(x, format, scale=scale), x, rtol=rtol, atol=0)
+    written = f8.quantize(x / 3, format, scale="pow2")
     written[0] = top
     assert_close(written[0], x[0], rtol=rtol, atol=0)
 
 
-@pytest.mark.parametrize("encoding", FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     "scaled", [lambda t: t * 3e38, lambda t: t / 1e-38, lambda t: t * -math.inf, lambda t: t / 0]
 )
-def test_a_factor_that_overflows_the_scale(encoding, scaled):
-    t = f8.quantize(torch.tensor([400.0, -400.0, 0.0, 0.5]), encoding, scale=8.0)
+def test_a_factor_that_overflows_the_scale(format, scaled):
+    t = f8.quantize(torch.tensor([400.0, -400.0, 0.0, 0.5]), format, scale=8.0)
     assert_close(scaled(t), scaled(t.dequantize()))
     assert_close(scaled(t).relu(), scaled(t.dequantize()).relu())
 

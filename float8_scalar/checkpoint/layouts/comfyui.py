@@ -62,8 +62,8 @@ def _merely_cast(source: Source, key: str) -> Entry:
         data = source.read(key)
         return Float8Tensor(data, 1.0, source.dtype) if data.ndim > 1 else data.to(source.dtype)
 
-    encoding = stored.dtype if len(stored.shape) > 1 else None
-    return Entry(stored.shape, source.dtype, load, stored.nbytes, encoding)
+    format = stored.dtype if len(stored.shape) > 1 else None
+    return Entry(stored.shape, source.dtype, load, stored.nbytes, format)
 
 
 def _unscaled(source: Source, layers: dict[str, Any], markers: list[str]) -> Entries:

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid
+from float8_scalar.cast import Cast
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS, RULE_IDS
 from float8_scalar.kernels.layout import Folded, fold, folded_input
-from float8_scalar.kernels.scaled import Encoding, Scaled
+from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.signatures import UNSUITED, CastSignature
 
 
@@ -47,18 +48,18 @@ def _run(
 def amax(signature: CastSignature, x: Tensor, grid: Grid) -> Tensor:
     x, folded = _folded(signature, x)
     largest = x.new_empty(folded.scale_shape, dtype=torch.float32)
-    _run(extension.AMAX, signature, "given", folded, x, largest, largest)
+    _run(extension.AMAX, signature, "fixed", folded, x, largest, largest)
     return folded.restored(largest)
 
 
-def quantize(signature: CastSignature, x: Tensor, encoding: Encoding) -> Scaled:
-    dtype, grid, scale = encoding
+def quantize(signature: CastSignature, x: Tensor, cast: Cast) -> Scaled:
+    dtype, grid, scale = cast.dtype, cast.grid, cast.scale
     qdata, (x, folded) = torch.empty_like(x, dtype=dtype), _folded(signature, x)
     if isinstance(scale, Tensor):
-        _run(extension.QUANTIZE, signature, "given", folded, x, qdata, folded.ordered(scale))
+        _run(extension.QUANTIZE, signature, "fixed", folded, x, qdata, folded.ordered(scale))
         return Scaled(qdata, scale, grid)
     found = x.new_empty(folded.scale_shape, dtype=torch.float32)
-    _run(extension.QUANTIZE, signature, scale, folded, x, qdata, found)
+    _run(extension.QUANTIZE, signature, cast.scaling, folded, x, qdata, found)
     return Scaled(qdata, folded.restored(found), grid)
 
 
@@ -66,5 +67,5 @@ def dequantize(signature: CastSignature, scaled: Scaled, dtype: torch.dtype) -> 
     result = torch.empty_like(scaled.qdata, dtype=dtype)
     qdata, folded = _folded(signature, scaled.qdata)
     scale = folded.ordered(scaled.scale)
-    _run(extension.DEQUANTIZE, signature, "given", folded, qdata, result, scale)
+    _run(extension.DEQUANTIZE, signature, "fixed", folded, qdata, result, scale)
     return result

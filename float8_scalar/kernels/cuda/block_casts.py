@@ -62,7 +62,7 @@ def tiles_for(shape: Sequence[int], grids: Sequence[Grid], square: bool) -> tupl
 def _tiles(signature: OperandSignature, shape: Sequence[int]) -> tuple[Tile, ...]:
     square = signature.along_columns is not None or signature.op in ("gated", "gated_backward")
     square |= signature.strides is not None and signature.strides[0][1] != 1
-    tiles = tiles_for(shape, [encoding.grid for encoding in signature.encodings], square)
+    tiles = tiles_for(shape, [cast.grid for cast in signature.casts], square)
     if signature.op == "gated_backward":  # two tiles are in registers at once
         return tuple(
             t._replace(warps=8, registers=128 if t[:2] == (64, 64) else 255) for t in tiles
@@ -71,18 +71,18 @@ def _tiles(signature: OperandSignature, shape: Sequence[int]) -> tuple[Tile, ...
 
 
 def refusal(signature: OperandSignature) -> str | None:
-    if any(encoding.rule == "delayed" for encoding in signature.encodings):
+    if any(cast.scaling == "delayed" for cast in signature.casts):
         return UNSUITED
     if refusal := input_refusal(signature):
         return refusal
-    blocks = [block for each in signature.encodings for block in blocks_of(each.grid)]
+    blocks = [block for each in signature.casts for block in blocks_of(each.grid)]
     if signature.tracer and signature.op is None and max(blocks) <= 1:
         return FUSES_IN_INDUCTOR
     shape = padded_shape([size or 256 for size in signature.shape])
     if not (tiles := _tiles(signature, shape)):
         return DO_NOT_NEST
     assert signature.gpu is not None
-    native = all(signature.gpu.has_native_cast(each.dtype) for each in signature.encodings)
+    native = all(signature.gpu.has_native_cast(each.dtype) for each in signature.casts)
     spills = signature.input_format is not None and not native
     spills |= signature.op == "gated_backward" and (signature.gpu.sm or 0) >= 100
     if spills and tiles[0][:2] == (128, 128):
@@ -110,7 +110,7 @@ class _Plan(NamedTuple):
     shape: tuple[int, int]
     measured: dict[Grid, tuple[int, ...]]  # the scales' shapes, where a block spans tiles
     measure: Launcher | None
-    cast: Launcher
+    round: Launcher
 
 
 @lru_cache(maxsize=1024)
@@ -119,20 +119,20 @@ def _plan(signature: OperandSignature, padded: bool) -> _Plan:
     shape = padded_shape(signature.shape) if padded else signature.shape
     tiles, extent = _tiles(signature, shape), input_extent(signature, shape)
     constants, measured = [], {}
-    for encoding in signature.encodings:
-        dtype, grid, _ = encoding
+    for cast in signature.casts:
+        dtype, grid = cast.dtype, cast.grid
         spans = zip(blocks_of(grid), shape, extent, (0, 1), strict=True)
         is_local = all(
             (block or size) <= min(tile[dim] for tile in tiles) and (block or size == covered)
             for block, size, covered, dim in spans
         )
-        if not is_local and encoding.rule != "given":
+        if not is_local and cast.scaling != "fixed":
             measured[grid] = scale_shape(shape, grid)
         format = {"FORMAT": FORMAT_IDS[dtype], "NATIVE": signature.gpu.has_native_cast(dtype)}
-        rule = {"RULE": rule_id(signature, encoding.rule), "LOCAL": bool(is_local)}
+        rule = {"RULE": rule_id(signature, cast.scaling), "LOCAL": bool(is_local)}
         constants.append(format | rule | block_constants(grid))
     inputs = input_constants(signature)
-    cast = Launcher(
+    launcher = Launcher(
         triton_kernel("triton_block_casts", "cast_blocks"),
         signature,
         extent,
@@ -144,11 +144,11 @@ def _plan(signature: OperandSignature, padded: bool) -> _Plan:
         **_numbered(constants[0], constants[-1]),
     )
     measure = measurer(signature, extent, tiles[-1], list(measured), **inputs) if measured else None
-    return _Plan(shape, measured, measure, cast)
+    return _Plan(shape, measured, measure, launcher)
 
 
 def run(signature: OperandSignature, x: Matrix, *arguments: Any, padded: bool = True) -> Prepared:
-    shape, measured, measure, cast = _plan(signature, padded)
+    shape, measured, measure, launcher = _plan(signature, padded)
     device, wide = signature.device, torch.float32
     source, sizes = input_argument(signature, x), (*signature.shape, *shape)
     maxima = {grid: torch.zeros(size, dtype=wide, device=device) for grid, size in measured.items()}
@@ -158,8 +158,8 @@ def run(signature: OperandSignature, x: Matrix, *arguments: Any, padded: bool = 
     made: list[Any] = [None, None]
     outputs: list[Any] = []
     for side, strides in enumerate(((shape[1], 1), (1, shape[0]))):
-        if arguments[side] is not None:
-            dtype, grid, scale = arguments[side]
+        if (cast := arguments[side]) is not None:
+            dtype, grid, scale = cast.dtype, cast.grid, cast.scale
             if side and signature.same:
                 scale = made[0].scale
             elif isinstance(scale, Tensor):
@@ -169,5 +169,5 @@ def run(signature: OperandSignature, x: Matrix, *arguments: Any, padded: bool = 
             qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             made[side] = Scaled(qdata, scale, grid)
             outputs += as_pointer(qdata, signature.gpu), scale, maxima.get(grid)
-    cast(source, sizes, *outputs[:3], *outputs[-3:])
+    launcher(source, sizes, *outputs[:3], *outputs[-3:])
     return Prepared(made[0], made[1], None)

@@ -18,7 +18,7 @@ FUSES_IN_INDUCTOR = "Inductor fuses this cast with its neighbours, which moves n
 def input_refusal(signature: OperandSignature) -> str | None:
     if refusal := triton_refusal(signature):
         return refusal
-    if signature.dtype not in DTYPE_IDS or "given float64" in (e.rule for e in signature.encodings):
+    if signature.dtype not in DTYPE_IDS or "fixed float64" in (e.scaling for e in signature.casts):
         return "it has no float64"
     if 0 in signature.shape:
         return "the matrix is empty"

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid, scale_shape
+from float8_scalar.cast import Cast, cast_on
 from float8_scalar.kernels.cuda import block_casts
 from float8_scalar.kernels.cuda.cast_inputs import FUSES_IN_INDUCTOR
 from float8_scalar.kernels.cuda.launching import Launcher, triton_kernel, triton_refusal
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.layout import FoldedMatrix, as_matrix, folded_input
-from float8_scalar.kernels.scaled import Encoding, Scaled
+from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.signatures import CastSignature, OperandSignature
 
 
@@ -58,21 +59,21 @@ def amax(signature: CastSignature, x: Tensor, _: Grid) -> Tensor:
     return folded.restored(largest)
 
 
-def quantize(signature: CastSignature, x: Tensor, encoding: Encoding) -> Scaled:
+def quantize(signature: CastSignature, x: Tensor, cast: Cast) -> Scaled:
     shape, stride, grid, folded = _matrix(signature)
-    dtype, _, scale = encoding
+    dtype, scale = cast.dtype, cast.scale
     if isinstance(scale, Tensor):
         scale = folded.ordered(scale).view(scale_shape(shape, grid))
-    described = Encoding(dtype, grid, encoding.rule)
+    described = cast_on(dtype, grid, cast.scaling)
     as_operand = OperandSignature(
         *signature[:4], described, None, False, False, 0, shape, ((stride, 1),)
     )
-    arguments = folded_input(x, folded), Encoding(dtype, grid, scale), None
+    arguments = folded_input(x, folded), cast_on(dtype, grid, scale), None
     made = block_casts.run(as_operand, *arguments, padded=False).rows
     assert made is not None
-    found = folded.restored(made.scale) if isinstance(encoding.scale, str) else encoding.scale
+    found = cast.scale if isinstance(cast.scale, Tensor) else folded.restored(made.scale)
     # In place, as autograd must not take the result for a view.
-    return Scaled(made.qdata.as_strided_(x.shape, folded.result_strides), found, encoding.grid)
+    return Scaled(made.qdata.as_strided_(x.shape, folded.result_strides), found, cast.grid)
 
 
 def dequantize(signature: CastSignature, scaled: Scaled, dtype: torch.dtype) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from float8_scalar.kernels.scaled import Encoding
+from float8_scalar.cast import Cast
 
 OCP_FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
 FNUZ_FORMATS = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -85,13 +85,13 @@ def native_format(dtype: torch.dtype, gpu: Gpu | None) -> torch.dtype:
 
 
 def takes_exponent_scales(
-    gpu: Gpu | None, dtype: torch.dtype, encoding: Encoding | None, along_columns: bool
+    gpu: Gpu | None, dtype: torch.dtype, cast: Cast | None, along_columns: bool
 ) -> bool:
     """Whether a cast from `dtype` suits the MX kernel, whose scales are exponent bytes."""
-    if gpu is None or gpu.sm < 100 or gpu.cuda < (12, 8) or encoding is None:
+    if gpu is None or gpu.sm < 100 or gpu.cuda < (12, 8) or cast is None:
         return False
     grid = ((32, 0), (1, 0)) if along_columns else ((1, 0), (32, 0))
-    return encoding.grid == grid and encoding.rule in ("pow2", "mx") and dtype != torch.float64
+    return cast.grid == grid and cast.scaling in ("pow2", "mx") and dtype != torch.float64
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -35,7 +35,7 @@ _RECAST_PROGRAMS = 1024  # enough to fill a GPU, and few enough to cost little w
 
 
 def refusal(signature: OperandSignature) -> str | None:
-    first, *others = signature.encodings
+    first, *others = signature.casts
     if first.grid is not None or (others and not signature.same):
         return UNSUITED
     if signature.tracer and signature.gpu and signature.op is None and not _is_one_pass(signature):
@@ -44,7 +44,7 @@ def refusal(signature: OperandSignature) -> str | None:
 
 
 def _is_one_pass(signature: OperandSignature) -> bool:
-    rule = signature.encodings[0].rule
+    rule = signature.casts[0].scaling
     return rule == "delayed" or (rule == "speculative" and signature.has_guess)
 
 
@@ -60,12 +60,12 @@ class _Plan(NamedTuple):
 @lru_cache(maxsize=1024)
 def _plan(signature: OperandSignature) -> _Plan:
     assert signature.gpu is not None
-    encoding, shape = signature.encodings[0], padded_shape(signature.shape)
-    native = signature.gpu.has_native_cast(encoding.dtype)
+    cast, shape = signature.casts[0], padded_shape(signature.shape)
+    native = signature.gpu.has_native_cast(cast.dtype)
     tiles: Any = _PAIR_TILES if signature.op == "gated_backward" else _TILES
     is_row_major = signature.strides[0][1] == 1
     stages = [(MEASURE, _WIDE_TILES if is_row_major else tiles[:1]), (CAST, tiles)]
-    if encoding.rule == "given":
+    if cast.scaling == "fixed":
         stages = [(CAST, tiles)]
     elif _is_one_pass(signature):
         stages = [(CAST_AND_MEASURE, tiles), (RECAST, tiles[:1])]
@@ -78,18 +78,16 @@ def _plan(signature: OperandSignature) -> _Plan:
             max_programs=_RECAST_PROGRAMS if stage == RECAST else 2**31,
             **input_constants(signature),
             STAGE=stage,
-            FORMAT=FORMAT_IDS[encoding.dtype],
+            FORMAT=FORMAT_IDS[cast.dtype],
             NATIVE=native,
-            RULE=rule_id(signature, encoding.rule),
-            MARGIN=signature.margin if encoding.rule == "delayed" else 0,
+            RULE=rule_id(signature, cast.scaling),
+            MARGIN=signature.margin if cast.scaling == "delayed" else 0,
             ROWS=signature.along_rows is not None,
             COLUMNS=signature.along_columns is not None,
         )
         for stage, choices in stages
     )
-    return _Plan(
-        encoding.dtype, encoding.rule, shape, (*signature.shape, *shape), launchers, native
-    )
+    return _Plan(cast.dtype, cast.scaling, shape, (*signature.shape, *shape), launchers, native)
 
 
 def run(
@@ -103,7 +101,7 @@ def run(
     if along_columns is not None:
         columns = torch.empty_strided(shape, (1, shape[0]), dtype=format, device=device)
     known: Tensor | None = None
-    if rule == "given":
+    if rule == "fixed":
         work = scale = (along_rows or along_columns).scale
     else:
         scale = torch.empty_strided((), (), dtype=wide, device=device)

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import EACH, WHOLE, scale_shape
+from float8_scalar.cast import SCALE_RULES
 from float8_scalar.kernels.cuda import launching
 from float8_scalar.kernels.cuda.cast_inputs import input_refusal
 from float8_scalar.kernels.cuda.few_tokens import MAX_TOKENS
 from float8_scalar.kernels.ids import FORMAT_IDS, RULE_IDS
 from float8_scalar.kernels.padding import padded_shape
-from float8_scalar.kernels.scaled import SCALE_RULES, Prepared, Scaled
+from float8_scalar.kernels.scaled import Prepared, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
 
 # One multiprocessor of an H100 reads this many halves from L2 in about 5 µs, the time of the two
@@ -26,12 +27,12 @@ _MAX_MEASURED = 2**18
 
 
 def refusal(signature: OperandSignature) -> str | None:
-    encoding, (rows, columns) = signature.along_rows, signature.shape
-    if signature.tracer or signature.op or encoding is None or signature.along_columns:
+    cast, (rows, columns) = signature.along_rows, signature.shape
+    if signature.tracer or signature.op or cast is None or signature.along_columns:
         return UNSUITED
-    if encoding.rule not in SCALE_RULES or encoding.grid not in (None, (EACH, WHOLE)):
+    if cast.scaling not in SCALE_RULES or cast.grid not in (None, (EACH, WHOLE)):
         return UNSUITED
-    measured = columns if encoding.grid else rows * columns
+    measured = columns if cast.grid else rows * columns
     if rows > MAX_TOKENS or measured > _MAX_MEASURED or signature.strides[0][1] != 1:
         return UNSUITED
     return input_refusal(signature)
@@ -40,12 +41,13 @@ def refusal(signature: OperandSignature) -> str | None:
 @lru_cache(maxsize=1024)
 def _plan(signature: OperandSignature) -> tuple[Any, ...]:
     assert signature.gpu is not None and signature.along_rows is not None
-    (dtype, grid, _), shape = signature.along_rows, padded_shape(signature.shape)
+    dtype, grid = signature.along_rows.dtype, signature.along_rows.grid
+    shape = padded_shape(signature.shape)
     constants = {
         "PER_ROW": grid is not None,
         "FORMAT": FORMAT_IDS[dtype],
         "NATIVE": signature.gpu.has_native_cast(dtype),
-        "RULE": RULE_IDS[signature.along_rows.rule],
+        "RULE": RULE_IDS[signature.along_rows.scaling],
         "TILE_R": 1 if grid else 4,
         "TILE_C": 4096,
         "num_warps": 16,
@@ -56,9 +58,9 @@ def _plan(signature: OperandSignature) -> tuple[Any, ...]:
     return kernel, shape, scales, (1,) * len(scales), sizes, constants
 
 
-def run(signature: OperandSignature, x: Tensor, encoding: Any, *_: Any) -> Prepared:
+def run(signature: OperandSignature, x: Tensor, cast: Any, *_: Any) -> Prepared:
     kernel, shape, scales, scale_strides, sizes, constants = _plan(signature)
-    device, (dtype, grid, _) = signature.device, encoding
+    device, dtype, grid = signature.device, cast.dtype, cast.grid
     qdata = torch.empty_strided(shape, (shape[1], 1), dtype=dtype, device=device)
     scale = torch.empty_strided(scales, scale_strides, dtype=torch.float32, device=device)
     codes = qdata if constants["NATIVE"] else qdata.view(torch.uint8)

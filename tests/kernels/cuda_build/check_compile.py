@@ -13,12 +13,13 @@ from triton.runtime.jit import JITFunction
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of, scale_shape
+from float8_scalar.cast import cast_on, for_transpose
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import CastState, Computed, Encoding, compat, probes, reference
+from float8_scalar.kernels import CastState, Computed, compat, probes, reference
 from float8_scalar.kernels.computed import COMPACT_GRID
 from float8_scalar.kernels.cuda import gpus, launching
 from float8_scalar.kernels.grouped import grouped_matmul
-from tests.kernels import contract, cuda_rules
+from tests.kernels import cuda_rules
 from tests.kernels.contract import E4M3, E5M2, RECIPES
 
 # The least that a block may use on SM 8.0 and later, which is SM 8.6's and 8.9's limit.
@@ -92,33 +93,33 @@ def assert_exact_and_vectorised(ptx, gpu, dtype):
     assert uses(ptx, direct) == gpu.has_native_cast(dtype) and not uses(ptx, "x2.f16x2")
 
 
-ENCODINGS = [
+CASTS = [
     *dict.fromkeys(sum(RECIPES.values(), ())),
-    Encoding(E4M3, None, "speculative"),
-    Encoding(E5M2, None, "delayed"),
+    cast_on(E4M3, None, "speculative"),
+    cast_on(E5M2, None, "delayed"),
 ]
 
 
-def prepare(x, encoding):
+def prepare(x, cast):
     state = CastState(kernels.new_guesses(1, "cpu")[0], torch.ones(()))
     with f8.use_kernels() as ran:
-        kernels.prepare(x, encoding, contract.flipped(encoding), state)
+        kernels.prepare(x, cast, for_transpose(cast), state)
     assert ran["operand cast"] <= {"triton_tensor_cast", "triton_block_cast"}
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
-def test_training_casts(compiler, encoding):
-    prepare(torch.empty(2048, 1024, dtype=torch.bfloat16), encoding)
-    assert_exact_and_vectorised(compiler.ptx[-1], compiler.gpu, encoding.dtype)
-    if encoding.grid is None:  # one division for the scale, and one for its reciprocal
+@pytest.mark.parametrize("cast", CASTS, ids=str)
+def test_training_casts(compiler, cast):
+    prepare(torch.empty(2048, 1024, dtype=torch.bfloat16), cast)
+    assert_exact_and_vectorised(compiler.ptx[-1], compiler.gpu, cast.dtype)
+    if cast.grid is None:  # one division for the scale, and one for its reciprocal
         assert compiler.ptx[-1].count("div.rn.f32") <= 2
 
 
-@pytest.mark.parametrize("encoding", [ENCODINGS[i] for i in (2, 3, 5, 6, 7)], ids=str)
-def test_fused_casts(compiler, encoding):
+@pytest.mark.parametrize("cast", [CASTS[i] for i in (2, 3, 5, 6, 7)], ids=str)
+def test_fused_casts(compiler, cast):
     gate, up = torch.empty(2048, 2048, dtype=torch.bfloat16).chunk(2, 1)
     grad = torch.empty(2048, 1024, dtype=torch.bfloat16)
-    small = reference.quantize(grad, Encoding(E4M3, COMPACT_GRID))
+    small = reference.quantize(grad, cast_on(E4M3, COMPACT_GRID))
     activation = {80: "gelu", 89: "gelu_tanh"}.get(compiler.gpu.sm, "silu")
     for x in (
         Computed("join", grad, grad),
@@ -128,9 +129,9 @@ def test_fused_casts(compiler, encoding):
     ):
         sm = compiler.gpu.sm
         spills = (x.first is small and sm < 90) or (x.op == "gated_backward" and sm >= 100)
-        if spills and encoding == ENCODINGS[3]:
+        if spills and cast == CASTS[3]:
             continue  # the kernel refuses that, as it would spill
-        prepare(x, encoding)
+        prepare(x, cast)
         assert uses(compiler.ptx[-1], "ld.global.v4") and not uses(compiler.ptx[-1], "st.global.b8")
 
 
@@ -158,9 +159,9 @@ def test_the_autotuner_picks_the_fastest_tile_once_and_keeps_it_on_disk(monkeypa
         return [1.0 if tried[-1]["TILE_R"] == 128 else 2.0] * 3
 
     compiler.get_benchmarker, timed = lambda: benchmark, []
-    encoding = Encoding(E4M3, None, torch.ones(()))
+    cast = cast_on(E4M3, None, torch.ones(()))
     for rows in (2048, 4096, 8192):
-        kernels.prepare(torch.empty(rows, 1008), encoding, encoding)
+        kernels.prepare(torch.empty(rows, 1008), cast, cast)
         assert (tried[-1]["TILE_R"], len(timed)) == (128, 3)
         if rows == 4096:
             launching._tuned.clear()  # as in a new process
@@ -173,7 +174,7 @@ def test_the_autotuner_picks_the_fastest_tile_once_and_keeps_it_on_disk(monkeypa
 )
 def test_single_casts_and_decoding(compiler, dtype, block):
     x = torch.empty(512, 1024)
-    scaled = kernels.quantize(x, Encoding(dtype, grid_of(block, 2)))
+    scaled = kernels.quantize(x, cast_on(dtype, grid_of(block, 2)))
     assert_exact_and_vectorised(compiler.ptx[-1], compiler.gpu, dtype)
     kernels.dequantize(scaled, torch.bfloat16)
     assert uses(compiler.ptx[-1], "st.global.v4")
@@ -181,12 +182,12 @@ def test_single_casts_and_decoding(compiler, dtype, block):
 
 def test_sizes_of_one_and_given_scales(compiler):
     """Triton turns an argument of 1 into a constant, which has fewer methods than a tensor."""
-    x, given = torch.empty(1, 1, dtype=torch.float16), Encoding(E5M2, None, torch.ones(()))
+    x, given = torch.empty(1, 1, dtype=torch.float16), cast_on(E5M2, None, torch.ones(()))
     kernels.amax(x, None)
     scaled = kernels.quantize(x, given)
     kernels.dequantize(scaled, x.dtype)
     kernels.prepare(x, given, given)
-    kernels.prepare(x, Encoding(E5M2, None), None)
+    kernels.prepare(x, cast_on(E5M2, None), None)
     for name in ("triton", "triton_gemv", "triton_split_k"):
         with f8.use_kernels(name):
             kernels.matmul(scaled, scaled, x.dtype, x[0])
@@ -257,7 +258,7 @@ def test_few_tokens_with_transposed_weights(serving, x, w):
 
 @pytest.mark.parametrize("block", [None, ROW], ids=str)
 def test_token_casts(serving, block):
-    kernels.prepare(torch.empty(3, 28672, dtype=BF16), Encoding(E4M3, grid_of(block, 2)), None)
+    kernels.prepare(torch.empty(3, 28672, dtype=BF16), cast_on(E4M3, grid_of(block, 2)), None)
     (ptx,) = serving.ptx
     assert_exact_and_vectorised(ptx, serving.gpu, E4M3)
 

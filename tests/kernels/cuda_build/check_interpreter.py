@@ -11,11 +11,11 @@ from triton.runtime import interpreter
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
+from float8_scalar.cast import cast_on, for_transpose, with_scale
 from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import (
     CastState,
     Computed,
-    Encoding,
     Scaled,
     adamw,
     computed,
@@ -45,18 +45,18 @@ def test_casts_match_ml_dtypes(dtype):
 def test_any_shape_strides_and_grid_match_the_reference(monkeypatch):
     cuda_rules.assume_sound(monkeypatch)  # a probe of each would double the time
     for seed in range(120):
-        x, encoding = contract.random_cast(seed, EXACT)
-        contract.check_cast(kernels.quantize, kernels.dequantize, x, encoding)
-        assert_identical(kernels.amax(x, encoding.grid), reference.amax(x, encoding.grid))
+        x, cast = contract.random_cast(seed, EXACT)
+        contract.check_cast(kernels.quantize, kernels.dequantize, x, cast)
+        assert_identical(kernels.amax(x, cast.grid), reference.amax(x, cast.grid))
 
 
 @pytest.mark.parametrize("block", [*BLOCKS, (256,), (256, 256)], ids=str)
 def test_each_granularity_takes_the_fewest_passes(block, launches):
-    x, encoding = probes.values((300, 520), torch.float32), Encoding(E4M3, grid_of(block, 2))
+    x, cast = probes.values((300, 520), torch.float32), cast_on(E4M3, grid_of(block, 2))
     for view in (x, x.t(), x[:256, :512].contiguous()):
-        contract.check_cast(kernels.quantize, kernels.dequantize, view, encoding)
+        contract.check_cast(kernels.quantize, kernels.dequantize, view, cast)
     launches.clear()
-    kernels.dequantize(kernels.quantize(x, encoding), x.dtype)
+    kernels.dequantize(kernels.quantize(x, cast), x.dtype)
     measured = ["measure_blocks"] if block in (None, (None, 1), (256, 256)) else []
     assert launches == [*measured, "cast_blocks", "dequantize_blocks"]
 
@@ -64,9 +64,9 @@ def test_each_granularity_takes_the_fewest_passes(block, launches):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_prepare_writes_both_padded_layouts_at_once(recipe, launches):
     x = probes.values((135, 250), torch.float32)
-    for encoding in dict.fromkeys(RECIPES[recipe]):
-        given = encoding._replace(scale=probes.scales(x.shape, encoding.grid))
-        for pair in ((given, given), (given, encoding), (encoding, contract.flipped(encoding))):
+    for cast in dict.fromkeys(RECIPES[recipe]):
+        given = with_scale(cast, probes.scales(x.shape, cast.grid))
+        for pair in ((given, given), (given, cast), (cast, for_transpose(cast))):
             for view in (x.t().contiguous().t(), x):
                 made = kernels.prepare(view, *pair)[:2]
                 assert [each.qdata.stride() for each in made] == [(256, 1), (1, 144)]
@@ -97,8 +97,8 @@ def test_the_corrected_reciprocal_gives_the_bytes_of_a_division(dtype):
     near = (ties * scale.nan_to_num(1, 1, 1)).float().view(torch.int32)
     x = torch.cat([near + ulps for ulps in range(-2, 3)], 1).view(torch.float32)
     for rule in (scale, "amax"):
-        encoding = Encoding(dtype, grid_of((1, None), 2), rule)
-        contract.check_cast(kernels.quantize, kernels.dequantize, x, encoding)
+        cast = cast_on(dtype, grid_of((1, None), 2), rule)
+        contract.check_cast(kernels.quantize, kernels.dequantize, x, cast)
 
 
 @pytest.fixture
@@ -120,24 +120,24 @@ def reads(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_a_speculative_cast_reads_once_if_its_guess_is_right(dtype, reads):
-    x, encoding = probes.values((135, 250), torch.float32), Encoding(dtype, None, "speculative")
-    kernels.prepare(x, encoding, encoding, CastState(kernels.new_guesses(1, "cpu")[0]))
+    x, cast = probes.values((135, 250), torch.float32), cast_on(dtype, None, "speculative")
+    kernels.prepare(x, cast, cast, CastState(kernels.new_guesses(1, "cpu")[0]))
     state = CastState(kernels.new_guesses(1, "cpu")[0])
     for size, passes in ((1, 2), (1.001, 1), (300, 2), (300, 1), (1e-9, 2), (0, 2), (0, 1)):
-        made, count = reads(x * size, encoding, encoding, state)
-        assert all(map(probes.identical, made[:2], by_reference(x * size, encoding, encoding)))
+        made, count = reads(x * size, cast, cast, state)
+        assert all(map(probes.identical, made[:2], by_reference(x * size, cast, cast)))
         assert count == passes
 
 
 @pytest.mark.parametrize("finite", [False, True])
 def test_a_delayed_cast_reads_once_if_it_has_a_history(finite, reads):
-    x, encoding = probes.values((135, 250), torch.float32), Encoding(E5M2, None, "delayed")
+    x, cast = probes.values((135, 250), torch.float32), cast_on(E5M2, None, "delayed")
     x = x.nan_to_num(0, 0, 0) if finite else x
-    kernels.prepare(x, encoding, encoding, CastState(margin=1))
+    kernels.prepare(x, cast, cast, CastState(margin=1))
     for past, passes in ((0.0, 2), (3.0, 1), (3e38, 1)):
         state = CastState(None, torch.tensor(past), 1)
-        made, count = reads(x, encoding, encoding, state)
-        assert all(map(probes.identical, made, by_reference(x, encoding, encoding, state)))
+        made, count = reads(x, cast, cast, state)
+        assert all(map(probes.identical, made, by_reference(x, cast, cast, state)))
         assert count == passes and made.amax == (x.abs().max() if finite else torch.inf)
 
 
@@ -151,11 +151,11 @@ def test_fused_casts_are_within_one_code(recipe, activation, monkeypatch):
     # torch's float32 erf depends on the processor, and e5m2 resolves its error in GELU's tail.
     for name in ("activate", "_activation_backward"):
         monkeypatch.setattr(computed, name, in_float64(getattr(computed, name)))
-    encoding = RECIPES.get(recipe, [Encoding(E5M2, None, "speculative")])[0]
+    cast = RECIPES.get(recipe, [cast_on(E5M2, None, "speculative")])[0]
     both, grad = 3 * probes.normal((20, 512)), probes.normal((20, 256), 1)
     both[3, 5] = torch.nan
     gate, up = both.chunk(2, 1)
-    small = [reference.quantize(each, Encoding(E4M3, COMPACT_GRID)) for each in (gate, up)]
+    small = [reference.quantize(each, cast_on(E4M3, COMPACT_GRID)) for each in (gate, up)]
     for x in (
         Computed("join", *probes.values((256, 70), torch.float32).chunk(2)),
         Computed("gated", gate[:, :200], up[:, :200], activation),
@@ -163,8 +163,8 @@ def test_fused_casts_are_within_one_code(recipe, activation, monkeypatch):
         Computed("gated_backward", *small, activation, grad),
     ):
         if recipe == "blockwise" and x.first is small[0]:  # it needs float8 instructions
-            encoding = Encoding(E4M3, grid_of((1, 64), 2))
-        arguments = x, encoding, contract.flipped(encoding), CastState(torch.zeros(4))
+            cast = cast_on(E4M3, grid_of((1, 64), 2))
+        arguments = x, cast, for_transpose(cast), CastState(torch.zeros(4))
         kernels.prepare(*arguments)
         with f8.use_kernels() as ran:
             made = kernels.prepare(*arguments)[:2]
@@ -221,10 +221,10 @@ def test_strides_beyond_32_bits():
 
 
 def test_a_wrong_kernel_warns_and_the_reference_stands_in(monkeypatch):
-    x, encoding = probes.normal((5, 64)), RECIPES["mxfp8"][0]
+    x, cast = probes.normal((5, 64)), RECIPES["mxfp8"][0]
     with monkeypatch.context() as patch:
         cuda_rules.forget(patch)
         patch.setitem(ids.RULE_IDS, "mx", 0)
         with pytest.warns(RuntimeWarning, match="does not match the reference"):
-            actual = kernels.quantize(x, encoding)
-    assert probes.identical(actual, reference.quantize(x, encoding))
+            actual = kernels.quantize(x, cast)
+    assert probes.identical(actual, reference.quantize(x, cast))

@@ -13,7 +13,8 @@ from triton.runtime import interpreter
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
-from float8_scalar.kernels import Encoding, Scaled, probes, reference, verdicts
+from float8_scalar.cast import cast_on
+from float8_scalar.kernels import Scaled, probes, reference, verdicts
 from float8_scalar.kernels.cuda import gpus, launching, triton_dot
 from float8_scalar.kernels.grouped import grouped_matmul
 from tests.kernels import contract, cuda_rules
@@ -90,25 +91,25 @@ def test_a_gradient_through_row_scales_and_exponent_scales(launches):
 @pytest.mark.parametrize("block", [ROW, STRIP, None, "given"], ids=str)
 def test_a_quantised_input_takes_one_launch_for_its_cast(block, tokens, launches):
     x = probes.values((tokens, 17000 if block == ROW else 4200), torch.float32)[:, :-3]
-    encoding = Encoding(E4M3, None, torch.tensor(0.3))
-    encoding = encoding if block == "given" else Encoding(E4M3, grid_of(block, 2))
-    kernels.prepare(x, encoding, None)
+    cast = cast_on(E4M3, None, torch.tensor(0.3))
+    cast = cast if block == "given" else cast_on(E4M3, grid_of(block, 2))
+    kernels.prepare(x, cast, None)
     launches.clear()
     with f8.use_kernels() as ran:
-        made = kernels.prepare(x, encoding, None).rows
+        made = kernels.prepare(x, cast, None).rows
     assert len(launches) == len(ran) == 1
     with f8.use_kernels("reference"):
-        assert probes.identical(made, kernels.prepare(x, encoding, None).rows)
+        assert probes.identical(made, kernels.prepare(x, cast, None).rows)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_the_padding_of_a_cast_is_never_read(tokens):
     x, weights = probes.normal((tokens, 300)), operand((50, 300), TILE).t()
-    encoding = Encoding(E4M3, grid_of(STRIP, 2))
-    padded = kernels.prepare(x, encoding, None).rows
+    cast = cast_on(E4M3, grid_of(STRIP, 2))
+    padded = kernels.prepare(x, cast, None).rows
     padded.qdata[tokens:], padded.qdata[:, 300:] = torch.nan, torch.nan
     actual = kernels.matmul(padded, weights, x.dtype, shape=(tokens, 50))
-    assert_product(actual, reference.quantize(x, encoding), weights, x.dtype)
+    assert_product(actual, reference.quantize(x, cast), weights, x.dtype)
 
 
 @pytest.fixture
