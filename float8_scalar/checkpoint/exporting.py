@@ -17,7 +17,7 @@ from float8_scalar.tensor import Float8Tensor
 
 def exported(entries: Entries, layout: str) -> tuple[Entries, list[str]]:
     """The weights that stay float8, and the layers that do not."""
-    reasons = readers.must_decode(entries, layout)
+    reasons = readers.must_dequantize(entries, layout)
     kept = {name: e for name, e in entries.items() if e.format and name not in reasons}
     if not kept:
         why = "".join(f"{reason}; " for reason in dict.fromkeys(reasons.values()))

@@ -73,7 +73,7 @@ def _is_output(name: str) -> bool:
     return layer_of(name).rpartition(".")[2] in _OUTPUT_LAYERS
 
 
-def must_decode(entries: Entries, layout: str) -> dict[str, str]:
+def must_dequantize(entries: Entries, layout: str) -> dict[str, str]:
     """The float8 weights that `layout` cannot hold as such, each with the reason."""
     tied = {entry.same_as for entry in entries.values()}
     float8, reasons = [name for name, entry in entries.items() if entry.format], {}

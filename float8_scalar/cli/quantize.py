@@ -121,7 +121,7 @@ def _unfit(entries: Entries, chosen: set[str], args: argparse.Namespace) -> set[
     """The weights that the writer would dequantize again. They are better not rounded."""
     plan = _Conversion(args, None, _block(args), None)
     planned = {name: plan.entry(name, entry, name in chosen) for name, entry in entries.items()}
-    reasons = readers.must_decode(planned, args.format)
+    reasons = readers.must_dequantize(planned, args.format)
     reasons = {name: why for name, why in reasons.items() if not entries[name].format}
     for reason, names in by_reason(reasons).items():
         share = sum(entries[n].nbytes for n in names) / sum(e.nbytes for e in entries.values())

@@ -129,7 +129,7 @@ def test_a_grouped_product_that_syncs_stays_out_of_cuda_graphs(sm, dtype, syncs,
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_meta_tensors(recipe):
-    shapes = [out.shape for out in products_of(recipe)(*inputs(135, "meta", 150))]
+    shapes = [out.shape for out in products_of(recipe)(*inputs(7, "meta"))]
     assert shapes == [(7, 50), (7, 40), (50, 40)]
 
 
