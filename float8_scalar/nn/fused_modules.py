@@ -60,12 +60,17 @@ def runs_fused(module: Any, x: Any) -> bool:
     if compat.in_func_transform() or isinstance(x, Float8Tensor):
         return False
     if isinstance(module, FusedNorm):
-        fits = x.shape[-1:] == module.weight.shape and x.is_floating_point()
-        return fits and not is_dtensor(module.weight) and module._obstacle() is None
+        weight = _weight_of(module)
+        fits = x.shape[-1:] == weight.shape and x.is_floating_point()
+        return fits and not is_dtensor(weight) and module._obstacle() is None
     if module._obstacle() is not None:
         return False
-    weights = [layer.weight for layer in module._layers()]
-    return not any(is_dtensor(weight) for weight in weights)
+    return not any(is_dtensor(_weight_of(layer)) for layer in module._layers())
+
+
+def _weight_of(module: Any) -> Tensor:
+    """`Module.__getattr__` is slow beside the work for one token."""
+    return module._parameters["weight"] if "weight" in module._parameters else module.weight
 
 
 def bypassed(module: Module) -> str | None:
@@ -140,11 +145,11 @@ class FusedNorm(Fused):
     weight: Tensor
 
     def _obstacle(self) -> str | None:
-        is_float8 = isinstance(self.weight, Float8Tensor)
+        is_float8 = isinstance(_weight_of(self), Float8Tensor)
         return "its weight is float8" if is_float8 else super()._obstacle()
 
     def _fused_forward(self, x: Tensor) -> Tensor:
-        fusion, weight = self._fusion, self.weight
+        fusion, weight = self._fusion, _weight_of(self)
         eps = getattr(self, fusion["eps"])
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
         return rms_norm(x, weight, eps, fusion["offset"], norm_dtype(fusion["dtype"], x, weight))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from float8_scalar import compat
 from float8_scalar.formats import scale_dtype
 
 
@@ -13,10 +14,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.
     """`x / rms(x) * (weight + offset)` over the last dimension, rounded once to `dtype`."""
     if torch.compiler.is_compiling():  # the partitioner finds the same tensors to keep
         return _normalized(x, weight, eps, offset)[0].to(dtype)
-    if x.is_cuda and not offset and x.dtype == weight.dtype == dtype:
-        with torch.autocast("cuda", enabled=False):
-            return F.rms_norm(x, weight.shape, weight, eps)  # one kernel, which keeps the same
-    if not torch.is_grad_enabled():
+    trains = torch.is_grad_enabled()
+    if (x.is_cuda or not trains) and not offset and x.dtype == weight.dtype == dtype:
+        with compat.no_autocast(x.device):
+            return F.rms_norm(x, weight.shape, weight, eps)  # on a GPU, it keeps the same tensors
+    if not trains:
         return _normalized(x, weight, eps, offset)[0].to(dtype)
     return _RMSNorm.apply(x, weight, eps, offset, dtype)
 
