@@ -135,7 +135,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     Args:
         fn: A function or module, compiled or not.
-        *args, **kwargs: Its arguments.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
 
     Returns:
         An `Explanation` to print, or to read by `findings`, `dynamic`, `routes` and `graphs`.

@@ -25,13 +25,31 @@ def load(
     activations: bool = True,
     strict: bool = True,
 ) -> dict[str, Tensor]:
-    """The state dict in a safetensors file or a model folder, in any known layout.
+    """Read a safetensors file or a model folder, in any known float8 layout.
 
-    into: a model that takes these tensors as its own, so that it is float8 where the checkpoint
-        is, with its ties kept. It is not changed if the checkpoint does not fit it.
-    device, dtype: by default those of `into`'s tensors, or else the CPU and the checkpoint's.
-    activations: False makes `into` ignore that the checkpoint quantises its layers' inputs.
-    strict: False lets `into` and the checkpoint each have tensors that the other lacks.
+    Args:
+        path: A file, or a folder with one file or with shards and their index.
+        into: A model that takes the tensors as its own, so that it is float8 where the checkpoint
+            is, with its ties kept. It may be on the meta device.
+        device: Where the tensors go. By default where those of `into` are, or else the CPU.
+        dtype: The dtype of their values. By default that of `into`, or else the checkpoint's.
+        activations: False makes `into` ignore that the checkpoint quantizes its layers' inputs.
+        strict: False lets `into` and the checkpoint each have tensors that the other lacks.
+
+    Returns:
+        The state dict, with a `Float8Tensor` for each float8 weight.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint at `path`.
+        ValueError: The checkpoint is damaged, or does not fit `into`, which is then unchanged.
+
+    Example:
+        >>> f8.save(f8.quantize_(nn.Sequential(nn.Linear(8, 4))), "model.safetensors")
+        >>> model = nn.Sequential(nn.Linear(8, 4))
+        >>> sorted(f8.load("model.safetensors", into=model))
+        ['0.bias', '0.weight']
+        >>> model[0].weight.qdata.dtype
+        torch.float8_e4m3fn
     """
     if into is not None and not isinstance(into, Module):
         raise TypeError(f"into is a {type(into).__name__}; accepted is a torch.nn.Module")

@@ -41,12 +41,22 @@ def save(
     path: str | os.PathLike[str],
     format: str = "native",
 ) -> None:
-    """Write a checkpoint: one file if `path` ends in ".safetensors", else a folder.
+    """Write a checkpoint. The previous one at `path` stays whole until the new one is complete.
 
-    `format` is "native", "fp8" (Hugging Face's) or "compressed-tensors". A folder gets a Hugging
-    Face model's config too, and keeps its other files. The previous checkpoint at `path` stays
-    whole until the new one is complete. FileExistsError is raised, and nothing changes, if the
-    weights there are not a float8 checkpoint that `load` can read.
+    Args:
+        model_or_state_dict: What to save. Float8 tensors are stored as their bytes and scales.
+        path: One file if it ends in ".safetensors", and otherwise a folder. A folder gets a Hugging
+            Face model's config too, and keeps its other files.
+        format: "native", "fp8" (Hugging Face's) or "compressed-tensors". vLLM reads the last two.
+
+    Raises:
+        FileExistsError: `path` holds weights that are not a float8 checkpoint. Nothing changes.
+        ValueError: The format is unknown, or cannot express a tensor's scales.
+
+    Example:
+        >>> f8.save({"weight": f8.quantize(torch.randn(4, 8), block=(1, None))}, "w.safetensors")
+        >>> f8.load("w.safetensors")["weight"].block
+        (1, None)
     """
     if format not in writable():
         raise ValueError(f"format is {format!r}; accepted are {', '.join(writable())}")

@@ -28,11 +28,26 @@ def describe(
     dtype: torch.dtype | None = None,
     capability: tuple[int, int] | None = None,
 ) -> str:
-    """A table of the model's linear layers: the kernel of each product, or why it has none. A
-    second one says what is fused, or why not.
+    """Say which kernel each product of a model's layers takes, what is fused, and why.
 
-    `dtype` is that of the activations, by default the weight's. `capability`, such as (9, 0),
-    asks about an NVIDIA GPU that need not be present.
+    Args:
+        model: Any module. Nothing is run.
+        tokens: The number of rows in a layer's input.
+        dtype: That of the activations, by default the weight's.
+        capability: A device capability, such as (9, 0), to ask about an NVIDIA GPU that need not
+            be present. By default the answer is for the device of each layer.
+
+    Returns:
+        The tables, as text to print.
+
+    Raises:
+        TypeError: `model` is not a module.
+
+    Example:
+        >>> model = f8.convert(nn.Sequential(nn.Linear(64, 64)))
+        >>> print(f8.describe(model, capability=(9, 0)))  # doctest: +ELLIPSIS
+        layer ...
+        1 of 1 layers train in float8
     """
     rows: list[tuple[str, ...]] = []
     layers, exempt = [*linear_layers(model), *experts_of(model)], routers(model)

@@ -33,11 +33,28 @@ def is_watching() -> bool:
 
 @contextmanager
 def watch(model: torch.nn.Module, recipe: Recipe | str = "tensorwise") -> Iterator[Report]:
-    """Gather, for each linear layer or stack of experts that runs, what float8 does to its input,
-    weight and gradient.
+    """A context that measures what float8 does to each layer's input, weight and gradient.
 
-    A layer that is not converted is measured as `recipe` would cast it. Compiled code runs
-    eagerly meanwhile, since its graphs do not call new hooks.
+    It covers the linear layers and stacked experts that run inside it. Compiled code runs eagerly
+    meanwhile, since its graphs do not call new hooks.
+
+    Args:
+        model: Any module, converted or not.
+        recipe: How a layer that is not converted would be cast.
+
+    Yields:
+        A report to print, or to read with `rows()`, `scalars()`, `first_non_finite` and
+        `plot(path)`. Only reading it waits for the GPU.
+
+    Raises:
+        ValueError: The recipe is unknown.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 8))
+        >>> with f8.watch(model) as report:
+        ...     _ = model(torch.full((2, 8), torch.inf))
+        >>> report.first_non_finite
+        ('0', 'input')
     """
     default = as_recipe(recipe)
     layers = {

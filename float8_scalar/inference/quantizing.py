@@ -37,18 +37,35 @@ def quantize_(
     scale: str = "amax",
     calibrate: Callable[[M], object] | None = None,
 ) -> M:
-    """Replace the weights of linear layers, embeddings and stacked experts by frozen float8
-    ones, in place. Routers and PEFT's adapters stay as they are.
+    """Give a model's linear layers, embeddings and stacked experts frozen float8 weights, in place.
 
-    block: the extent that shares a scale, in (out_features, in_features).
-    activations: True or "dynamic" also quantises the inputs of linear layers and experts, with
-        scales found on the fly; "static" gives each linear layer one calibrated scale.
-    filter: `filter(module, name)` chooses the layers. A tied weight needs all of its layers chosen.
-    scale: "amax", "pow2" or "mx" as in `quantize`, or "mse" to search for the least squared error.
-    calibrate: a function that runs the model on typical inputs. "static" needs it. With "mse" it
-        makes the search favour the weights that meet large inputs.
+    Routers and PEFT's adapters stay as they are. A weight that is float8 already is not rounded
+    again. A large weight that stays in high precision is named in a warning.
 
-    A weight that is float8 already is not rounded again.
+    Args:
+        model: Any module.
+        block: The extent that shares a scale, in (out_features, in_features). None stands for a
+            whole dimension, and `block=None` for one scale per weight.
+        activations: True or "dynamic" also quantizes the inputs of linear layers and experts, with
+            scales found on the fly. "static" gives each linear layer one calibrated scale.
+        filter: A function `(module, name) -> bool` that chooses the layers. A tied weight needs
+            all of its layers chosen.
+        dtype: The float8 format.
+        scale: "amax", "pow2" or "mx" as in `quantize`, or "mse" to search for the least error.
+        calibrate: A function that runs the model on typical inputs. "static" needs it. With "mse"
+            it makes the search favour the weights that meet large inputs.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: `model` is not a module, `dtype` is not float8, or "static" has no `calibrate`.
+        ValueError: An option is unknown.
+
+    Example:
+        >>> model = f8.quantize_(nn.Sequential(nn.Linear(8, 4)))
+        >>> model[0].weight.scale.shape, model(torch.randn(2, 8)).shape
+        (torch.Size([4, 1]), torch.Size([2, 4]))
     """
     check_options(block, dtype, scale)
     check_activations(activations, scale, calibrate)

@@ -20,10 +20,25 @@ M = TypeVar("M", bound=Module)
 
 
 def revert(model: M, filter: Filter | None = None) -> M:
-    """Undo `convert` and `quantize_` for each layer for which `filter(module, name)` holds.
+    """Undo `convert`, `quantize_` and `fuse`, in place.
 
     A float8 weight is dequantized: it keeps its rounded values and stays frozen. The layers that
     are tied to it are reverted too.
+
+    Args:
+        model: Any module.
+        filter: A function `(module, name) -> bool` that chooses the layers. By default, all.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: A chosen quantized layer is sharded, parametrized or offloaded.
+
+    Example:
+        >>> model = f8.convert(nn.Sequential(nn.Linear(8, 4)))
+        >>> type(f8.revert(model)[0]) is nn.Linear
+        True
     """
     layers = [each for each in weighted_layers(model) if not _is_plain_table(each[1])]
     chosen = {layer: name for name, layer, _ in filtered(layers, filter)}

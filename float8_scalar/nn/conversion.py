@@ -46,6 +46,17 @@ def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None
 
     Returns:
         The model.
+
+    Raises:
+        TypeError: `model` is not a module, or `filter` is not a function.
+        ValueError: The recipe is unknown.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
+        >>> model = f8.convert(model, "rowwise", filter=lambda module, name: name != "2")
+        >>> model(torch.randn(32, 64)).sum().backward()
+        >>> [isinstance(layer, f8.nn.Linear) for layer in model]
+        [True, False, False]
     """
     recipe = as_recipe(recipe)
     found, exempt = list(linear_layers(model)), routers(model)
@@ -111,7 +122,20 @@ def unconvert(model: M, filter: Filter | None = None) -> M:
 
 
 def large_enough(module: Module, name: str) -> bool:
-    """A filter for `convert`: whether the layer is large enough to be faster in float8 on a GPU."""
+    """A filter for `convert` that keeps the layers whose products should outweigh their casts.
+
+    Args:
+        module: A linear layer, or a stack of experts.
+        name: Its name in the model.
+
+    Returns:
+        Whether the layer is expected to be faster in float8 on a GPU.
+
+    Example:
+        >>> layers = nn.Linear(64, 64), nn.Linear(4096, 14336, device="meta")
+        >>> [f8.large_enough(layer, "proj") for layer in layers]
+        [False, True]
+    """
     stacks = [] if hasattr(module, "weight") else stacks_of(module, name)
     weight: Any = getattr(module, stacks[0].weight if stacks else "weight")
     in_features, out_features = weight.shape[-2:]  # the bound is symmetric

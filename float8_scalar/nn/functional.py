@@ -27,6 +27,23 @@ def linear(
     """`torch.nn.functional.linear`, with the products of forward and backward in float8.
 
     An operand that is a `Float8Tensor` already enters the forward product as it is.
+
+    Args:
+        x: (..., in_features).
+        weight: (out_features, in_features).
+        bias: (out_features,), or None.
+        recipe: A `Recipe` or its name.
+
+    Returns:
+        (..., out_features), in the dtype that `torch.nn.functional.linear` would give.
+
+    Raises:
+        ValueError: The recipe is unknown, or is delayed, which needs a layer to hold its history.
+
+    Example:
+        >>> f8.linear(torch.ones(2, 8), torch.ones(1, 8), recipe="rowwise")
+        tensor([[8.],
+                [8.]])
     """
     return stateful_linear(x, weight, bias, stateless(recipe), None, None)
 

@@ -70,7 +70,8 @@ def runs_fused(module: Any, x: Any) -> bool:
 
 def _weight_of(module: Any) -> Tensor:
     """`Module.__getattr__` is slow beside the work for one token."""
-    return module._parameters["weight"] if "weight" in module._parameters else module.weight
+    weight = module._parameters.get("weight")
+    return module.weight if weight is None else weight
 
 
 def bypassed(module: Module) -> str | None:
@@ -194,7 +195,8 @@ class GatedMLP(Module):
         hidden_features: The size of gate and of up.
         activation: "silu", "gelu", or "gelu_tanh" for GELU's tanh approximation.
         bias: Whether the three projections have biases.
-        device, dtype: Those of the parameters, which stay in high precision.
+        device: That of the parameters.
+        dtype: That of the parameters, which stay in high precision.
         recipe: A `Recipe` or its name.
         compact: Keep gate and up in float8 for backward, which halves their memory.
 

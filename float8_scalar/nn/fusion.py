@@ -65,7 +65,11 @@ def fuse(model: M, filter: Filter | None = None, compact: bool = False) -> M:
         ValueError: The model has no float8 layer.
 
     Example:
-        >>> model = f8.fuse(f8.convert(model, "speculative"), compact=True)  # doctest: +SKIP
+        >>> from transformers import LlamaConfig, LlamaModel
+        >>> sizes = dict(hidden_size=64, intermediate_size=128, num_attention_heads=1)
+        >>> model = LlamaModel(LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes))
+        >>> model = f8.fuse(f8.convert(model, "speculative"), compact=True)
+        >>> model(torch.tensor([[5, 6, 7]])).last_hidden_state.sum().backward()
     """
     check_model(model)
     check_filter(filter)

@@ -37,6 +37,11 @@ def grouped_mm(
 
     Raises:
         ValueError: The shapes do not fit, the offsets do not rise, or the recipe is another.
+
+    Example:
+        >>> x, weights = torch.randn(6, 16), torch.randn(3, 4, 16)
+        >>> f8.nn.grouped_mm(x, weights, torch.tensor([2, 2, 6])).shape  # expert 1 has no token
+        torch.Size([6, 4])
     """
     if recipe not in ("rowwise", "blockwise"):
         raise ValueError(f"recipe is {recipe!r}; grouped_mm accepts rowwise and blockwise")

@@ -140,7 +140,25 @@ class Float8Layer(torch.nn.Module):
 
 
 class Linear(Float8Layer, torch.nn.Linear):  # type: ignore[misc]
-    """`torch.nn.Linear` with float8 products. Its parameters stay in high precision."""
+    """`torch.nn.Linear` with float8 products. Its parameters stay in high precision.
+
+    Args:
+        in_features: The size of the input's last dimension.
+        out_features: The size of the output's.
+        bias: Whether to add a bias.
+        device: That of the parameters.
+        dtype: That of the parameters.
+        recipe: A `Recipe` or its name. Assign to `layer.recipe` to change it later.
+
+    Raises:
+        ValueError: The recipe is unknown.
+
+    Example:
+        >>> layer = f8.nn.Linear(64, 10, recipe="rowwise")
+        >>> layer(torch.randn(32, 64)).sum().backward()
+        >>> layer.weight.grad.dtype
+        torch.float32
+    """
 
     plain_class = torch.nn.Linear
 

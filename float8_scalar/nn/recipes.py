@@ -15,15 +15,27 @@ Product = tuple[Cast | None, Cast | None] | None
 
 @dataclass(frozen=True)
 class Recipe:
-    """The casts of a linear layer. None leaves an operand, or a product, in high precision.
+    """The casts of a linear layer's three products. By default, those of "tensorwise".
 
-    output: the casts of (input, weight).
-    grad_input: those of (gradient, weight).
-    grad_weight: those of (gradient, input).
-    history, margin: a delayed scale fits 2 ** margin times the largest magnitude that the last
-        `history` backward passes saw.
-    recast_weight: backward casts the rounded weight that forward used, not the original.
-    fast_accum: lets the forward product use the faster, less exact accumulation of GPU kernels.
+    Each product takes a pair of `Cast`s. None leaves an operand, or a product, in high precision.
+
+    Args:
+        output: The casts of (input, weight).
+        grad_input: Those of (gradient, weight).
+        grad_weight: Those of (gradient, input).
+        history: The number of backward passes whose largest magnitude sets a delayed scale.
+        margin: A delayed scale leaves room for 2 ** margin times that magnitude.
+        recast_weight: Backward casts the rounded weight that forward used, not the original.
+        fast_accum: Lets the forward product use the faster, less exact accumulation of GPU kernels.
+
+    Raises:
+        TypeError: A product is neither None nor a pair.
+        ValueError: `history` is not positive, or `margin` is outside 0 to 16.
+
+    Example:
+        >>> recipe = f8.Recipe(grad_weight=None)  # the weight's gradient stays in high precision
+        >>> f8.nn.Linear(8, 8, recipe=recipe).recipe.grad_weight is None
+        True
     """
 
     output: Product = field(default_factory=lambda: (Cast(), Cast()))
@@ -50,19 +62,52 @@ class Recipe:
 
     @staticmethod
     def named(name: str) -> "Recipe":
+        """The recipe that a name stands for, to inspect or to vary with `dataclasses.replace`.
+
+        Args:
+            name: "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8", "delayed" or
+                "speculative".
+
+        Raises:
+            ValueError: The name is another.
+
+        Example:
+            >>> f8.Recipe.named("blockwise").output[1].block
+            (128, 128)
+        """
         if not isinstance(name, str) or name not in NAMED:
             raise ValueError(f"recipe is {name!r}; accepted are {', '.join(NAMED)} and a Recipe")
         return NAMED[name]
 
     @staticmethod
     def delayed(history: int = 16, margin: int = 0) -> "Recipe":
-        """Inputs and gradients are scaled from earlier steps, and weights from the current one."""
+        """A recipe that scales inputs and gradients from earlier steps, and weights from this one.
+
+        Args:
+            history: As in `Recipe`.
+            margin: As in `Recipe`.
+
+        Example:
+            >>> f8.Recipe.delayed(history=1024).is_delayed
+            True
+        """
         x, w, g = Cast(scale="delayed"), Cast(), Cast(E5M2, scale="delayed")
         return Recipe((x, w), (g, w), (g, x), history, margin)
 
     @staticmethod
     def fixed(input: Any = "amax", weight: Any = "amax", grad: Any = "amax") -> "Recipe":
-        """Tensorwise with given scales, so that `value = float8 * scale`. The rest are dynamic."""
+        """A tensorwise recipe with scales of your own, such that `value = float8 * scale`.
+
+        Args:
+            input: The input's scale: a float, or a one-element tensor that you may change in place
+                between steps. With "amax" the scale is found on each call.
+            weight: The same for the weight.
+            grad: The same for the output's gradient.
+
+        Example:
+            >>> f8.Recipe.fixed(input=0.5).output[0].scale
+            0.5
+        """
         x, w, g = Cast(scale=input), Cast(scale=weight), Cast(E5M2, scale=grad)
         return Recipe((x, w), (g, w), (g, x))
 
@@ -74,10 +119,12 @@ class Recipe:
 
     @property
     def is_delayed(self) -> bool:
+        """Whether any scale comes from earlier steps."""
         return any(cast is not None and cast.scaling == "delayed" for cast in self.casts)
 
     @property
     def is_speculative(self) -> bool:
+        """Whether any scale is guessed from the last call, and checked during the cast."""
         return any(cast is not None and cast.scaling == "speculative" for cast in self.casts)
 
 

@@ -19,11 +19,33 @@ _STATE = ("exp_avg", "exp_avg_rms", "step")
 
 
 class AdamW(torch.optim.Optimizer):
-    """`torch.optim.AdamW` with about a quarter of its state.
+    """`torch.optim.AdamW` with float8 moments, which take about a quarter of the memory.
 
     Per parameter it keeps `step`, `exp_avg`, and `exp_avg_rms`, the root of `exp_avg_sq`.
     Parameters in bfloat16 or float16 are rounded stochastically, so that small steps add up.
-    `load_state_dict` also takes the state of `torch.optim.AdamW`.
+
+    Args:
+        params: Parameters, or dicts that define groups of them.
+        lr: The learning rate: a float or a one-element tensor.
+        betas: The decay rates of the two moments.
+        eps: Added to the denominator.
+        weight_decay: The decoupled weight decay.
+        amsgrad: Only False is accepted.
+        maximize: Whether to climb the gradient.
+        foreach: Ignored, since there is one implementation.
+        capturable: Ignored likewise.
+        fused: Ignored likewise.
+
+    Raises:
+        ValueError: A setting is out of range, or `amsgrad` is true.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(256))
+        >>> optimizer = f8.optim.AdamW([weight], lr=0.1, weight_decay=0)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> round(weight.mean().item(), 3)
+        0.9
     """
 
     def __init__(
@@ -40,7 +62,6 @@ class AdamW(torch.optim.Optimizer):
         capturable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        """`foreach`, `capturable` and `fused` are ignored: there is one implementation."""
         _refuse_amsgrad(amsgrad)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"maximize": maximize, "state_version": STATE_VERSION})
@@ -85,6 +106,7 @@ class AdamW(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load its own state, or that of `torch.optim.AdamW`. A failure changes nothing."""
         groups = [self.defaults | group for group in state_dict["param_groups"]]
         for group in groups:
             _check_settings(group)

@@ -55,7 +55,21 @@ def _is_temporary(op: OpOverload) -> bool:
 
 @contextmanager
 def strict(enabled: bool = True) -> Iterator[None]:
-    """Make an op that would dequantize, for lack of a float8 rule, raise instead."""
+    """A context in which an op that would dequantize, for lack of a float8 rule, raises instead.
+
+    Args:
+        enabled: False lifts an enclosing `strict`.
+
+    Raises:
+        RuntimeError: From the op, which it names.
+
+    Example:
+        >>> t = f8.quantize(torch.ones(2, 2))
+        >>> with f8.strict():
+        ...     t.t().exp()  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        RuntimeError: ...exp...
+    """
     token = _strict.set(enabled)
     try:
         yield

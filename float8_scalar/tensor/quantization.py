@@ -24,12 +24,29 @@ def quantize(
     block: Block = None,
     scale: Tensor | float | str | None = None,
 ) -> Float8Tensor:
-    """Round `x` to the float8 format `dtype`, with one scale per `block`.
+    """Round a tensor to float8, with one scale per block.
 
-    By default each scale maps its block's largest finite magnitude to the format's maximum.
-    `scale="pow2"` rounds that scale up to a power of two, and `scale="mx"` picks the power of two
-    of the OCP MX specification. A float or a tensor is used as the scale, and values beyond its
-    range saturate. The gradient passes through to `x` unchanged.
+    Args:
+        x: A floating-point tensor. Its gradient is that of the result, unchanged.
+        dtype: The float8 format.
+        block: The extent that shares a scale, in each dimension, where None stands for the whole
+            dimension. `(1, None)` gives a matrix a scale per row, and `block=None` one in all.
+        scale: By default, or with "amax", each scale maps its block's largest finite magnitude to
+            the format's maximum. "pow2" rounds that up to a power of two, and "mx" picks the power
+            of two of the OCP MX specification. A float or a tensor is the scale itself, and values
+            beyond its range saturate.
+
+    Returns:
+        A `Float8Tensor` with the shape and dtype of `x`. An inf or a NaN stays non-finite.
+
+    Raises:
+        TypeError: `x` is not a floating-point tensor, or `dtype` is not a float8 format.
+        ValueError: `block` or `scale` is invalid, or does not fit `x`.
+
+    Example:
+        >>> t = f8.quantize(torch.tensor([[448.0, 17.0], [896.0, 3.0]]), block=(1, None))
+        >>> t.scale.tolist(), t.tolist()
+        ([[1.0], [2.0]], [[448.0, 16.0], [896.0, 3.0]])
     """
     if not isinstance(x, Tensor):
         hint = "; for a model, call f8.quantize_" if isinstance(x, torch.nn.Module) else ""

@@ -54,14 +54,32 @@ class Metadata(NamedTuple):
 
 
 class Float8Tensor(ToPython):
-    """Float8 bytes and scales that behave as the plain tensor `qdata * scale`.
+    """Float8 bytes and scales that behave as the tensor `qdata * scale`. See also `quantize`.
 
-    `dtype` is the dtype of that value. `block` is the extent that shares one scale. `scale` is a
-    float, a tensor with one element, or a tensor with one element per block. The new tensor takes
-    over `qdata` without copying it, unless it has gaps, overlaps or a storage offset.
+    Every torch op accepts it. One that needs no new rounding, such as a view, stays float8, and
+    any other returns an ordinary tensor. A write rounds the blocks that it touches anew.
+
+    Args:
+        qdata: The float8 data. It is taken over without a copy, unless it has gaps, overlaps or a
+            storage offset.
+        scale: A float, a tensor with one element, or a tensor with one element per block.
+        dtype: The dtype of the value, which is also the new tensor's `dtype`.
+        block: The extent that shares one scale, as in `quantize`.
+        requires_grad: For libraries that remake a parameter as `type(p)(values, requires_grad=)`.
+            With it, and no `scale`, the result is an `nn.Parameter` of those values.
+
+    Raises:
+        TypeError: `qdata` is not float8, or `dtype` is not a high-precision floating type.
+        ValueError: `scale` does not fit `block`.
+
+    Example:
+        >>> t = f8.Float8Tensor(torch.tensor([1.0, 2.0]).to(torch.float8_e4m3fn), scale=0.5)
+        >>> type(t[1:]).__name__, t + 1
+        ('Float8Tensor', tensor([1.5000, 2.0000]))
     """
 
     qdata: Tensor
+    """The float8 data, which has the shape of the value."""
     _scale: Tensor
     _grid: Grid
     _base_state: BaseState
@@ -117,7 +135,7 @@ class Float8Tensor(ToPython):
         return tuple(offset for _, offset in self._grid or [(None, 0)] * self.ndim)
 
     def dequantize(self) -> Tensor:
-        """The value, as a new plain tensor. Differentiable."""
+        """The value, as a new ordinary tensor of this one's `dtype`. Differentiable."""
         return torch.ops.float8_scalar.dequantize(self)
 
     @property

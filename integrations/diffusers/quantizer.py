@@ -18,12 +18,29 @@ from float8_scalar.tensor import Float8Tensor
 
 
 class Float8Config(Options, QuantizationConfigMixin):
-    """The `quantization_config` with which `from_pretrained` rounds each weight as it is read.
+    """A `quantization_config` with which `from_pretrained` rounds each weight as it is read.
 
-    The arguments are those of `f8.quantize_`, except that `calibrate` runs after loading, and so
-    cannot serve `scale="mse"`. `modules_to_not_convert` lists modules to leave in high precision,
-    by their names, the ends of those, or patterns such as "blocks.0.*". A bad option raises
-    ValueError or TypeError here, and a name that the model lacks raises ValueError on loading.
+    Args:
+        block: As in `quantize_`.
+        activations: As in `quantize_`.
+        filter: As in `quantize_`.
+        dtype: As in `quantize_`.
+        scale: As in `quantize_`.
+        calibrate: As in `quantize_`, but it runs after loading, so it cannot serve `scale="mse"`.
+        modules_to_not_convert: Modules to leave in high precision: their names, the ends of those,
+            or patterns such as "blocks.0.*".
+
+    Raises:
+        TypeError: An option has the wrong type.
+        ValueError: An option is unknown; or, on loading, the model lacks a listed module.
+
+    Example:
+        >>> from diffusers import DiTTransformer2DModel as DiT
+        >>> from float8_scalar.integrations.diffusers import Float8Config
+        >>> DiT(num_attention_heads=1, attention_head_dim=32, num_layers=1).save_pretrained("tiny")
+        >>> model = DiT.from_pretrained("tiny", quantization_config=Float8Config())
+        >>> model.transformer_blocks[0].attn1.to_q.weight.qdata.dtype
+        torch.float8_e4m3fn
     """
 
 

@@ -22,7 +22,28 @@ __all__ = ["Float8ColwiseParallel", "enable_float8_all_gather"]
 def enable_float8_all_gather(model: Module, filter: Filter | None = None) -> Module:
     """Make FSDP2 send the weights of float8 layers as bytes and scales.
 
-    Call it after `convert` and any tensor parallelism, and before `fully_shard`.
+    Call it after `convert` and any tensor parallelism, and before `fully_shard`. A weight that is
+    tied to a module which needs it unrounded is sent in high precision, with a warning.
+
+    Args:
+        model: A converted model.
+        filter: A function `(module, name) -> bool` that chooses among its float8 layers.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: The model is already sharded or has no float8 layer, or a layer's recipe needs
+            the unrounded weight.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> from torch.distributed.fsdp import fully_shard
+        >>> from float8_scalar.integrations.distributed import enable_float8_all_gather
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> model = enable_float8_all_gather(f8.convert(nn.Sequential(nn.Linear(16, 16))))
+        >>> fully_shard(model)(torch.randn(4, 16)).sum().backward()
+        >>> dist.destroy_process_group()
     """
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ValueError("the model is already sharded; enable this before calling fully_shard")
@@ -82,9 +103,29 @@ def _wrapped_state(
 
 
 class Float8ColwiseParallel(ColwiseParallel):
-    """`ColwiseParallel` for sequence parallelism: pass `input_layouts=Shard(1)`.
+    """`ColwiseParallel` for sequence parallelism, in which the layer gathers its own input.
 
-    The layer gathers its own input, as float8 wherever that changes no result.
+    It gathers float8 wherever that changes no result.
+
+    Args:
+        input_layouts: How the input is sharded: `Shard(1)` for (batch, sequence, features).
+        output_layouts: As in `ColwiseParallel`.
+        use_local_output: As in `ColwiseParallel`.
+
+    Raises:
+        TypeError: From `parallelize_module`, if the layer is not a converted `nn.Linear`.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> from torch.distributed.tensor import Shard, init_device_mesh
+        >>> from torch.distributed.tensor.parallel import parallelize_module
+        >>> from float8_scalar.integrations.distributed import Float8ColwiseParallel
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> style = Float8ColwiseParallel(input_layouts=Shard(1))
+        >>> layer = parallelize_module(f8.nn.Linear(16, 32), init_device_mesh("cpu", (1,)), style)
+        >>> layer(torch.randn(2, 4, 16)).shape
+        torch.Size([2, 4, 32])
+        >>> dist.destroy_process_group()
     """
 
     def _apply(self, module: Module, device_mesh: Any) -> Module:

@@ -20,7 +20,19 @@ __all__ = ["executor", "flatten", "import_thunder", "jit", "to_fx", "trace_to_fx
 
 @cache
 def import_thunder() -> ModuleType:
-    """Import thunder on any supported torch, and teach it this library's functions."""
+    """Import lightning-thunder on any supported torch, and teach it this library's functions.
+
+    Returns:
+        The `thunder` module. A plain `import thunder` works from then on.
+
+    Raises:
+        ImportError: The `thunder` extra is not installed.
+
+    Example:
+        >>> from float8_scalar.integrations import thunder
+        >>> thunder.import_thunder().jit(torch.neg)(torch.ones(1))
+        tensor([-1.])
+    """
     thunder = loading.load()
     from . import claiming, floats, interception
 
@@ -31,7 +43,24 @@ def import_thunder() -> ModuleType:
 
 
 def executor(recipe: Recipe | str = "tensorwise") -> Any:
-    """A thunder executor that runs the forward and backward products of linears in float8."""
+    """A thunder executor that runs the forward and backward products of linears in float8.
+
+    Args:
+        recipe: A `Recipe` or its name.
+
+    Returns:
+        An entry for the `executors` of thunder's own `jit` or `thunderfx`.
+
+    Raises:
+        ValueError: The recipe is unknown, or needs a converted layer to hold its state.
+
+    Example:
+        >>> from float8_scalar.integrations import thunder
+        >>> executors = [thunder.executor("rowwise")]
+        >>> jitted = thunder.import_thunder().jit(nn.Linear(16, 4), executors=executors)
+        >>> jitted(torch.randn(2, 16)).shape
+        torch.Size([2, 4])
+    """
     import_thunder()
     from .claiming import make_executor
 
@@ -41,10 +70,26 @@ def executor(recipe: Recipe | str = "tensorwise") -> Any:
 def jit(
     fn_or_module: Callable[..., Any], recipe: Recipe | str | None = None, **options: Any
 ) -> Any:
-    """`thunder.jit`, with `recipe` for each plain linear, and float arguments that may change.
+    """thunder's `jit`, with float8 linears, and with float arguments that may change.
 
-    Converted layers keep their own recipe. `options` go to `thunder.jit`. The result's `report()`
-    says which linears run in float8.
+    Args:
+        fn_or_module: What to compile.
+        recipe: A `Recipe` or its name, for each linear that is not converted. With None those stay
+            in high precision. Converted layers keep their own recipe.
+        **options: Passed to thunder's `jit`.
+
+    Returns:
+        The compiled function or module. Its `report()` says which linears run in float8.
+
+    Raises:
+        ValueError: The recipe is unknown, or needs a converted layer to hold its state.
+
+    Example:
+        >>> from float8_scalar.integrations import thunder
+        >>> jitted = thunder.jit(nn.Sequential(nn.Linear(16, 4)), recipe="rowwise")
+        >>> jitted(torch.randn(2, 16)).sum().backward()
+        >>> jitted.report().claimed
+        {'0': 'rowwise'}
     """
     import_thunder()
     from .compiled import Compiled
@@ -59,7 +104,25 @@ def to_fx(
 ) -> Any:
     """Trace a call with thunder, and thunder's traces with torch.fx. Nothing is computed.
 
-    The result has the `GraphModule`s `forward` and `backward`. Calling it runs them, with autograd.
+    Args:
+        fn_or_module: What to trace.
+        *args: Its positional arguments.
+        recipe: As in `jit`.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        An object with the `GraphModule`s `forward` and `backward`, and with `inputs(...)`, which
+        gives the arguments of `forward` for a call. Calling it runs the graphs, with autograd.
+
+    Raises:
+        ValueError: As in `jit`.
+
+    Example:
+        >>> from float8_scalar.integrations import thunder
+        >>> t = f8.quantize(torch.ones(2), scale=1.0)
+        >>> graphs = thunder.to_fx(lambda t, gain: t.sum() * gain, t, 0.5)
+        >>> graphs(t, 3.0)
+        tensor(6.)
     """
     import_thunder()
     from .exported import Graphs
@@ -70,9 +133,26 @@ def to_fx(
 
 
 def trace_to_fx(trace: Any, *args: Any) -> GraphModule:
-    """The ATen graph of an execution trace, such as `thunder.last_traces(f)[-1]`, on `args`.
+    """Turn one of thunder's execution traces into a graph of ATen ops.
 
-    The graph takes `flatten(args)`, and returns `flatten` of what the trace returns.
+    Args:
+        trace: A trace, such as the last of thunder's `last_traces(f)`.
+        *args: The trace's own arguments.
+
+    Returns:
+        A `GraphModule` that takes `flatten(args)`, and returns `flatten` of the trace's result.
+
+    Raises:
+        TypeError: `trace` is not one trace.
+
+    Example:
+        >>> from float8_scalar.integrations import thunder
+        >>> lightning, t = thunder.import_thunder(), f8.quantize(torch.ones(2), scale=1.0)
+        >>> add_one = lightning.jit(lambda t: t + 1)
+        >>> _ = add_one(t)
+        >>> graph = thunder.trace_to_fx(lightning.last_traces(add_one)[-1], t)
+        >>> graph(*thunder.flatten(t))[0]
+        tensor([2., 2.])
     """
     thunder = import_thunder()
     from .graphs import callable_of, trace_function

@@ -19,9 +19,18 @@ class Slot(NamedTuple):
 
 
 def flatten(values: Any) -> list[Tensor]:
-    """The tensors in nested tuples, lists and dicts, in order, as graphs take them.
+    """List the tensors in nested tuples, lists and dicts, in the order in which graphs take them.
 
-    A `Float8Tensor` gives its bytes and its scale, and a float a 0-dim float64 tensor.
+    Args:
+        values: Any nesting of tensors and floats.
+
+    Returns:
+        Ordinary tensors: a `Float8Tensor`'s bytes and scale, and a float as 0-dim float64.
+
+    Example:
+        >>> from float8_scalar.integrations import thunder
+        >>> [t.dtype for t in thunder.flatten([f8.quantize(torch.ones(2)), 0.5])]
+        [torch.float8_e4m3fn, torch.float32, torch.float64]
     """
     tensors: list[Tensor] = []
     take_apart(values, tensors)

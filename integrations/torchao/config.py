@@ -16,16 +16,38 @@ from float8_scalar.nn.recipes import E4M3, E5M2, Product, Recipe
 
 
 class ScalingType(Enum):
+    """Whether an operand is cast: `DYNAMIC` scales it on each call, and `DISABLED` leaves it be.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> unrounded = torchao.CastConfig(torchao.ScalingType.DISABLED)
+    """
+
     DYNAMIC = "dynamic"
     DISABLED = "disabled"
 
 
 class ScalingGranularity(Enum):
+    """What shares a scale: the tensor with `TENSORWISE`, or each line along K with `AXISWISE`.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> per_row = torchao.CastConfig(scaling_granularity=torchao.ScalingGranularity.AXISWISE)
+    """
+
     TENSORWISE = "tensorwise"
     AXISWISE = "axiswise"
 
 
 class Float8LinearRecipeName(Enum):
+    """torchao's recipes. Each value is also a name that `convert` takes.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> torchao.Float8LinearRecipeName.ROWWISE.value
+        'rowwise'
+    """
+
     TENSORWISE = "tensorwise"
     ROWWISE = "rowwise"
     ROWWISE_WITH_GW_HP = "rowwise_with_gw_hp"
@@ -33,19 +55,66 @@ class Float8LinearRecipeName(Enum):
 
 @dataclass(frozen=True)
 class CastConfig:
+    """How one operand is cast, in torchao's terms. `Cast` is the native form.
+
+    Args:
+        scaling_type: Whether it is cast at all.
+        scaling_granularity: What shares a scale.
+        target_dtype: The float8 format. By default e5m2 for gradients, and otherwise e4m3.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> e4m3 = torchao.CastConfig(target_dtype=torch.float8_e4m3fn)
+        >>> config = torchao.Float8LinearConfig(cast_config_grad_output=e4m3)
+    """
+
     scaling_type: ScalingType = ScalingType.DYNAMIC
     scaling_granularity: ScalingGranularity = ScalingGranularity.TENSORWISE
-    target_dtype: torch.dtype | None = None  # e5m2 for gradients, else e4m3
+    target_dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
 class Float8GemmConfig:
+    """How one product accumulates, in torchao's terms.
+
+    Args:
+        use_fast_accum: As `fast_accum` in `Recipe`. Only the forward product accepts True.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> exact = torchao.Float8LinearConfig(gemm_config_output=torchao.Float8GemmConfig(False))
+    """
+
     use_fast_accum: bool = False
 
 
 @dataclass(frozen=True)
 class Float8LinearConfig:
-    """A `..._for_...` cast that is None follows the operand's first cast."""
+    """torchao's settings for `convert_to_float8_training`. `Recipe` is the native form.
+
+    Args:
+        cast_config_input: The input's cast in forward.
+        cast_config_input_for_grad_weight: Its cast in backward. None means the same.
+        cast_config_weight: The weight's cast in forward.
+        cast_config_weight_for_grad_input: Its cast in backward. None means the same.
+        cast_config_grad_output: The gradient's cast for the input's gradient.
+        cast_config_grad_output_for_grad_weight: Its cast for the weight's. None means the same.
+        gemm_config_output: How the forward product accumulates.
+        gemm_config_grad_input: The same for the input's gradient.
+        gemm_config_grad_weight: The same for the weight's gradient.
+        enable_fsdp_float8_all_gather: Also call `enable_float8_all_gather`.
+        pad_inner_dim: No effect: any size works.
+        emulate: No effect: a device with no float8 kernel falls back by itself.
+        force_recompute_fp8_weight_in_bwd: No effect: backward always casts the weight anew.
+        round_scales_to_power_of_2: As `scale="pow2"` in `Cast`.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> config = torchao.Float8LinearConfig(round_scales_to_power_of_2=True)
+        >>> layer = torchao.convert_to_float8_training(nn.Linear(8, 8), config=config)
+        >>> layer.recipe.output[0].scale
+        'pow2'
+    """
 
     cast_config_input: CastConfig = CastConfig()
     cast_config_input_for_grad_weight: CastConfig | None = None
@@ -57,8 +126,6 @@ class Float8LinearConfig:
     gemm_config_grad_input: Float8GemmConfig = Float8GemmConfig()
     gemm_config_grad_weight: Float8GemmConfig = Float8GemmConfig()
     enable_fsdp_float8_all_gather: bool = False
-    # These three ask for what happens anyway: padding, a fallback where there is no float8
-    # kernel, and casting the weight anew in backward.
     pad_inner_dim: bool = False
     emulate: bool = False
     force_recompute_fp8_weight_in_bwd: bool = False
@@ -66,6 +133,7 @@ class Float8LinearConfig:
 
     @staticmethod
     def from_recipe_name(recipe_name: Float8LinearRecipeName | str) -> "Float8LinearConfig":
+        """The settings of "tensorwise", "rowwise" or "rowwise_with_gw_hp"."""
         name = choice(recipe_name, Float8LinearRecipeName, "recipe_name")
         if name is Float8LinearRecipeName.TENSORWISE:
             return Float8LinearConfig()

@@ -17,7 +17,25 @@ _REMEDY = "call dequantize() and quantise that"
 
 
 def from_torchao(t: Tensor) -> Float8Tensor:
-    """The value of torchao's `Float8TrainingTensor` or inference `Float8Tensor`, on its bytes."""
+    """Turn one of torchao's float8 tensors into a `Float8Tensor` with the same bytes.
+
+    Args:
+        t: torchao's `Float8TrainingTensor`, or its inference `Float8Tensor`.
+
+    Returns:
+        A copy with no gradient history. A training tensor's scale divides, so its reciprocal is
+        taken, in float32.
+
+    Raises:
+        TypeError: `t` is neither.
+        ValueError: Its scale does not divide its data into equal blocks.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> theirs = torchao.to_torchao(f8.quantize(torch.randn(4, 8), block=(1, None)))
+        >>> torchao.from_torchao(theirs).block
+        (1, None)
+    """
     source: Any = t
     if _is_a(t, "torchao.float8", "Float8TrainingTensor"):
         scale = source._scale.detach().float().reciprocal()
@@ -51,7 +69,25 @@ def _assembled(qdata: Tensor, scale: Tensor, dtype: torch.dtype) -> Float8Tensor
 
 
 def to_torchao(t: Float8Tensor, kind: str = "inference") -> Tensor:
-    """`t` as torchao's inference `Float8Tensor`, or with `kind="training"` its training tensor."""
+    """Turn a `Float8Tensor` into one of torchao's tensors, with the same bytes.
+
+    Args:
+        t: The tensor.
+        kind: "inference" for torchao's `Float8Tensor`, or "training" for `Float8TrainingTensor`.
+
+    Returns:
+        A copy with no gradient history.
+
+    Raises:
+        ImportError: The `torchao` extra is not installed.
+        ValueError: torchao cannot represent it: float64, unequal blocks, or blocks in training.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> t = f8.quantize(torch.randn(4, 8), block=(1, None))
+        >>> torch.equal(torchao.to_torchao(t).dequantize(), t.dequantize())
+        True
+    """
     if not isinstance(t, Float8Tensor):
         raise TypeError(f"t is a {type(t).__name__}; accepted is a float8_scalar.Float8Tensor")
     if kind not in ("inference", "training"):

@@ -20,9 +20,25 @@ from float8_scalar.nn.modules import Float8Layer
 def convert_to_float8_training(
     module: Module, *, module_filter_fn: Filter | None = None, config: Any = None
 ) -> Module:
-    """`f8.convert` on the layers that torchao would swap: each `nn.Linear` that passes the filter.
+    """`convert`, with torchao's arguments, on the layers that torchao would swap.
 
-    `config` is a `Float8LinearConfig`, torchao's or this module's.
+    Args:
+        module: The model, which is changed in place.
+        module_filter_fn: A function `(module, name) -> bool` that chooses among its `nn.Linear`s.
+        config: A `Float8LinearConfig`, torchao's or this module's. By default, tensorwise.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: `config` or the filter has the wrong type.
+        ValueError: A setting has no counterpart here. The message names it.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> config = torchao.Float8LinearConfig.from_recipe_name("rowwise")
+        >>> model = torchao.convert_to_float8_training(nn.Linear(8, 8), config=config)
+        >>> model(torch.randn(4, 8)).sum().backward()
     """
     config = Float8LinearConfig() if config is None else config
     recipe = recipe_of(config)
@@ -52,13 +68,39 @@ def convert_to_float8_training(
 
 
 def precompute_float8_dynamic_scale_for_fsdp(module: Module) -> None:
-    """There is nothing to do: the float8 all-gather batches the weights' scales by itself."""
+    """Do nothing, so that a torchao script runs: the all-gather batches its scales by itself.
+
+    Args:
+        module: The sharded model.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> torchao.precompute_float8_dynamic_scale_for_fsdp(f8.nn.Linear(8, 8))
+    """
 
 
 def _auto_filter_for_recipe(
     recipe: Float8LinearRecipeName | str, filter_fqns: Sequence[str]
 ) -> Filter:
-    """`f8.large_enough`, less the layers whose name contains one of `filter_fqns`."""
+    """A `module_filter_fn` that keeps the layers for which `large_enough` holds.
+
+    Args:
+        recipe: The name of one of torchao's recipes. The sizes are the same for each.
+        filter_fqns: Layers whose name contains one of these are left out.
+
+    Returns:
+        A function `(module, name) -> bool`.
+
+    Raises:
+        ValueError: The recipe is unknown.
+
+    Example:
+        >>> from float8_scalar.integrations import torchao
+        >>> accept = torchao._auto_filter_for_recipe("rowwise", ["lm_head"])
+        >>> layer = nn.Linear(4096, 14336, device="meta")
+        >>> accept(layer, "up_proj"), accept(layer, "lm_head")
+        (True, False)
+    """
     choice(recipe, Float8LinearRecipeName, "recipe")
 
     def accept(layer: Module, name: str) -> bool:

@@ -19,12 +19,31 @@ from float8_scalar.integrations.pretrained import PARTS, Quantizing, Restoring, 
 
 @register_quantization_config(METHOD)
 class Float8Config(Options, QuantizationConfigMixin):
-    """The `quantization_config` with which `from_pretrained` rounds each weight as it is read.
+    """A `quantization_config` with which `from_pretrained` rounds each weight as it is read.
 
-    The arguments are those of `f8.quantize_`, except that `calibrate` runs after loading, and so
-    cannot serve `scale="mse"`. `modules_to_not_convert` lists modules to leave in high precision,
-    by their names, the ends of those, or patterns such as "layers.0.*". A bad option raises
-    ValueError or TypeError here, and a name that the model lacks raises ValueError on loading.
+    Args:
+        block: As in `quantize_`.
+        activations: As in `quantize_`.
+        filter: As in `quantize_`.
+        dtype: As in `quantize_`.
+        scale: As in `quantize_`.
+        calibrate: As in `quantize_`, but it runs after loading, so it cannot serve `scale="mse"`.
+        modules_to_not_convert: Modules to leave in high precision: their names, the ends of those,
+            or patterns such as "layers.0.*".
+
+    Raises:
+        TypeError: An option has the wrong type.
+        ValueError: An option is unknown; or, on loading, the model lacks a listed module.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaModel
+        >>> from float8_scalar.integrations.transformers import Float8Config
+        >>> sizes = dict(hidden_size=64, intermediate_size=64, num_attention_heads=1)
+        >>> config = LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes)
+        >>> LlamaModel(config).save_pretrained("tiny")
+        >>> model = LlamaModel.from_pretrained("tiny", quantization_config=Float8Config())
+        >>> model.layers[0].mlp.up_proj.weight.qdata.dtype
+        torch.float8_e4m3fn
     """
 
 
