@@ -5,7 +5,7 @@ or syncs with the host after a kernel's first use, and all of it traces: with fa
 functional tensors and with symbolic sizes. Callers switch autocast off around products.
 """
 
-from float8_scalar.kernels.bound import Weight, linear
+from float8_scalar.kernels.bound import Weight, cast_and_linear, cast_rows, linear
 from float8_scalar.kernels.casts import amax, dequantize, quantize
 from float8_scalar.kernels.computed import Computed
 from float8_scalar.kernels.operands import new_guesses, prepare
@@ -24,6 +24,8 @@ __all__ = [
     "Scaled",
     "Weight",
     "amax",
+    "cast_and_linear",
+    "cast_rows",
     "compile_key",
     "dequantize",
     "linear",

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar.kernels import compat, restriction, selection
+from float8_scalar.cast import Cast
+from float8_scalar.kernels import compat, operands, restriction, selection
 from float8_scalar.kernels.product import PRODUCT, factor_of, fields_of
-from float8_scalar.kernels.scaled import Operand, Scaled
+from float8_scalar.kernels.scaled import NO_STATE, Operand, Scaled
 
 Bound = Callable[[Any, Scaled, Tensor | None], Tensor]
 
@@ -56,6 +57,42 @@ def linear(
     if key is not None and (rounded or x.is_contiguous()):
         keep(key, PRODUCT, fields, (*x.shape[:-1], out.shape[1]))
     return like_input(out, x.shape)
+
+
+def cast_rows(x: Tensor, cast: Cast) -> Scaled:
+    """`prepare` of the rows of an `x` of any rank, for `linear`."""
+    key = _cast_key(x, cast)
+    found = selection.chosen.get(key)
+    if found is not None and not restriction.records:
+        return found(x)
+    rows = x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)
+    made: Any = operands.prepare(rows, cast, None).rows
+    if key is not None:
+        fields = operands.fields_of(rows, cast, None, NO_STATE)
+        settled = selection.chosen.get((operands.OPERAND_CAST, restriction.current, fields))
+        if settled and settled[0].bind:
+            selection.chosen[key] = settled[0].bind(settled[1])
+    return made
+
+
+def _cast_key(x: Tensor, cast: Cast) -> Any:
+    if type(cast.scale) is not str or compat.tracer_of(x) or not x.is_contiguous():
+        return None
+    return cast.dtype, cast.grid, cast.scale, restriction.current, x.shape, x.dtype, x.device
+
+
+def cast_and_linear(x: Tensor, weight: Weight, bias: Tensor | None, cast: Cast) -> Tensor:
+    """`linear` of `cast_rows`, with one look-up for both kernels. The cast has a scale rule."""
+    key = key_of(x, weight, bias, None, None), cast.dtype, cast.grid, cast.scale
+    found = selection.chosen.get(key)
+    if found is not None and not restriction.records:
+        return found[1](found[0](x), weight.data, bias)
+    rounded = cast_rows(x, cast)
+    out = linear(x, weight, bias, rounded)
+    if key[0] is not None and (bound_cast := selection.chosen.get(_cast_key(x, cast))):
+        product = selection.chosen.get(key_of(x, weight, bias, rounded, None))
+        selection.chosen[key] = product and (bound_cast, product)
+    return out
 
 
 def key_of(x: Tensor, weight: Weight, bias: Any, rounded: Scaled | None, dtype: Any) -> Any:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import WHOLE, Grid, scale_shape
+from float8_scalar.cast import Cast
 from float8_scalar.kernels import compat, probes, reference, verdicts
 from float8_scalar.kernels.cuda import gpus, grouped_product
 from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
@@ -48,19 +49,20 @@ def _syncs(signature: GroupedSignature) -> bool:
     return explain(GROUPED_PRODUCT, signature._replace(tracer=None)).name in _SYNCING
 
 
+def _factor(x: Operand) -> Factor:
+    data = data_of(x)
+    plain = data.dtype, static(data.shape), static(data.stride())
+    if isinstance(x, Tensor):
+        return Factor(*plain)
+    return Factor(*plain, x.grid, x.scale.dtype, None, static(x.scale.stride()))
+
+
 def _signature(
     a: Operand, b: Scaled, ends: Tensor, dtype: torch.dtype, fast_accum: bool
 ) -> GroupedSignature:
-    def factor(x: Operand) -> Factor:
-        data = data_of(x)
-        plain = data.dtype, static(data.shape), static(data.stride())
-        if isinstance(x, Tensor):
-            return Factor(*plain)
-        return Factor(*plain, x.grid, x.scale.dtype, None, static(x.scale.stride()))
-
     device, tracer = data_of(a).device, compat.tracer_of(*tensors_of(a, b), ends)
     where, (groups,) = (device, gpus.gpu_at(device), tracer), static(ends.shape)
-    return GroupedSignature(*where, factor(a), factor(b), dtype, groups, fast_accum)
+    return GroupedSignature(*where, _factor(a), _factor(b), dtype, groups, fast_accum)
 
 
 def explain_grouped(
@@ -77,6 +79,24 @@ def explain_grouped(
         for shape, grid in zip(((tokens, k), (groups, n, k)), grids, strict=True)
     )
     return explain(GROUPED_PRODUCT, GroupedSignature(device, gpu, None, a, b, dtype, groups, False))
+
+
+def explain_frozen_experts(
+    inputs: Cast | None,
+    stack: Scaled,
+    tokens: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    gpu: gpus.Gpu,
+) -> Choice:
+    """The kernel for a stack of (E, N, K) on a GPU, where torch's `grouped_mm` is called."""
+    groups, _, k = stack.qdata.shape
+    a = Factor(dtype, (tokens, k), (k, 1))
+    if inputs is not None:
+        a = a._replace(dtype=inputs.dtype, grid=inputs.grid, scale_dtype=torch.float32)
+    signature = GroupedSignature(device, gpu, None, a, _factor(stack), dtype, groups, False)
+    choice = explain(GROUPED_PRODUCT, signature)
+    return choice._replace(name="dequantize") if choice.name in _SYNCING else choice
 
 
 def _resized(factor: Factor, shape: tuple[int, ...], groups: int | None = None) -> Factor:

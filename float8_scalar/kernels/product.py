@@ -53,15 +53,20 @@ def fields_of(a: Operand, b: Operand, bias: Any, shape: Any, *options: Any) -> t
 
 def explain_product(
     a: Cast | None,
-    b: Cast | None,
+    b: Cast | Scaled | None,
     sizes: tuple[int, int, int],
     dtype: torch.dtype,
     device: torch.device,
     gpu: gpus.Gpu | None,
+    work: Work | None = None,
 ) -> Choice:
-    """The kernel for (M, K) by (K, N) operands from `prepare`. None stands for a plain one."""
+    """The kernel for (M, K) by (K, N) operands from `prepare`. None stands for a plain one, and
+    `b` may be the operand itself. `work` is one with the product's signature."""
     (m, k, n), factors = sizes, []
     for cast, shape, transposed in ((a, (m, k), False), (b, (k, n), True)):
+        if isinstance(cast, Scaled):
+            factors.append(Factor._make(factor_of(cast, [])))
+            continue
         factor = Factor(dtype, None, None)
         if cast is not None:
             is_mx = gpus.takes_exponent_scales(gpu, dtype, cast, transposed)
@@ -69,7 +74,7 @@ def explain_product(
             factor = Factor(cast.dtype, None, None, cast.grid, scales)
         factors.append(_dense(factor, padded_shape(shape) if gpu and cast else shape, transposed))
     signature = ProductSignature(device, gpu, None, *factors, dtype, None, (m, n), False)  # type: ignore[call-arg,arg-type]
-    return explain(PRODUCT, signature)
+    return explain(work or PRODUCT, signature)
 
 
 def factor_of(x: Operand, tensors: list[Tensor]) -> tuple[Any, ...]:

@@ -28,6 +28,7 @@ class Kernel(NamedTuple):
     delegates: bool = False  # it only calls works that select in turn, so it needs no comparison
     # For a product: bind(signature, result's shape) gives a quicker `run` of (a, b, bias) alone.
     # That reads a contiguous `a` by its address, so `a` and the result may have any rank.
+    # For an operand cast, bind(signature) gives the cast along rows of `x` alone, in the same way.
     bind: Callable[..., Callable[..., Any]] | None = None
 
 

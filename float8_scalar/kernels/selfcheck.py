@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from float8_scalar.blocks import grid_of
+from float8_scalar.blocks import EACH, WHOLE, grid_of
 from float8_scalar.cast import Cast, cast_on
 from float8_scalar.kernels import adamw, adamw_reference, casts, probes, reference, verdicts
+from float8_scalar.kernels.bound import Weight
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.grouped import grouped_matmul
 from float8_scalar.kernels.operands import prepare
+from float8_scalar.kernels.paired import paired_linear
 from float8_scalar.kernels.product import matmul
 from float8_scalar.kernels.restriction import use_kernels
+from float8_scalar.kernels.scaled import CastState
 from float8_scalar.kernels.selection import run
 from float8_scalar.kernels.signatures import AdamWSignature
 
@@ -25,7 +29,6 @@ _RECIPES = {
     "rowwise": (cast_on(_E4M3, grid_of((1, None), 2), "pow2"),) * 2,
     "blockwise": (cast_on(_E4M3, grid_of((1, 128), 2)), cast_on(_E4M3, grid_of((128, 128), 2))),
     "mxfp8": (cast_on(_E4M3, grid_of((1, 32), 2), "mx"),) * 2,
-    "weight-only": (None, cast_on(_E4M3, grid_of((1, None), 2))),
 }
 
 
@@ -55,6 +58,38 @@ def _product_matches(pair: list[Cast | None], rows: int, device: torch.device) -
     return probes.same_product(actual, reference.matmul(here[0], here[1].t(), dtype))
 
 
+def _delayed_cast(format: torch.dtype, device: Any) -> Any:
+    """The history is too small, so some values saturate."""
+    x, cast = probes.values((208, 304), torch.bfloat16), cast_on(format, None, "delayed")
+    state = CastState(None, torch.full((), 30.0, device=device, dtype=torch.float32))
+    return prepare(x.to(device), cast, cast, state)
+
+
+def _rowwise(shape: tuple[int, ...], format: torch.dtype, seed: int, device: Any) -> Any:
+    grid = *[EACH] * (len(shape) - 1), WHOLE
+    return probes.moved(probes.factor(shape, format, grid, seed), device)
+
+
+def _paired_products(rows: int, format: torch.dtype, device: Any) -> Any:
+    gate, up = ((Weight(_rowwise((200, 512), format, i, device).t()), None, None) for i in (1, 2))
+    return paired_linear(probes.normal((rows, 512)).to(device, torch.bfloat16), gate, up)
+
+
+def _grouped_product(rows: int, is_plain: bool, format: torch.dtype, device: Any) -> Any:
+    """One expert has no token, and some rows have no expert."""
+    a = _rowwise((rows, 256), format, 0, device)
+    a = a.qdata.to(torch.bfloat16) if is_plain else a
+    b, ends = _rowwise((3, 80, 256), format, 1, device), torch.tensor([3, 3, rows - 2])
+    return [grouped_matmul(a, b, ends.to(device), torch.bfloat16)]
+
+
+def _grouped_weight_gradient(format: torch.dtype, device: Any) -> Any:
+    """Each expert has its own scales."""
+    a, b = (_rowwise((80, 256), format, seed, device) for seed in (0, 1))
+    a, b = (x._replace(scale=torch.cat([x.scale, 2 * x.scale], 1)) for x in (a, b))
+    return [grouped_matmul(a, b, torch.tensor([48, 256], device=device), torch.bfloat16)]
+
+
 def _adamw_matches(device: torch.device) -> bool:
     work, dtype = adamw.ADAMW, torch.bfloat16
     signature = AdamWSignature(device, gpus.gpu_at(device), None, dtype, dtype, True)
@@ -68,17 +103,39 @@ def _check(name: str, matches: Callable[[], bool], *works: str) -> Check:
     return Check(name, ", ".join(k for work in works for k in sorted(ran.get(work, ()))), ok)
 
 
+def _against_reference(
+    name: str, call: Callable[[Any], Any], same: Any, device: torch.device, work: str
+) -> Check:
+    """`call(device)` gives a sequence of results."""
+    with use_kernels("reference"):
+        expected = call("cpu")
+    return _check(name, lambda: all(map(same, call(device), expected)), work)
+
+
 def _checks(device: torch.device) -> Iterator[Check]:
     gpu = gpus.gpu_at(device)
+    works = ("product",) if gpu is None else ("operand cast", "product")
+    format = gpus.native_format(_E4M3, gpu)
     for name, given in _RECIPES.items():
-        pair = [e and cast_on(gpus.native_format(e.dtype, gpu), e.grid, e.scale) for e in given]
-        if pair[0] is not None:
-            matches = partial(_casts_match, list(filter(None, pair)), device)
-            yield _check(f"{name} casts", matches, "cast", "dequantize")
-        rows = 7 if pair[0] is None else 100
-        matches = partial(_product_matches, pair, rows, device)
-        works = ("product",) if gpu is None else ("operand cast", "product")
-        yield _check(f"{name} product of {rows} rows", matches, *works)
+        pair: Any = [cast_on(gpus.native_format(e.dtype, gpu), e.grid, e.scale) for e in given]
+        yield _check(f"{name} casts", partial(_casts_match, pair, device), "cast", "dequantize")
+        matches = partial(_product_matches, pair, 200, device)  # too many for `split_k`
+        yield _check(f"{name} product of 200 rows", matches, *works)
+    delayed = partial(_delayed_cast, format)
+    yield _against_reference("delayed cast", delayed, probes.identical, device, "operand cast")
+    weights, same = cast_on(format, (EACH, WHOLE)), probes.same_product
+    for rows, size in ((1, "1 row"), (7, "7 rows")):
+        for name, inputs in (("weight-only", None), ("quantised", weights)):
+            matches = partial(_product_matches, [inputs, weights], rows, device)
+            yield _check(f"{name} product of {size}", matches, *works)
+        call = partial(_paired_products, rows, format)
+        yield _against_reference(f"gate and up of {size}", call, same, device, "paired product")
+    for name, call in {
+        "weight-only experts": partial(_grouped_product, 9, True, format),
+        "rowwise experts": partial(_grouped_product, 400, False, format),
+        "rowwise experts' weight gradient": partial(_grouped_weight_gradient, format),
+    }.items():
+        yield _against_reference(name, call, same, device, "grouped product")
     yield _check("AdamW step", partial(_adamw_matches, device), "AdamW")
     for (where, kernel, _), why in list(verdicts.faults.items()):
         if why is not None and where.type == device.type:
@@ -86,5 +143,5 @@ def _checks(device: torch.device) -> Iterator[Check]:
 
 
 def self_check(device: torch.device | str) -> list[Check]:
-    """Runs each recipe's casts and product on `device`, and compares them with the reference."""
+    """Runs each kind of cast, product and step on `device`, and compares it with the reference."""
     return list(_checks(torch.empty(0, device=device).device))

@@ -44,6 +44,12 @@ def _cpu_product(name: str, instructions: str, refusal: Any) -> Kernel:
     return Kernel(name, "product", refusal, run, bind=bind)
 
 
+def _few_tokens(name: str, work: str, is_gemv: bool) -> Kernel:
+    refusal = few_tokens.gemv_refusal if is_gemv else few_tokens.split_k_refusal
+    run, bind = partial(few_tokens.run, is_gemv), partial(few_tokens.bind, is_gemv)
+    return Kernel(name, work, refusal, run, bind=bind)
+
+
 KERNELS = (
     Kernel("triton_amax", "amax", folded_casts.refusal, folded_casts.amax),
     Kernel("cpu_amax", "amax", cpu_casts.refusal, cpu_casts.amax),
@@ -53,7 +59,13 @@ KERNELS = (
     Kernel("cpu_cast", "cast", cpu_casts.refusal, cpu_casts.quantize),
     _reference("cast", lambda _, x, cast: reference.quantize(x, cast)),
     #
-    Kernel("triton_token_cast", "operand cast", token_cast.refusal, token_cast.run),
+    Kernel(
+        "triton_token_cast",
+        "operand cast",
+        token_cast.refusal,
+        token_cast.run,
+        bind=token_cast.bind,
+    ),
     Kernel("triton_tensor_cast", "operand cast", tensor_casts.refusal, tensor_casts.run),
     Kernel("triton_block_cast", "operand cast", block_casts.refusal, block_casts.run),
     Kernel("staged", "operand cast", staged.refusal, staged.run, True, delegates=True),
@@ -63,8 +75,8 @@ KERNELS = (
     Kernel("cpu_dequantize", "dequantize", cpu_casts.refusal, cpu_casts.dequantize),
     _reference("dequantize", lambda _, scaled, dtype: reference.dequantize(scaled, dtype)),
     #
-    Kernel("triton_gemv", "product", few_tokens.gemv_refusal, partial(few_tokens.run, True)),
-    Kernel("triton_split_k", "product", few_tokens.split_k_refusal, partial(few_tokens.run, False)),
+    _few_tokens("triton_gemv", "product", is_gemv=True),
+    _few_tokens("triton_split_k", "product", is_gemv=False),
     _scaled_mm("tensorwise", scaled_mm.tensorwise_refusal, traceable=True),
     _scaled_mm("rowwise", scaled_mm.rowwise_refusal, traceable=True),
     _scaled_mm("rescaled", scaled_mm.rescaled_refusal, traceable=True),
@@ -83,6 +95,8 @@ KERNELS = (
     Kernel("mm", "product", dequantized_product.plain_refusal, dequantized_product.run, True, True),
     _reference("product", dequantized_product.run_reference),
     #
+    _few_tokens("triton_paired_gemv", "paired product", is_gemv=True),
+    _few_tokens("triton_paired_split_k", "paired product", is_gemv=False),
     Kernel(
         "in_turn",
         "paired product",

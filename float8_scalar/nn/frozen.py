@@ -1,6 +1,7 @@
 """Linear layers whose float8 weight is frozen: serving, and fine-tuning with adapters."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,13 @@ from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Operand, Scaled
 from float8_scalar.kernels.scales import spread
 from float8_scalar.nn import sharing
-from float8_scalar.nn.frozen_inputs import input_cast, input_format, input_rule, traced_linear
+from float8_scalar.nn.frozen_inputs import (
+    dynamic_input_cast,
+    input_cast,
+    input_format,
+    input_rule,
+    traced_linear,
+)
 from float8_scalar.nn.linear_function import as_rows
 from float8_scalar.tensor import LIBRARY, Float8Tensor, dequantize_no_grad, kernel_weight
 
@@ -90,8 +97,12 @@ def frozen_linear(
     dtype: Any = x.dtype
     is_alike = dtype is weight.dtype and (bias is None or bias.dtype is dtype)
     if is_alike and not needs_grad(x, bias) and compat.is_unobserved():
+        matrix = kernel_weight(weight, transposed)
+        if activations and input_scale is None and place is None:
+            cast = dynamic_input_cast(matrix.data[0].dtype, matrix.data[2])
+            return kernels.cast_and_linear(x, matrix, bias, cast)
         rounded = rounded_input(x, weight, transposed, input_scale, place) if activations else None
-        return kernels.linear(x, kernel_weight(weight, transposed), bias, rounded)
+        return kernels.linear(x, matrix, bias, rounded)
     if (dtype := result_dtype(x, weight, bias)) is None:
         return traced_linear(x, weight, bias, transposed, activations, input_scale)
     call = transposed, activations, input_scale, place, dtype
@@ -145,11 +156,9 @@ def rounded_input(
     dtype, block, rule = input_cast(x, weight, scale, transposed)
     cast = cast_on(dtype, grid_of(block, 2), rule)
 
-    def rounded() -> Any:
-        return kernels.prepare(as_rows(x, x.dtype), cast, None).rows
-
     if place is None or scale is not None:
-        return rounded()
+        return kernels.cast_rows(x, cast)
+    rounded = partial(kernels.cast_rows, x, cast)
     return sharing.shared(x, sharing.Sibling(place[0], place[1], cast), None, rounded)
 
 

@@ -1,10 +1,13 @@
 """How the input of a quantised layer is rounded."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from float8_scalar.blocks import Block
+from float8_scalar.blocks import Block, Grid, block_of, grid_of
+from float8_scalar.cast import Cast, cast_on
 from float8_scalar.formats import scale_dtype
 from float8_scalar.tensor import Float8Tensor, quantize
 from float8_scalar.tensor.dtensors import local
@@ -28,13 +31,24 @@ def input_cast(x: Tensor, weight: Tensor, scale: Tensor | None, transposed: bool
     return _cast_beside(x, dtype, block, scale, transposed)
 
 
+@cache
+def dynamic_input_cast(weights: torch.dtype, grid: Grid) -> Cast:
+    """With no calibrated scale. `grid` is the weight's, as (in_features, out_features)."""
+    dtype, block, rule = _dynamic_cast(weights, block_of(grid), transposed=True)
+    return cast_on(dtype, grid_of(block, 2), rule)
+
+
 def _cast_beside(
     x: Tensor, weights: torch.dtype, block: Block, scale: Tensor | None, transposed: bool
 ) -> InputCast:
+    if scale is not None:
+        return input_format(weights), None, scale.to(scale_dtype(x.dtype))
+    return _dynamic_cast(weights, block, transposed)
+
+
+def _dynamic_cast(weights: torch.dtype, block: Block, transposed: bool) -> InputCast:
     """Inputs are cut along their features as the weight is, which is what GPU kernels take."""
     dtype = input_format(weights)
-    if scale is not None:
-        return dtype, None, scale.to(scale_dtype(x.dtype))
     if block is None:
         return dtype, None, "amax"
     width = block[0 if transposed else 1]

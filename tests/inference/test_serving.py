@@ -12,8 +12,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 import float8_scalar as f8
-from float8_scalar import kernels
-from float8_scalar.kernels import selection
+from float8_scalar.kernels import operands, selection
 from float8_scalar.tensor import scaled
 from tests.inference.models import TOKENS, llama, logits
 from tests.kernels.contract import assert_product
@@ -117,14 +116,14 @@ def test_fusing_changes_no_result(activations, block):
 def test_siblings_share_one_cast(monkeypatch, grad, backend):
     torch.compiler.reset()
     block = f8.fuse(quantised(True)).model.layers[0]
-    attention, casts, prepare = block.self_attn, [], kernels.prepare
+    attention, casts, prepare = block.self_attn, [], operands.prepare
 
     def forward(x):
         return attention.q_proj(x) + attention.k_proj(x) + attention.v_proj(x) + block.mlp(x)
 
     x = varied(2, 32).requires_grad_(grad)
     expected = forward(x)
-    monkeypatch.setattr(kernels, "prepare", lambda x, *a: casts.append(x) or prepare(x, *a))
+    monkeypatch.setattr(operands, "prepare", lambda x, *a: casts.append(x) or prepare(x, *a))
     if backend is None:
         assert torch.equal(forward(x), expected) and len(casts) == 3
         return

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 
 import float8_scalar as f8
 from float8_scalar import kernels
@@ -73,7 +74,7 @@ def test_compiled_code_follows_a_change_of_restriction(what, monkeypatch):
         graphs.append("_scaled_mm" in graph.code)
         return graph
 
-    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=note)
+    backend = aot_autograd(fw_compiler=note)
     compiled = torch.compile(function, backend=backend, fullgraph=True)
     with torch.no_grad():
         for names in ((), ("reference",), (), ("reference",)):

@@ -3,10 +3,12 @@
 Reading the weights takes all the time, so every multiprocessor must have a share of them.
 `gemv` gives each program four rows. `split_k` needs 64 for the tensor cores, so where that leaves
 too few programs it also splits K, and a second launch adds the partial sums.
+Either takes two products of one signature in the launches of one, and with the same results.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +16,13 @@ from torch import Tensor
 from float8_scalar.kernels.cuda import dot_operands, launching
 from float8_scalar.kernels.padding import round_up
 from float8_scalar.kernels.scaled import Scaled
-from float8_scalar.kernels.signatures import UNSUITED, ProductSignature
+from float8_scalar.kernels.signatures import UNSUITED, ProductSignature, dense_strides
 
 MAX_TOKENS = 128
 GEMV_TILE = (4, 2048)  # 128 threads each have four 16-byte loads in flight
 _MAX_SPLITS = 16
 _SUM_TILE = 512
+_ABSENT = (None,) * 6  # the tensors of a second product
 
 
 def _sizes(signature: ProductSignature) -> tuple[Any, Any]:
@@ -51,17 +54,6 @@ def gemv_refusal(signature: ProductSignature) -> str | None:
     return split_k_refusal(signature) and UNSUITED  # which gives the reason itself
 
 
-class _Plan(NamedTuple):
-    kernel: Any
-    programs: int
-    sizes: tuple[Any, ...]
-    constants: dict[str, Any]
-    shape: tuple[int, int]
-    splits: int
-    as_bytes: bool
-    copies_bias: bool
-
-
 def _span(signature: ProductSignature, constants: dict[str, Any]) -> tuple[int, int]:
     """How many tiles the result has, and how much of K a program takes.
 
@@ -90,57 +82,57 @@ def takes_one_launch(signature: ProductSignature) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _plan(signature: ProductSignature, is_gemv: bool) -> _Plan:
+def bind(is_gemv: bool, signature: ProductSignature, shape: tuple[int, ...]) -> Callable[..., Any]:
+    """Gives a function of (a, b, bias). Given a second three, that returns both results."""
     gpu, a, b = signature.gpu, signature.a, dot_operands.transposed(signature.b)
     assert gpu is not None
     (m, n), k = _sizes(signature), min(a.shape[1], b.shape[1])
-    sizes: tuple[Any, ...]
+    sizes: tuple[Any, ...] = dot_operands.layout(a), dot_operands.layout(b)
     if is_gemv:
         tile = dict(zip(("TILE_N", "TILE_K"), GEMV_TILE, strict=True))
         constants = dot_operands.format_constants(gpu, a, b) | tile
-        programs, splits, sizes = -(-n // GEMV_TILE[0]), 1, (n, k)
+        programs, splits, sizes = -(-n // GEMV_TILE[0]), 1, (*sizes, n, k)
     else:
         constants = _tile_constants(signature)
         tiles, span = _span(signature, constants)
         splits = -(-k // span)
-        programs, sizes = tiles * splits, (m, n, k, span)
-    return _Plan(
-        launching.triton_kernel("triton_few_tokens", "gemv" if is_gemv else "split_k"),
-        programs,
-        (dot_operands.layout(a), dot_operands.layout(b), *sizes),
-        constants,
-        (m, n),
-        splits,
-        as_bytes=not dot_operands.is_native(gpu, a, b),
-        copies_bias=signature.bias is not None and signature.bias.strides != (1,),
-    )
+        programs, sizes = tiles * splits, (*sizes, m, n, k, span)
+    kernel = launching.triton_kernel("triton_few_tokens", "gemv" if is_gemv else "split_k")
+    device, dtype, strides = signature.device, signature.dtype, dense_strides(shape)
+    is_plain, as_bytes = a.scale_dtype is None, not dot_operands.is_native(gpu, a, b)
+    copies_bias = signature.bias is not None and signature.bias.strides != (1,)
+
+    def tensors(x: Any, w: Scaled, bias: Any) -> tuple[Any, ...]:
+        x, x_scale = (x, None) if is_plain else dot_operands.pointers(x, as_bytes)
+        data = w[0].view(torch.uint8) if as_bytes else w[0]
+        out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return x, x_scale, data, w[1], bias.contiguous() if copies_bias else bias, out
+
+    def call(x: Any, w: Scaled, bias: Tensor | None, *other: Any) -> Any:
+        first, second = tensors(x, w, bias), tensors(*other) if other else _ABSENT
+        count = 2 if other else 1
+        if splits == 1:
+            launching.launch(kernel, device, count * programs, *first, *second, *sizes, **constants)
+        else:
+            launch_split(count, first, second)
+        return [first[5], second[5]] if other else first[5]
+
+    def launch_split(count: int, first: Any, second: Any) -> None:
+        products: list[Any] = []
+        sums: list[Any] = []
+        for *operands, bias, out in (first, second):
+            parts = None if out is None else out.new_empty(splits * m * n, dtype=torch.float32)
+            products += *operands, None, parts
+            sums += parts, bias, out
+        launching.launch(kernel, device, count * programs, *products, *sizes, **constants)
+        sum_splits = launching.triton_kernel("triton_few_tokens", "sum_splits")
+        sums += splits, m * n, n
+        tiles = count * -(-m * n // _SUM_TILE)
+        launching.launch(sum_splits, device, tiles, *sums, MAX_SPLITS=_MAX_SPLITS, TILE=_SUM_TILE)
+
+    return call
 
 
-def run(
-    is_gemv: bool, signature: ProductSignature, a: Any, b: Scaled, bias: Any, *_: Any
-) -> Tensor:
-    kernel, programs, sizes, constants, shape, splits, as_bytes, copies_bias = _plan(
-        signature, is_gemv
-    )
-    x, x_scale = dot_operands.pointers(a, as_bytes)
-    (w, w_scale), device = dot_operands.pointers(b, as_bytes), signature.device
-    if copies_bias:
-        bias = bias.contiguous()
-    out = torch.empty_strided(shape, (shape[1], 1), dtype=signature.dtype, device=device)
-    if splits == 1:
-        launching.launch(
-            kernel, device, programs, x, x_scale, w, w_scale, bias, out, *sizes, **constants
-        )
-        return out
-    size = shape[0] * shape[1]
-    parts = torch.empty_strided((splits * size,), (1,), dtype=torch.float32, device=device)
-    launching.launch(
-        kernel, device, programs, x, x_scale, w, w_scale, None, parts, *sizes, **constants
-    )
-    launching.launch(
-        launching.triton_kernel("triton_few_tokens", "sum_splits"),
-        *(device, -(-size // _SUM_TILE), parts, bias, out, splits, size, shape[1]),
-        MAX_SPLITS=_MAX_SPLITS,
-        TILE=_SUM_TILE,
-    )
-    return out
+def run(is_gemv: bool, signature: ProductSignature, *arguments: Any) -> Any:
+    """Takes the arguments of a product, or of a paired one."""
+    return bind(is_gemv, signature, tuple(_sizes(signature)))(*arguments[:3], *arguments[6:])

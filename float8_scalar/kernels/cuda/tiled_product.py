@@ -64,5 +64,6 @@ def run(
         TILE_K=tile_k,
         num_warps=8,
         num_stages=3,
+        **({"maxnreg": 255} if gpu.sm else {}),  # else ptxas may spill a few to fit more programs
     )
     return out

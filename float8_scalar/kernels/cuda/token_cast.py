@@ -5,6 +5,7 @@ Here each program measures all that its scale covers by itself, from the cache. 
 scales take one launch of the other casts already.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -39,7 +40,7 @@ def refusal(signature: OperandSignature) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _plan(signature: OperandSignature) -> tuple[Any, ...]:
+def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
     assert signature.gpu is not None and signature.along_rows is not None
     dtype, grid = signature.along_rows.dtype, signature.along_rows.grid
     shape = padded_shape(signature.shape)
@@ -54,15 +55,18 @@ def _plan(signature: OperandSignature) -> tuple[Any, ...]:
     }
     kernel = launching.triton_kernel("triton_token_cast", "cast_tokens")
     sizes = *signature.shape, signature.strides[0][0], shape[1]
-    scales = scale_shape(shape, grid)
-    return kernel, shape, scales, (1,) * len(scales), sizes, constants
+    scales, device, is_native = scale_shape(shape, grid), signature.device, constants["NATIVE"]
+    strides, scale_strides = (shape[1], 1), (1,) * len(scales)
+
+    def cast(x: Tensor) -> Scaled:
+        qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        scale = torch.empty_strided(scales, scale_strides, dtype=torch.float32, device=device)
+        codes = qdata if is_native else qdata.view(torch.uint8)
+        launching.launch(kernel, device, shape[0], x, codes, scale, *sizes, **constants)
+        return Scaled(qdata, scale, grid)
+
+    return cast
 
 
-def run(signature: OperandSignature, x: Tensor, cast: Any, *_: Any) -> Prepared:
-    kernel, shape, scales, scale_strides, sizes, constants = _plan(signature)
-    device, dtype, grid = signature.device, cast.dtype, cast.grid
-    qdata = torch.empty_strided(shape, (shape[1], 1), dtype=dtype, device=device)
-    scale = torch.empty_strided(scales, scale_strides, dtype=torch.float32, device=device)
-    codes = qdata if constants["NATIVE"] else qdata.view(torch.uint8)
-    launching.launch(kernel, device, shape[0], x, codes, scale, *sizes, **constants)
-    return Prepared(Scaled(qdata, scale, grid), None, None)
+def run(signature: OperandSignature, x: Tensor, *_: Any) -> Prepared:
+    return Prepared(bind(signature)(x), None, None)

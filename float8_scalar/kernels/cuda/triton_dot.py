@@ -16,11 +16,13 @@ def _unpacking(kind: str, shift: int, factor: int) -> tl.constexpr:
 
     A magnitude of 0x7F, the NaN, carries into its top bit, which `prmt` then copies over the half.
     Shifted into place, the other magnitudes lack only `factor`, the difference of the biases.
+    The shift moves a NaN's ones into the next half, so a mask clears the bits below the code.
     """
+    fields = {"kind": kind, "shift": shift, "kept": (0x7FFF >> shift << shift) * 0x10001}
     pair = """
         prmt.b32 half, magnitude, 0, {spread};
         shl.b32 half, half, {shift};
-        and.b32 half, half, 0x7FF07FF0;
+        and.b32 half, half, {kept:#x};
         prmt.b32 high, sign, 0, {raised};
         or.b32 half, half, high;
         fma.rn.{kind}x2 {out}, half, factor, zero;"""
@@ -33,8 +35,8 @@ def _unpacking(kind: str, shift: int, factor: int) -> tl.constexpr:
         add.u32 carry, magnitude, 0x01010101;
         and.b32 carry, carry, 0x80808080;
         or.b32 magnitude, magnitude, carry;
-        {pair.format(spread="0x9180", raised="0x1404", out="$0", shift=shift, kind=kind)}
-        {pair.format(spread="0xB3A2", raised="0x3424", out="$1", shift=shift, kind=kind)}
+        {pair.format(spread="0x9180", raised="0x1404", out="$0", **fields)}
+        {pair.format(spread="0xB3A2", raised="0x3424", out="$1", **fields)}
     }}""")
 
 

@@ -1,4 +1,8 @@
-"""Triton products of a few tokens with float8 weights. `triton_dot.py` describes the operands."""
+"""Triton products of a few tokens with float8 weights. `triton_dot.py` describes the operands.
+
+The tensors whose names end in 2 are None, or those of a second product with the same layouts. Then
+there are twice as many programs, and the odd ones take it. Triton 3.6 fails on a tuple with a None.
+"""
 
 import triton
 import triton.language as tl
@@ -15,15 +19,32 @@ _RUN = tl.constexpr(16)  # the weights of one 128-bit load
 
 
 @triton.jit
+def _either(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.where(tl.program_id(0) % 2 == 0, first, second)
+
+
+@triton.jit
 def gemv(
     a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor,
-    bias: tl.tensor, out: tl.tensor, a_layout: tl.tuple, b_layout: tl.tuple, n: Int, k: Int,
+    bias: tl.tensor, out: tl.tensor,
+    a2: tl.tensor, a_scale2: tl.tensor, b2: tl.tensor, b_scale2: tl.tensor,
+    bias2: tl.tensor, out2: tl.tensor,
+    a_layout: tl.tuple, b_layout: tl.tuple, n: Int, k: Int,
     A_FORMAT: tl.constexpr, A_BLOCK_K: tl.constexpr,
     B_FORMAT: tl.constexpr, B_BLOCK_K: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token, with no tensor cores. A thread sums each run that it loads, then scales it."""
-    columns = tl.program_id(0).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
+    program = tl.program_id(0)
+    if out2 is not None:
+        program //= 2
+        a, b = _either(a, a2), _either(b, b2)
+        b_scale, out = _either(b_scale, b_scale2), _either(out, out2)
+        if a_scale is not None:
+            a_scale = _either(a_scale, a_scale2)
+        if bias is not None:
+            bias = _either(bias, bias2)
+    columns = program.to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     has_column = columns < n
     runs = tl.arange(0, TILE_K // _RUN) * _RUN
     steps = runs[None, :, None] + tl.arange(0, _RUN)[None, None, :]
@@ -33,7 +54,7 @@ def gemv(
     for start in range(0, k, TILE_K):
         ks = start + steps
         w = tl.load(b + ks, has_column[:, None, None] & (ks < k), other=0.0)
-        x = tl.load(a + ks * a_layout[1], ks < k, other=0.0)
+        x = tl.load(a + ks.to(tl.int64) * a_layout[1], ks < k, other=0.0)
         part = tl.sum(
             upcast(w, tl.float32, B_FORMAT, PTX) * upcast(x, tl.float32, A_FORMAT, PTX), 2
         )
@@ -57,17 +78,28 @@ def gemv(
 @triton.jit(do_not_specialize=["m"])
 def split_k(
     a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor,
-    bias: tl.tensor, out: tl.tensor, a_layout: tl.tuple, b_layout: tl.tuple,
-    m: Int, n: Int, k: Int, span: Int,
+    bias: tl.tensor, out: tl.tensor,
+    a2: tl.tensor, a_scale2: tl.tensor, b2: tl.tensor, b_scale2: tl.tensor,
+    bias2: tl.tensor, out2: tl.tensor,
+    a_layout: tl.tuple, b_layout: tl.tuple, m: Int, n: Int, k: Int, span: Int,
     A_FORMAT: tl.constexpr, A_BLOCK_K: tl.constexpr,
     B_FORMAT: tl.constexpr, B_BLOCK_K: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes an (m, n) matrix for each `span` of K. Programs next to each other share weights."""
+    program = tl.program_id(0)
+    if out2 is not None:
+        program //= 2
+        a, b = _either(a, a2), _either(b, b2)
+        b_scale, out = _either(b_scale, b_scale2), _either(out, out2)
+        if a_scale is not None:
+            a_scale = _either(a_scale, a_scale2)
+        if bias is not None:
+            bias = _either(bias, bias2)
     down, across = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
-    rows = (tl.program_id(0) % down).to(tl.int64) * TILE_M + tl.arange(0, TILE_M)
-    columns = (tl.program_id(0) // down % across).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
-    split = tl.program_id(0) // (down * across)
+    rows = (program % down).to(tl.int64) * TILE_M + tl.arange(0, TILE_M)
+    columns = (program // down % across).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
+    split = program // (down * across)
     total = transposed_tile(
         a, a_scale, a_layout, rows, rows < m, b, b_scale, b_layout, columns, columns < n,
         split * span, tl.minimum(split * span + span, k),
@@ -82,11 +114,18 @@ def split_k(
 
 @triton.jit(do_not_specialize=["splits"])
 def sum_splits(
-    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, splits: Int, size: Int, n: Int,
-    MAX_SPLITS: tl.constexpr, TILE: tl.constexpr,
+    parts: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    parts2: tl.tensor, bias2: tl.tensor, out2: tl.tensor,
+    splits: Int, size: Int, n: Int, MAX_SPLITS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds in a fixed order, so that the result is the same on every run."""
-    places = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    program = tl.program_id(0)
+    if out2 is not None:
+        program //= 2
+        parts, out = _either(parts, parts2), _either(out, out2)
+        if bias is not None:
+            bias = _either(bias, bias2)
+    places = program * TILE + tl.arange(0, TILE)
     total = tl.zeros((TILE,), tl.float32)
     for split in tl.static_range(MAX_SPLITS):
         total += tl.load(parts + split * size + places, (places < size) & (split < splits), 0.0)

@@ -256,6 +256,20 @@ def test_few_tokens_with_transposed_weights(serving, x, w):
         assert_streams_weights(serving.ptx[-2], serving.gpu)
 
 
+@pytest.mark.parametrize(("x", "w"), [PAIRS[0], PAIRS[3]], ids=str)
+def test_paired_products(serving, x, w):
+    for tokens, n, launches in ((1, 14336, 1), (16, 1024, 2), (128, 14336, 1)):
+        serving.ptx.clear()
+        rounded = None if x == BF16 else unset((tokens, 4096), x)
+        product = kernels.Weight(unset((n, 4096), w).t()), torch.empty(n), rounded
+        kernels.paired_linear(unset((tokens, 4096), BF16), product, product)
+        assert len(serving.ptx) == launches
+        if tokens == 1:
+            assert uses(serving.ptx[0], "ld.global.v4") and not uses(serving.ptx[0], "global.b8")
+        else:
+            assert_streams_weights(serving.ptx[0], serving.gpu)
+
+
 @pytest.mark.parametrize("block", [None, ROW], ids=str)
 def test_token_casts(serving, block):
     kernels.prepare(torch.empty(3, 28672, dtype=BF16), cast_on(E4M3, grid_of(block, 2)), None)

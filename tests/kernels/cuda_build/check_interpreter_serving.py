@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from triton.runtime import interpreter
 
 import float8_scalar as f8
+from benchmarks import llama
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
@@ -48,7 +49,7 @@ def test_the_packed_upcast_keeps_every_code_beside_every_other():
             np.testing.assert_array_equal(actual, expected)
     weights = probes.codes((256, 1), E4M3, None)
     for tokens in (1, 2):
-        actual = kernels.linear(torch.ones(tokens, 1), weights)[0]
+        actual = kernels.matmul(torch.ones(tokens, 1), weights.t(), torch.float32)[0]
         contract.assert_identical(actual, reference.dequantize(weights, actual.dtype)[:, 0])
 
 
@@ -75,6 +76,47 @@ def test_any_operands_of_a_few_tokens(sm, monkeypatch, launches):
             assert_product(kernels.matmul(a, b, dtype, bias), a, b, dtype, bias)
         assert ran["product"] < {"triton_gemv", "triton_split_k"}
     assert min(map(launches.count, ("gemv", "split_k", "sum_splits"))) > 5
+
+
+@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize(("x", "w"), [(None, ROW), (ROW, ROW), (STRIP, TILE)], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "k", "expected"),
+    [(1, 2100, ["gemv"]), (40, 200, ["split_k"]), (6, 700, ["split_k", "sum_splits"])],
+    ids=str,
+)
+def test_two_products_launch_as_one(tokens, k, expected, x, w, sm, monkeypatch, launches):
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(sm))
+    rows, products = probes.normal((1, tokens, k)), []
+    for seed in (1, 2):
+        rounded = x and operand((tokens, k), x, seed + 2)
+        bias = probes.normal((70,), seed) if w == ROW else None
+        products.append((kernels.Weight(operand((70, k), w, seed).t()), bias, rounded))
+    first = kernels.paired_linear(rows, *products)
+    launches.clear()
+    bound = kernels.paired_linear(rows, *products)
+    assert launches == expected
+    for *outs, (weight, bias, rounded) in zip(first, bound, products, strict=True):
+        assert_product(outs[0][0], rounded or rows[0], weight.data, rows.dtype, bias)
+        assert all(torch.equal(out, kernels.linear(rows, weight, bias, rounded)) for out in outs)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("activations", [False, True])
+@torch.no_grad()
+def test_the_launches_of_a_fused_block_for_one_token(activations, compiled, monkeypatch, launches):
+    with f8.use_kernels("reference"):
+        block = f8.fuse(f8.quantize_(llama.Block(64, 128, 16), activations=activations))
+        inputs = probes.normal((1, 1, 64)), llama.angles_for(1, 16)
+        expected = block(*inputs)
+    cuda_rules.assume_sound(monkeypatch)
+    torch.compiler.reset()
+    block = torch.compile(block, backend="aot_eager", fullgraph=True) if compiled else block
+    cast = ["cast_tokens"] * activations
+    for _ in range(2):  # the second call takes the bound kernels
+        launches.clear()
+        assert relative_error(block(*inputs), expected) < 1e-5
+        assert launches == [*cast, "gemv", "gemv", "gemv", *[*cast, "gemv"] * 3]
 
 
 def test_a_gradient_through_row_scales_and_exponent_scales(launches):
@@ -144,7 +186,7 @@ def test_the_probe_of_a_product_runs_the_variant_of_the_call(sizes, transposed, 
     (m, k, n), dtype = sizes, torch.float16
     qdata = torch.zeros((k, n) if transposed else (n, k), dtype=E4M3)
     weights = Scaled(qdata.t() if transposed else qdata, torch.ones(n, 1), grid_of(ROW, 2))
-    kernels.linear(torch.ones(m, k, dtype=dtype), weights, torch.ones(n, dtype=dtype))
+    kernels.matmul(torch.ones(m, k, dtype=dtype), weights.t(), dtype, torch.ones(n, dtype=dtype))
     assert variants[: len(variants) // 2] == variants[len(variants) // 2 :]
 
 
