@@ -40,6 +40,10 @@ lint: $(VENV)/.has-lint
 	cd build/typecheck && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache float8_scalar
 
+.PHONY: hooks
+hooks: $(VENV)/.has-lint
+	$(BIN)/pre-commit install
+
 .PHONY: test-gpu bench-gpu bench-traffic test-cuda-build test-asan
 
 # These two use the torch that $(PYTHON) has, since a GPU machine brings its own. Each goes on after
