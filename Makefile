@@ -3,13 +3,17 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-versions test-install
+.PHONY: demo docs test lint test-versions test-install
 
 demo: $(VENV)/.has-plot
 	$(BIN)/python examples/train_lm.py
 
 test: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+# -E reads every page again, since a cached page would not repeat its warnings.
+docs: $(VENV)/.has-docs
+	$(BIN)/python -m sphinx -q -E -W --keep-going -c docs -d build/doctrees . build/docs
 
 test-versions:
 	$(MAKE) test

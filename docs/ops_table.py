@@ -14,7 +14,7 @@ HEADER = """\
 
 Ops that torch builds from these, such as `reshape`, `narrow`, `chunk`, `contiguous`, `matmul` and
 `linear`, follow them. Every other op dequantizes, and `f8.strict()` turns that into an error.
-[The tensor](tensor.md) says when a rule declines.
+[The tensor](tensor.md#when-a-rule-declines) says when a rule declines.
 
 | Result | ATen ops |
 | --- | --- |
@@ -23,7 +23,7 @@ RESULTS = {
     "view": "A float8 view",
     "float8": "A new float8 tensor, with no new rounding",
     "write": "A write that `strict` allows",
-    "plain": "A plain tensor or value",
+    "plain": "An ordinary tensor or value",
 }
 
 

@@ -31,6 +31,8 @@ if __name__ == "__main__":
     for name, panels in tomllib.loads((HERE / "figures.toml").read_text()).items():
         rows = max(len(panel["bars"]) for panel in panels)
         figure = Figure((4 + 3.5 * len(panels), 1.1 + 0.3 * rows), layout="constrained")
-        for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        for axes, panel in zip(
+            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+        ):
             draw(axes, **panel)
         figure.savefig(HERE / "images" / f"{name}.png", dpi=110)

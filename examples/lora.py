@@ -1,6 +1,6 @@
 """Fine-tune a pretrained model with LoRA over float8 weights, save it, and generate from it.
 
-Needs `pip install "float8-scalar[transformers]" peft`.
+Needs `pip install ".[transformers]" peft`.
 """
 
 import argparse

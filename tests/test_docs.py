@@ -1,56 +1,124 @@
-"""The code in the README and the docs runs, and their links lead somewhere."""
+"""The manual's code runs, its links lead somewhere, and its lists match the source."""
 
+import ast
+import importlib
 import inspect
-import operator
+import pkgutil
 import re
 import runpy
 from pathlib import Path
 
 import pytest
-import torch
 
 import float8_scalar as f8
 from docs import ops_table
+from float8_scalar import integrations
+from float8_scalar.kernels.table import KERNELS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = [README, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, *ROOT.glob("CONTRIBUTING.md")]
+FENCE = re.compile(r"^```(\S*)\n(.*?)^```", re.M | re.S)
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+def code_of(page, language="python"):
+    """A `python` block runs after the page's earlier ones. A `py` block is a fragment."""
+    return "\n".join(code for name, code in FENCE.findall(page.read_text()) if name == language)
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+def prose_of(page):
+    return FENCE.sub("", page.read_text())
+
+
+def each_page(pages):
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
+
+
+@each_page(filter(code_of, MANUAL))
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page))
     assert runpy.run_path(str(tmp_path / "page.py"))
 
 
-def test_links():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-    for page in PAGES[1:]:
-        assert f"(docs/{page.name})" in PAGES[0].read_text()
+@each_page(page for page in MANUAL if code_of(page, "py"))
+def test_fragments_use_real_names_and_arguments(page):
+    known = {"f8": f8}
+    for node in ast.walk(ast.parse(code_of(page, "py"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith(f8.__name__):
+            exec(ast.unparse(node), known)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[0] in known:
+            function = eval(ast.unparse(node.func), known)
+            inspect.signature(function).bind(*node.args, **{k.arg: k for k in node.keywords})
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page(PAGES)
+def test_links_and_anchors_resolve(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
+
+
+@each_page(PAGES[1:])
+def test_the_readme_lists_the_page(page):
+    assert f"({page.relative_to(ROOT).as_posix()})" in README.read_text().split("## Manual")[1]
+
+
+def test_pages_that_the_code_names_exist():
+    folders = ["float8_scalar", "ops", "passes", "integrations", "benchmarks", "examples", "tests"]
+    for path in [ROOT / "Makefile", *(p for name in folders for p in (ROOT / name).rglob("*.py"))]:
+        for name in re.findall(r"\bdocs/[\w-]+\.md", path.read_text()):
+            assert (ROOT / name).exists(), f"{path} names {name}"
+
+
+def test_the_readme_quotes_the_figures_page():
+    def numbers(text):
+        return set(re.findall(r"(\d+\.\d+)(?:x| s|\])", text))
+
+    quoted = numbers(README.read_text().split("## Figures")[1])
+    measured = "".join(
+        (ROOT / "docs" / name).read_text() for name in ("figures.md", "figures.toml")
+    )
+    assert quoted and quoted <= numbers(measured)
 
 
 def test_the_table_of_ops_is_current():
     assert (ROOT / "docs/ops.md").read_text() == ops_table.page()
 
 
-def documented_calls():
-    """Each `f8.name(parameters)` in the API reference."""
-    return re.findall(r"`f8\.([\w.]+)\(([^`]*)\)`", (ROOT / "docs/api.md").read_text())
+def test_the_table_of_kernels_is_current():
+    table = (ROOT / "docs/kernels.md").read_text().split("| Work | Kernels |")[1].split("\n\n")[0]
+    rows = re.findall(r"^\| (\w[\w ]*?)(?: \(.*?\))? \| (.*) \|$", table, re.M)
+    listed = {work: [*re.findall(r"`(\w+)`", names), "reference"] for work, names in rows}
+    works = {kernel.work for kernel in KERNELS}
+    assert listed == {work: [k.name for k in KERNELS if k.work == work] for work in works}
 
 
-@pytest.mark.parametrize(("name", "text"), documented_calls(), ids=lambda x: x.partition(",")[0])
-def test_a_documented_signature_is_the_real_one(name, text):
-    function = operator.attrgetter(name)(f8)
-    real = inspect.signature(function.__new__ if function is f8.Float8Tensor else function)
-    shown = inspect.signature(eval(f"lambda {text}: None", {"torch": torch}))
-    parameters = [p for p in real.parameters.values() if p.name != "cls"]
-    assert list(shown.parameters) == [p.name for p in parameters]
-    for ours, theirs in zip(parameters, shown.parameters.values(), strict=True):
-        elided = theirs.default is ... and ours.default is not ours.empty
-        assert elided or theirs.default == ours.default, ours.name
+def test_the_api_reference_has_each_public_name_once():
+    modules = [f8, f8.nn, f8.optim, f8.passes]
+    for found in pkgutil.iter_modules(integrations.__path__, f"{integrations.__name__}."):
+        if found.ispkg:
+            modules.append(importlib.import_module(found.name))
+    public = [
+        f"{module.__name__}.{name}"
+        for module in modules
+        for name in module.__all__
+        if not inspect.ismodule(getattr(module, name))
+    ]
+
+    documented, module = [], None
+    directives = code_of(ROOT / "docs/api.md", "{eval-rst}")
+    for directive, name in re.findall(r"^\.\. (\w+):: (\S+)$", directives, re.M):
+        if directive == "currentmodule":
+            module = name
+        else:
+            documented.append(f"{module}.{name}")
+    assert sorted(documented) == sorted(public)
