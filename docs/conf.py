@@ -12,7 +12,6 @@ include_patterns = ["README.md", "CONTRIBUTING.md", "docs/*.md"]
 exclude_patterns = [".*", "build", "dist", "out"]
 
 myst_heading_anchors = 3
-smartquotes = False  # they would turn an option's -- into a dash
 default_role = "literal"  # docstrings put code in single backticks
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True

@@ -29,10 +29,9 @@ def draw(axes, title, unit, bars, baseline=None, decimals=2):
 
 if __name__ == "__main__":
     for name, panels in tomllib.loads((HERE / "figures.toml").read_text()).items():
-        rows = max(len(panel["bars"]) for panel in panels)
-        figure = Figure((4 + 3.5 * len(panels), 1.1 + 0.3 * rows), layout="constrained")
-        for axes, panel in zip(
-            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-        ):
+        heights = [0.95 + 0.26 * len(panel["bars"]) for panel in panels]
+        figure = Figure((7.5, sum(heights)), layout="constrained")
+        grid = figure.subplots(len(panels), squeeze=False, gridspec_kw={"hspace": 0.1})
+        for axes, panel in zip(grid.flat, panels, strict=True):
             draw(axes, **panel)
         figure.savefig(HERE / "images" / f"{name}.png", dpi=110)
