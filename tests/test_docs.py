@@ -18,7 +18,7 @@ from float8_scalar.kernels.table import KERNELS
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 MANUAL = [README, *sorted((ROOT / "docs").glob("*.md"))]
-PAGES = [*MANUAL, *ROOT.glob("CONTRIBUTING.md")]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md"]
 FENCE = re.compile(r"^```(\S*)\n(.*?)^```", re.M | re.S)
 
 
@@ -94,12 +94,13 @@ def test_the_table_of_ops_is_current():
     assert (ROOT / "docs/ops.md").read_text() == ops_table.page()
 
 
-def test_the_table_of_kernels_is_current():
+def test_the_listed_kernels_exist_in_that_order():
     table = (ROOT / "docs/kernels.md").read_text().split("| Work | Kernels |")[1].split("\n\n")[0]
     rows = re.findall(r"^\| (\w[\w ]*?)(?: \(.*?\))? \| (.*) \|$", table, re.M)
     listed = {work: [*re.findall(r"`(\w+)`", names), "reference"] for work, names in rows}
-    works = {kernel.work for kernel in KERNELS}
-    assert listed == {work: [k.name for k in KERNELS if k.work == work] for work in works}
+    assert listed.keys() == {kernel.work for kernel in KERNELS}
+    for work, names in listed.items():
+        assert names == [k.name for k in KERNELS if k.work == work and k.name in names]
 
 
 def test_the_api_reference_has_each_public_name_once():

@@ -17,7 +17,7 @@ Product = tuple[Cast | None, Cast | None] | None
 class Recipe:
     """The casts of a linear layer's three products. By default, those of "tensorwise".
 
-    Each product takes a pair of `Cast` objects. None leaves an operand, or a product, in high precision.
+    Each product takes a `Cast` pair. None leaves an operand, or a product, in high precision.
 
     Args:
         output: The casts of (input, weight).

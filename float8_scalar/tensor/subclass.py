@@ -78,7 +78,7 @@ class Float8Tensor(ToPython):
         ('Float8Tensor', tensor([1.5000, 2.0000]))
     """
 
-    qdata: Tensor
+    qdata: Tensor  #: The float8 data.
     """The float8 data, which has the shape of the value."""
     _scale: Tensor
     _grid: Grid
@@ -118,7 +118,7 @@ class Float8Tensor(ToPython):
 
     @property
     def scale(self) -> Tensor:
-        """The multiplier of each block: 0-dim, or of the data's rank."""
+        """The multiplier of each block. It is 0-dim, or has the data's rank."""
         if self._scale_is_copy and not compat.is_traced(self._scale):
             with compat.outside_fake_mode():
                 return self._current_scale()

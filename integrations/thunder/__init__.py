@@ -111,7 +111,7 @@ def to_fx(
         **kwargs: Its keyword arguments.
 
     Returns:
-        An object with the `GraphModule`s `forward` and `backward`, and with `inputs(...)`, which
+        An object with the FX graphs `forward` and `backward`, and with `inputs(...)`, which
         gives the arguments of `forward` for a call. Calling it runs the graphs, with autograd.
 
     Raises:

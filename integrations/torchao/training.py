@@ -24,7 +24,7 @@ def convert_to_float8_training(
 
     Args:
         module: The model, which is changed in place.
-        module_filter_fn: A function `(module, name) -> bool` that chooses among its `nn.Linear`s.
+        module_filter_fn: A function `(module, name) -> bool` that chooses among its linear layers.
         config: A `Float8LinearConfig`, torchao's or this module's. By default, tensorwise.
 
     Returns:
