@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import subprocess
 import sys
 import tomllib
@@ -14,19 +15,9 @@ import float8_scalar as f8
 ROOT = Path(__file__).parents[1]
 FOLDERS = ["float8_scalar", "ops", "passes", "integrations"]
 
-# A module may import from its own line and from those above it.
-LAYERS = [
-    ["formats", "blocks", "compat"],
-    ["cast"],
-    ["kernels"],
-    ["tensor"],
-    ["ops"],
-    ["nn", "optim", "inference", "checkpoint", "diagnostics"],
-    ["passes"],
-    ["integrations"],
-    ["cli"],
-]
-LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
+# The manual's table of layers. Each may import from those above it.
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
+LAYERS = [Path(path).stem for path in re.findall(r"^\| `(\S+)` \| [^|]* \|$", ARCHITECTURE, re.M)]
 
 PUBLIC = {
     "float8_scalar": "Cast Float8Tensor Recipe compile convert describe fuse large_enough linear "
@@ -64,11 +55,15 @@ def imported(path, parts):
                     yield names[1]
 
 
+def test_every_module_has_a_layer():
+    assert sorted(LAYERS) == sorted({parts[0] for _, parts in sources()} - {"__init__"})
+
+
 def test_each_layer_imports_only_from_those_above():
     for path, parts in sources():
         if parts != ("__init__",):
             for name in imported(path, parts):
-                assert LEVELS[name] <= LEVELS[parts[0]], f"{path} imports {name}"
+                assert LAYERS.index(name) <= LAYERS.index(parts[0]), f"{path} imports {name}"
                 assert parts[0] != "passes" or name == "passes", f"{path} imports {name}"
 
 
