@@ -60,11 +60,11 @@ class Quantizing:
         t = quantize_weight(weight, options.block, options.dtype, options.scale, transposed)
         return Parameter(t, requires_grad=False)
 
-    def finish(self, model: Module, keep_plain: bool) -> None:
-        """With `keep_plain`, a weight that never arrived, such as a new head, stays trainable."""
+    def finish(self, model: Module, keep_unloaded: bool) -> None:
+        """With `keep_unloaded`, a weight that never came, such as a new head, stays trainable."""
         weights = ((layer, getattr(layer, key)) for _, layer, key in self.places.values())
         layers = {
-            m for m, w in weights if isinstance(w, Float8Tensor) or w.is_meta or not keep_plain
+            m for m, w in weights if isinstance(w, Float8Tensor) or w.is_meta or not keep_unloaded
         }
         options = self.options
         quantize_(

@@ -93,7 +93,7 @@ def roles_in(model: torch.nn.Module) -> dict[str, Role]:
         if isinstance(module, torch.nn.Embedding):
             role = "embedding"
         elif isinstance(module, torch.nn.Linear) and module not in exempt:
-            is_stock = getattr(module, "plain_class", type(module)) is torch.nn.Linear
+            is_stock = getattr(module, "original_class", type(module)) is torch.nn.Linear
             role = "linear" if is_stock else "own_linear"
         roles[f"{name}.weight".lstrip(".")] = role
         for stack in stacks_of(module, name):

@@ -65,9 +65,9 @@ def write_pairs(
     entries: Entries,
     kept: Entries,
     shards: Shards,
-    parts: Callable[[str, Float8Tensor, Entry], dict[str, Tensor]],
+    scales_of: Callable[[str, Float8Tensor, Entry], dict[str, Tensor]],
 ) -> None:
-    """`parts(name, weight, entry)` gives the scales to store beside a weight's bytes."""
+    """`scales_of(name, weight, entry)` gives the scales to store beside a weight's bytes."""
     for name, entry in entries.items():
         if entry.same_as is not None and entries[entry.same_as].role == "embedding":
             continue  # transformers ties these again, as the config says
@@ -81,4 +81,4 @@ def write_pairs(
         elif not t.scale.isfinite().all():
             raise ValueError(f'the scale of {name!r} holds inf or NaN; only "native" can keep that')
         else:
-            shards.add({name: t.qdata, **parts(name, t, kept[name])})
+            shards.add({name: t.qdata, **scales_of(name, t, kept[name])})

@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 def show(result: dict[str, Any]) -> str:
     versions = [(name, version or "not installed") for name, version in result["versions"].items()]
-    parts = [table(("package", "version"), versions)]
+    sections = [table(("package", "version"), versions)]
     for device in result["devices"]:
         rows = [(c["name"], c["kernel"], "ok" if c["ok"] else "FAILED") for c in device["checks"]]
-        parts.append(table((f"{device['device']} ({device['name']})", "kernel", "check"), rows))
-    return "\n\n".join([*parts, "All checks passed." if result["ok"] else "Some checks FAILED."])
+        sections.append(table((f"{device['device']} ({device['name']})", "kernel", "check"), rows))
+    return "\n\n".join([*sections, "All checks passed." if result["ok"] else "Some checks FAILED."])

@@ -65,7 +65,7 @@ def show(result: dict[str, Any]) -> str:
         [*kind(g), str(g["tensors"]), f"{g['elements']:,}", size_name(g["bytes"])]
         for g in result["groups"]
     ]
-    parts = [
+    sections = [
         f"{title}, {size_name(result['bytes'])} in {result['files']} file(s)",
         table((*_KIND, "tensors", "elements", "size"), groups, numbers_from=3),
     ]
@@ -79,5 +79,5 @@ def show(result: dict[str, Any]) -> str:
             ]
             for t in result["tensors"]
         ]
-        parts.append(table(("name", "shape", *_KIND, "size"), rows, numbers_from=5))
-    return "\n\n".join(parts)
+        sections.append(table(("name", "shape", *_KIND, "size"), rows, numbers_from=5))
+    return "\n\n".join(sections)

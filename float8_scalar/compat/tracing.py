@@ -82,7 +82,7 @@ def is_zero(size: int) -> bool:
     return guard_or_false(size == 0)
 
 
-def with_plain_ones(shape: torch.Size) -> Any:
+def with_static_ones(shape: torch.Size) -> Any:
     """Some views turn a symbolic size of 1 into the integer. AOTAutograd miscounts a subclass's
     outputs if only one of its two passes sees that, so it is done from the start."""
     return [1 if is_zero(size - 1) else size for size in shape]

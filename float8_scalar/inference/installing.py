@@ -44,15 +44,15 @@ def make_quantized(
     name, attribute = place[0], place[2]
     layer: Any = place[1]
     follow_class(layer)
-    if hasattr(layer, "plain_class") and not isinstance(layer, QuantizedLayer):
+    if hasattr(layer, "original_class") and not isinstance(layer, QuantizedLayer):
         unconvert(layer, lambda module, _: module is layer)
     stacks, rounds = stacks_of(layer, name), can_round_inputs(layer, name)
     known = stacks or isinstance(layer, torch.nn.Linear | torch.nn.Embedding)
     if not isinstance(layer, QuantizedLayer) and (
         rounds or (known and not only_multiplies(type(layer)))
     ):
-        plain: type = type(layer)
-        layer.__class__ = quantized_class(plain)
+        original: type = type(layer)
+        layer.__class__ = quantized_class(original)
     if isinstance(layer, QuantizedExperts) and dtype is not None:
         transposed = any(stack.transposed for stack in stacks if stack.weight == attribute)
         matrix = block and (block[:-3:-1] if transposed else block[-2:])

@@ -24,7 +24,7 @@ SETTINGS = ("activations", "_weight_format", "_place")  # a layer gains these, a
 class QuantizedLayer(Module):
     """A linear layer with a forward of its own gains only this."""
 
-    plain_class: type  # what the layer was
+    original_class: type  # what the layer was
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = self.__getstate__()
@@ -36,7 +36,7 @@ class QuantizedLayer(Module):
             name: torch.nn.Parameter(p.detach().dequantize())
             for name, p in _float8_in(self).items()
         }
-        return copyreg.__newobj__, (self.plain_class,), state  # type: ignore[attr-defined]
+        return copyreg.__newobj__, (self.original_class,), state  # type: ignore[attr-defined]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """torch swaps a subclass for its moved copy, and cannot while a graph refers to it."""
@@ -106,17 +106,17 @@ class QuantizedLinear(QuantizedLayer, FrozenLayer):
 
 
 @cache
-def quantized_class(plain: type) -> type[QuantizedLayer]:
-    """A subclass of `plain`, so that `isinstance` checks on a layer keep holding."""
-    attributes: dict[str, Any] = {"plain_class": plain}
-    base: type = QuantizedLayer if issubclass(plain, torch.nn.Linear) else QuantizedExperts
-    if issubclass(plain, torch.nn.Embedding):
+def quantized_class(original: type) -> type[QuantizedLayer]:
+    """A subclass of `original`, so that `isinstance` checks on a layer keep holding."""
+    attributes: dict[str, Any] = {"original_class": original}
+    base: type = QuantizedLayer if issubclass(original, torch.nn.Linear) else QuantizedExperts
+    if issubclass(original, torch.nn.Embedding):
         base = QuantizedEmbedding
-    elif only_multiplies(plain):
+    elif only_multiplies(original):
         base = QuantizedLinear
-        if not issubclass(plain, torch.nn.Linear):
+        if not issubclass(original, torch.nn.Linear):
             attributes |= {"transposed": True, "__repr__": Module.__repr__}
-    return type(f"Quantized{plain.__name__}", (base, plain), attributes)
+    return type(f"Quantized{original.__name__}", (base, original), attributes)
 
 
 def only_multiplies(kind: type) -> bool:

@@ -40,7 +40,7 @@ def revert(model: M, filter: Filter | None = None) -> M:
         >>> type(f8.revert(model)[0]) is nn.Linear
         True
     """
-    layers = [each for each in weighted_layers(model) if not _is_plain_table(each[1])]
+    layers = [each for each in weighted_layers(model) if not _is_unquantized_embedding(each[1])]
     chosen = {layer: name for name, layer, _ in filtered(layers, filter)}
     chosen |= {m: name for name, m, _ in stacked_experts(model) if accepts(filter, m, name)}
     ties = [places for places in tied_places(model) if _is_chosen_float8(places, chosen)]
@@ -70,7 +70,7 @@ def revert(model: M, filter: Filter | None = None) -> M:
         layer._buffers.pop("input_scale", None)
         for setting in SETTINGS:
             vars(layer).pop(setting, None)
-        layer.__class__ = layer.plain_class
+        layer.__class__ = layer.original_class
     unfuse_reverted(model)
     support_save_pretrained(model)
     forget_quantizer(model)
@@ -82,7 +82,7 @@ def _is_chosen_float8(places: list[Place], chosen: Container[Module]) -> bool:
     return is_float8 and any(module in chosen for _, module, _ in places)
 
 
-def _is_plain_table(module: Module) -> bool:
+def _is_unquantized_embedding(module: Module) -> bool:
     """A filter that was written for `convert` expects no embedding."""
     return isinstance(module, torch.nn.Embedding) and not (
         isinstance(module, QuantizedLayer) or isinstance(module.weight, Float8Tensor)
@@ -91,4 +91,4 @@ def _is_plain_table(module: Module) -> bool:
 
 def _is_as_served(layer: Any) -> bool:
     whole = all(type(p) in (torch.nn.Parameter, Float8Tensor) for p in layer.parameters(False))
-    return whole and type(layer) is quantized_class(layer.plain_class)
+    return whole and type(layer) is quantized_class(layer.original_class)

@@ -71,8 +71,8 @@ def cast_matrix(
         amax = staged.amax_or_inf(value := evaluate(x), kernels.amax(value, None))
         amax = compat.all_max(amax, matrix.groups(None))
     if (rows and a is None) or (columns and b is None):
-        plain = evaluate(x).to(x.dtype)
-        return a or plain, b or plain, amax
+        unrounded = evaluate(x).to(x.dtype)
+        return a or unrounded, b or unrounded, amax
     return a, b, amax
 
 

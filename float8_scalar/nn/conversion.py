@@ -103,7 +103,7 @@ def unconvert(model: M, filter: Filter | None = None) -> M:
     chosen += [each for each in experts_of(model) if accepts(filter, each[1], each[0])]
     for _, layer, _ in chosen:
         converted = isinstance(layer, (Float8Layer, Float8Experts))
-        if converted and "plain_class" not in vars(type(layer)):
+        if converted and "original_class" not in vars(type(layer)):
             raise TypeError(
                 f"a {type(layer).__name__} cannot be reverted, as its class was derived from a "
                 "float8 layer's; revert before sharding or parametrizing, or filter it out"
@@ -113,10 +113,10 @@ def unconvert(model: M, filter: Filter | None = None) -> M:
             del layer._buffers["amax_history"]
             for name in ("_recipe", "_probe", "_guesses", "_amax_groups", "_rank_order", *MARKS):
                 vars(layer).pop(name, None)
-            layer.__class__ = layer.plain_class
+            layer.__class__ = layer.original_class
         elif isinstance(layer, Float8Experts):
             del layer._scaling
-            layer.__class__ = layer.plain_class
+            layer.__class__ = layer.original_class
     unfuse_reverted(model)
     return model
 

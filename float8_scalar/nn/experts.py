@@ -25,7 +25,7 @@ def scaling_for(recipe: Recipe) -> str:
 class Float8Experts(Module):
     """It adds no parameter. Each subclass has the forward of one kind of module."""
 
-    plain_class: type  # what the module was
+    original_class: type  # what the module was
     _scaling: str
     _fast_accum = True
 
@@ -112,8 +112,8 @@ class _OneExpert(Float8Experts):
 _BY_NAME = {"Llama4TextExperts": _EqualShares, "DbrxExpertGLU": _OneExpert}
 
 
-def _kind(plain: type) -> type | None:
-    owner = next(each for each in plain.__mro__ if "forward" in vars(each))
+def _kind(original: type) -> type | None:
+    owner = next(each for each in original.__mro__ if "forward" in vars(each))
     forward = vars(owner)["forward"]
     if "experts_interface" in getattr(getattr(forward, "__code__", None), "co_freevars", ()):
         return _Routed
@@ -130,7 +130,7 @@ def experts_obstacle(module: Module) -> str | None:
     """Why a module of stacked experts cannot be converted, if it cannot."""
     if isinstance(module, Float8Experts):
         return None
-    if hasattr(module, "plain_class"):
+    if hasattr(module, "original_class"):
         return "its weights are float8 already, and frozen; convert the unquantised model"
     if _kind(type(module)) is None:
         return "it has a forward of its own; call f8.nn.grouped_mm there"
@@ -138,6 +138,7 @@ def experts_obstacle(module: Module) -> str | None:
 
 
 @cache
-def experts_class(plain: type) -> type:
-    """A subclass of `plain`, so that `isinstance` checks on the module keep holding."""
-    return type(f"Float8{plain.__name__}", (_kind(plain), plain), {"plain_class": plain})  # type: ignore[arg-type]
+def experts_class(original: type) -> type:
+    """A subclass of `original`, so that `isinstance` checks on the module keep holding."""
+    bases: Any = _kind(original), original
+    return type(f"Float8{original.__name__}", bases, {"original_class": original})

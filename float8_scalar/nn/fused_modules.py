@@ -26,7 +26,7 @@ from float8_scalar.tensor.dtensors import is_dtensor
 class Fused(Module):
     """`_fusion` is what `matching.py` found the module to be. Pickles hold it, so it is a dict."""
 
-    plain_class: type
+    original_class: type
     _fusion: dict[str, Any]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,19 +162,19 @@ def norm_dtype(rule: str, x: Tensor, weight: Tensor) -> torch.dtype:
     return x.dtype if rule == "input" else weight.dtype
 
 
-def _derived(base: type, plain: type) -> type:
-    """A subclass of `plain`, so that `isinstance` checks on the module keep holding."""
-    return type(f"Fused{plain.__name__}", (base, plain), {"plain_class": plain})
+def _derived(base: type, original: type) -> type:
+    """A subclass of `original`, so that `isinstance` checks on the module keep holding."""
+    return type(f"Fused{original.__name__}", (base, original), {"original_class": original})
 
 
 @cache
-def fused_mlp_class(plain: type) -> type:
-    return _derived(FusedMLP, plain)
+def fused_mlp_class(original: type) -> type:
+    return _derived(FusedMLP, original)
 
 
 @cache
-def fused_norm_class(plain: type) -> type:
-    return _derived(FusedNorm, plain)
+def fused_norm_class(original: type) -> type:
+    return _derived(FusedNorm, original)
 
 
 def join(layers: list[Any]) -> None:

@@ -107,8 +107,8 @@ def fuse(model: M, filter: Filter | None = None, compact: bool = False) -> M:
 
 def _install(module: Any, kind: str, fusion: dict[str, Any], compact: bool) -> None:
     if not isinstance(module, Fused):
-        plain: type = type(module)
-        module.__class__ = fused_mlp_class(plain) if kind == MLP else fused_norm_class(plain)
+        original: type = type(module)
+        module.__class__ = fused_mlp_class(original) if kind == MLP else fused_norm_class(original)
     module._fusion = fusion | {"settings": _settings(module, fusion.get("eps"))}
     if kind == MLP:
         module._fusion |= {"compact": compact, "children": dict(module._modules)}
@@ -142,9 +142,9 @@ def unfuse_reverted(model: Module) -> None:
 
 def _uninstall(module: Any) -> None:
     """One that was sharded or parametrized since must keep its class, which stays right."""
-    if type(module).__bases__[-1] is module.plain_class:
+    if type(module).__bases__[-1] is module.original_class:
         del module._fusion
-        module.__class__ = module.plain_class
+        module.__class__ = module.original_class
 
 
 def _has_float8(module: Module) -> bool:

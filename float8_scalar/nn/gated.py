@@ -134,9 +134,9 @@ class _GatedMLP(torch.autograd.Function):
                 wanted = needs_x, *(any(each[:-1]) for each in needs)
                 found = first.backward(saved[:4], _joined(inner), both, wanted)
         grad_x, weight, bias, report = found
-        parts = [[None] * (count - 1) if g is None else g.chunk(count - 1) for g in (weight, bias)]
-        parts.append([report] * (count - 1))
-        grads = [g for part, last in zip(parts, of_down, strict=True) for g in (*part, last)]
+        split = [[None] * (count - 1) if g is None else g.chunk(count - 1) for g in (weight, bias)]
+        split.append([report] * (count - 1))
+        grads = [g for each, last in zip(split, of_down, strict=True) for g in (*each, last)]
         grads = [g if needed else None for g, needed in zip(grads, flags, strict=True)]
         return None, None if grad_x is None else grad_x.view(*ctx.shape), *grads
 

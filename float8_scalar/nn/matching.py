@@ -42,7 +42,7 @@ def _stand_in(module: Module, training: bool, leaves: list[Module]) -> Any:
     """A copy with the module's own class and tensors, so that a trace cannot harm the original."""
     if module in leaves:
         return module
-    twin = object.__new__(getattr(module, "plain_class", type(module)))
+    twin = object.__new__(getattr(module, "original_class", type(module)))
     for name, value in vars(module).items():
         vars(twin)[name] = copy.copy(value) if isinstance(value, (dict, list, set)) else value
     twin.training = training

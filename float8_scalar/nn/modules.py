@@ -29,7 +29,7 @@ class Float8Layer(torch.nn.Module):
     weight: Tensor
     bias: Tensor | None
     amax_history: Tensor | None
-    plain_class: type  # what the layer was
+    original_class: type  # what the layer was
     transposed = False  # the weight is (in_features, out_features), as in GPT-2's Conv1D
 
     _probe: Tensor | None = None
@@ -131,7 +131,7 @@ class Float8Layer(torch.nn.Module):
         for name in ("_recipe", "_rank_order", "_place", "_joined_with"):
             state.pop(name, None)
         state["_buffers"] = {n: t for n, t in self._buffers.items() if n != "amax_history"}
-        return copyreg.__newobj__, (self.plain_class,), state  # type: ignore[attr-defined]
+        return copyreg.__newobj__, (self.original_class,), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -160,7 +160,7 @@ class Linear(Float8Layer, torch.nn.Linear):  # type: ignore[misc]
         torch.float32
     """
 
-    plain_class = torch.nn.Linear
+    original_class = torch.nn.Linear
 
     def __init__(
         self,
@@ -176,11 +176,11 @@ class Linear(Float8Layer, torch.nn.Linear):  # type: ignore[misc]
 
 
 @cache
-def float8_class(plain: type) -> type[Float8Layer]:
-    """The float8 subclass of `plain`, so that `isinstance` checks on a layer keep holding."""
-    if plain is torch.nn.Linear:
+def float8_class(original: type) -> type[Float8Layer]:
+    """The float8 subclass of `original`, so that `isinstance` checks on a layer keep holding."""
+    if original is torch.nn.Linear:
         return Linear
-    attributes: dict[str, Any] = {"plain_class": plain}
-    if not issubclass(plain, torch.nn.Linear):
+    attributes: dict[str, Any] = {"original_class": original}
+    if not issubclass(original, torch.nn.Linear):
         attributes |= {"transposed": True, "__repr__": torch.nn.Module.__repr__}
-    return type(f"Float8{plain.__name__}", (Float8Layer, plain), attributes)
+    return type(f"Float8{original.__name__}", (Float8Layer, original), attributes)

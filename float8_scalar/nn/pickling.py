@@ -10,9 +10,9 @@ LAYER_VERSION = 1
 
 
 def reduced(layer: Any, derive: Callable[[type], type], state: dict[str, Any]) -> Any:
-    """For `__reduce_ex__`. `derive` makes the layer's class from its `plain_class`."""
-    derived = type(layer) is derive(layer.plain_class)
-    how = (layer.plain_class, derive) if derived else (type(layer), None)
+    """For `__reduce_ex__`. `derive` makes the layer's class from its `original_class`."""
+    derived = type(layer) is derive(layer.original_class)
+    how = (layer.original_class, derive) if derived else (type(layer), None)
     return blank_layer, (LAYER_VERSION, *how), state
 
 

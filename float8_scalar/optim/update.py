@@ -14,8 +14,8 @@ from float8_scalar.tensor.dtensors import is_dtensor
 
 def update(*arguments: Any) -> None:
     """Takes the arguments of the op below. `settings` is that of `adamw_step`."""
-    params, grads, means, roots, steps, settings, _ = arguments
-    adamw_step(list(map(_slot, params, grads, means, roots)), steps, settings)
+    params, grads, means, rms, steps, settings, _ = arguments
+    adamw_step(list(map(_slot, params, grads, means, rms)), steps, settings)
     if type(settings) is Tensor:  # the kernels write behind autograd's back
         torch.autograd.graph.increment_version(params)
 

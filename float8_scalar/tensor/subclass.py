@@ -283,7 +283,7 @@ def _wrap(
     stride: Any = None,
 ) -> Float8Tensor:
     qdata, scale, grid = data
-    shape = qdata.shape if type(qdata) is Tensor else compat.with_plain_ones(qdata.shape)
+    shape = qdata.shape if type(qdata) is Tensor else compat.with_static_ones(qdata.shape)
     t = compat.make_wrapper(
         Float8Tensor,
         shape if size is None else size,

@@ -88,7 +88,7 @@ class Float8Quantizer(DiffusersQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self._quantizing is not None:
-            self._quantizing.finish(model, keep_plain=False)
+            self._quantizing.finish(model, keep_unloaded=False)
         if self._restoring is not None:
             self._restoring.finish(model)
         self._quantizing = self._restoring = None

@@ -96,8 +96,8 @@ class Gatherer:
             if mesh.size() == 1:  # FSDP then passes on the first part alone
                 return (qdata.view(torch.uint8),), partial(_receive, cast, size, scale)
             packed = cast.scale != "amax" and scale.dtype == torch.float32
-            parts = qdata.view(torch.uint8), to_exponents(scale) if packed else scale.contiguous()
-            return parts, partial(_receive, cast, size, None)
+            payload = qdata.view(torch.uint8), to_exponents(scale) if packed else scale.contiguous()
+            return payload, partial(_receive, cast, size, None)
 
         scale = self._scale(layer, cast, shard)
         own = _own_scale(scale, cast.grid, size[0], rows * mesh.get_local_rank(), len(shard))
@@ -127,10 +127,10 @@ class Gatherer:
                     self.amaxes[layer] = amax
                     users[group].append(layer)
         for (_, group_name), layers in sorted(users.items(), key=lambda item: item[0][0]):
-            parts = [self.amaxes[layer] for layer in layers]
-            joined = compat.all_max(torch.cat([part.flatten() for part in parts]), [group_name])
-            pieces = joined.split([part.numel() for part in parts])
-            for layer, piece, part in zip(layers, pieces, parts, strict=True):
+            amaxes = [self.amaxes[layer] for layer in layers]
+            joined = compat.all_max(torch.cat([part.flatten() for part in amaxes]), [group_name])
+            pieces = joined.split([part.numel() for part in amaxes])
+            for layer, piece, part in zip(layers, pieces, amaxes, strict=True):
                 self.amaxes[layer] = piece.view(part.shape)
         for layer, amax in list(self.amaxes.items()):
             pair = [self.amaxes.get(each) for each in layer._joined_with]
@@ -188,13 +188,13 @@ def _receive(
     cast: Cast,
     size: torch.Size,
     scale: Tensor | None,
-    parts: tuple[Tensor, ...],
+    payload: tuple[Tensor, ...],
     dtype: torch.dtype,
     out: Any,
 ) -> Any:
     """The bytes stay in FSDP's buffer, which it frees and fills again between uses."""
     if scale is None:
-        scale = from_exponents(parts[1]) if parts[1].dtype == torch.uint8 else parts[1]
+        scale = from_exponents(payload[1]) if payload[1].dtype == torch.uint8 else payload[1]
     else:
         scale = _used_here(scale)
     if out is not None:
@@ -207,5 +207,5 @@ def _receive(
         t.scale.data.copy_(scale)  # not a change to autograd: backward gets the values of forward
         return None
     scale = scale.reshape(scale_shape(size, cast.grid)).clone()
-    qdata = parts[0][: size[0]].view(cast.dtype)
+    qdata = payload[0][: size[0]].view(cast.dtype)
     return new(Scaled(qdata, scale, cast.grid), dtype), (scale,)

@@ -76,9 +76,9 @@ class MasterWeight(Tensor):
         return layer._gatherer.send(layer, self.plain, mesh, size, policy.param_dtype)
 
     def fsdp_post_all_gather(
-        self, parts: tuple[Tensor, ...], receive: Any, dtype: torch.dtype, *, out: Any = None
+        self, payload: tuple[Tensor, ...], receive: Any, dtype: torch.dtype, *, out: Any = None
     ) -> Any:
-        return receive(parts, dtype, out)
+        return receive(payload, dtype, out)
 
 
 def _view(base: MasterWeight, plain: Tensor) -> MasterWeight:

@@ -92,7 +92,7 @@ class Compiled:
         outputs, saved, backward = self._run(entry, inputs)
         if backward is not None:
             connect_to_autograd(
-                backward_fn=with_plain_gradients(backward),
+                backward_fn=with_dequantized_gradients(backward),
                 flat_args=inputs,
                 flat_output=outputs,
                 saved_tensors=saved[0],
@@ -178,6 +178,6 @@ def forward_of(entry: Any) -> Callable[..., Any]:
     return forward
 
 
-def with_plain_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
+def with_dequantized_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
     """Autograd adds to gradients in place, which in float8 would round."""
     return lambda saved, cotangents: tuple(map(maybe_dequantize, backward(saved, cotangents)))

@@ -12,7 +12,7 @@ from float8_scalar.integrations.thunder.compiled import (
     Compiled,
     Place,
     forward_of,
-    with_plain_gradients,
+    with_dequantized_gradients,
 )
 from float8_scalar.integrations.thunder.graphs import GraphCache
 from float8_scalar.nn.recipes import Recipe
@@ -59,7 +59,9 @@ class Graphs(Compiled):
 
     def _caches_of(self, entry: Any) -> tuple[GraphCache, GraphCache]:
         def backward(saved: Any, cotangents: Any) -> Any:
-            return with_plain_gradients(entry.backward_fn)([list(saved[0]), saved[1]], cotangents)
+            return with_dequantized_gradients(entry.backward_fn)(
+                [list(saved[0]), saved[1]], cotangents
+            )
 
         key = id(entry.computation_traces)
         if key not in self._caches:

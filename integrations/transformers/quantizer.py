@@ -128,7 +128,7 @@ class Float8Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self._quantizing is not None:
-            self._quantizing.finish(model, keep_plain=True)
+            self._quantizing.finish(model, keep_unloaded=True)
         if self._restoring is not None:
             self._restoring.finish(model)
             del model._weight_conversions

@@ -11,7 +11,7 @@ from .op import Op, Operand
 from .table import rule
 
 
-def _plain(options: dict[str, Any]) -> None:
+def _check_options(options: dict[str, Any]) -> None:
     if options.get("requires_grad") or options.get("pin_memory"):
         raise NotImplementedError("the new tensor is pinned or requires grad")
 
@@ -25,19 +25,19 @@ def _writable_copy(input: Tensor) -> Tensor:
 
 @rule("full", floats="fill_value", integers=True, nonfinite=True)
 def full(op: Op, size: Any, fill_value: Operand, **options: Any) -> Tensor:
-    _plain(options)
+    _check_options(options)
     return op.tensor(fill_value).expand(size).clone(memory_format=torch.contiguous_format)
 
 
 @rule("new_full", floats="fill_value", integers=True, nonfinite=True)
 def new_full(op: Op, input: Tensor, size: Any, fill_value: Operand, **options: Any) -> Tensor:
-    _plain(options)
+    _check_options(options)
     return input.new_empty(size, **options).copy_(op.tensor(fill_value))
 
 
 @rule("full_like", floats="fill_value", integers=True, nonfinite=True)
 def full_like(op: Op, input: Tensor, fill_value: Operand, **options: Any) -> Tensor:
-    _plain(options)
+    _check_options(options)
     return torch.zeros_like(input, **options).copy_(op.tensor(fill_value))
 
 
@@ -50,7 +50,7 @@ def fill(op: Op, input: Tensor, value: Operand) -> Tensor:
     "tensor", "as_tensor", "asarray", "scalar_tensor", floats="data", integers=True, nonfinite=True
 )
 def tensor(op: Op, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
-    _plain(options)
+    _check_options(options)
     if isinstance(data, list | tuple):
         return torch.stack([tensor(op, element) for element in data])
     if not op.is_scalar(data):
@@ -103,7 +103,7 @@ def pad(op: Op, input: Tensor, pad: Any, mode: str = "constant", value: Operand 
 
 @rule("linspace", floats="start end")
 def linspace(op: Op, start: Operand, end: Operand, steps: int, **options: Any) -> Tensor:
-    _plain(options)
+    _check_options(options)
     if not op.dtype.is_floating_point:
         raise NotImplementedError("the result is not a real floating tensor")
     weights = torch.linspace(0, 1, steps, dtype=op.compute, device=op.device)

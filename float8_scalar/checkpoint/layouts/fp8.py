@@ -82,13 +82,13 @@ def write(entries: Entries, shards: Shards) -> dict[str, Any]:
     ((activations, static),) = modes
     warn_of_readers(kept, "fp8")
 
-    def parts(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
+    def scales_of(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
         tensors = {name + "_scale_inv": t.scale.float().reshape(t.scale.shape if block else ())}
         if entry.input_scale is not None:
             tensors[sibling(name, "activation_scale")] = entry.input_scale().reshape(())
         return tensors
 
-    write_pairs(entries, kept, shards, parts)
+    write_pairs(entries, kept, shards, scales_of)
     return {
         "quant_method": "fp8",
         "activation_scheme": "static" if static else "dynamic",
