@@ -154,7 +154,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
-    kernel = kernels.self_check("cpu")[0].kernel
+    kernel = kernels.check_device("cpu")[0].kernel
     print(f"torch {torch.__version__}, {arguments.threads} thread(s), {kernel}")
     for name in arguments.only:
         PARTS[name](arguments.size, arguments.compiled)

@@ -30,7 +30,7 @@ from benchmarks.timing import race, ratio, row, table
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
-from float8_scalar.kernels import CastState, Computed, verdicts
+from float8_scalar.kernels import CastState, Computed, self_check
 
 ON_GPU = torch.cuda.is_available()
 SHRINK = 1 if ON_GPU else 128
@@ -365,7 +365,7 @@ def run_here(names):
         with surviving(name), f8.use_kernels() as ran:
             PARTS[name]()
             print(f"\nKernels: {', '.join(sorted(set().union(*ran.values())))}")
-    failures.extend(f"{v.kernel} {why}" for v, why in verdicts.faults.items() if why is not None)
+    failures.extend(f"{v.kernel} {why}" for v, why in self_check.faults.items() if why is not None)
 
 
 def run_side_by_side(names, jobs, deadline):

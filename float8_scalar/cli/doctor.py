@@ -29,7 +29,7 @@ def version_of(package: str) -> str | None:
 
 def _examine(device: str) -> dict[str, Any]:
     name = platform.machine() if device == "cpu" else torch.cuda.get_device_name(device)
-    checks = [check._asdict() for check in kernels.self_check(device)]
+    checks = [check._asdict() for check in kernels.check_device(device)]
     return {"device": device, "name": name, "checks": checks}
 
 

@@ -134,8 +134,8 @@ def _pieces(slot: Slot, grid: Grid) -> Iterator[tuple[Slot, int]]:
     rows = max(PIECE // width // block, 1) * block
     for start in range(0, len(param), rows):
         data, scales = slice(start, start + rows), slice(start // block, (start + rows) // block)
-        parts = data, data, data, scales, data, scales
-        yield Slot(*(x[part] for x, part in zip(slot, parts, strict=True))), start * width
+        indices = data, data, data, scales, data, scales
+        yield Slot(*(x[index] for x, index in zip(slot, indices, strict=True))), start * width
 
 
 def run(signature: Any, slots: list[Slot], steps: Tensor, factors: Tensor) -> list[Slot]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from float8_scalar.cast import Cast
 from float8_scalar.kernels import compat, operands, restriction, selection
-from float8_scalar.kernels.product import PRODUCT, factor_of, fields_of
+from float8_scalar.kernels.product import PRODUCT, fields_of, meta_of
 from float8_scalar.kernels.scaled import NO_STATE, Operand, Scaled
 
 Bound = Callable[[Any, Scaled, Tensor | None], Tensor]
@@ -29,11 +29,11 @@ class Weight:
         self.data = data
         is_real = compat.tracer_of(data.qdata, data.scale) is None
         devices = data.qdata.device, data.scale.device
-        self.kind = _token((devices, factor_of(data, []))) if is_real else None
+        self.kind = _interned((devices, meta_of(data, []))) if is_real else None
 
 
 @lru_cache(maxsize=4096)
-def _token(fields: Any) -> object:
+def _interned(fields: Any) -> object:
     """Stands for `fields` in a key, and takes no time to hash."""
     return object()
 
@@ -55,7 +55,7 @@ def linear(
     fields = fields_of(*arguments)
     out = selection.run(PRODUCT, fields, *arguments)
     if key is not None and (rounded or x.is_contiguous()):
-        keep(key, PRODUCT, fields, (*x.shape[:-1], out.shape[1]))
+        cache_bound(key, PRODUCT, fields, (*x.shape[:-1], out.shape[1]))
     return like_input(out, x.shape)
 
 
@@ -100,7 +100,7 @@ def key_of(x: Tensor, weight: Weight, bias: Any, rounded: Scaled | None, dtype: 
     if weight.kind is None or compat.tracer_of(x, bias):
         return None
     added = None if bias is None else (bias.dtype, bias.shape, bias.stride(), bias.device)
-    layout = x.stride() if rounded is None else factor_of(rounded, [])
+    layout = x.stride() if rounded is None else meta_of(rounded, [])
     return weight.kind, restriction.current, x.shape, x.dtype, x.device, layout, added, dtype
 
 
@@ -122,7 +122,7 @@ def arguments_of(x: Tensor, weight: Weight, bias: Any, rounded: Any, dtype: Any)
     )
 
 
-def keep(key: Any, work: selection.Work, fields: Any, shape: tuple[int, ...]) -> None:
+def cache_bound(key: Any, work: selection.Work, fields: Any, shape: tuple[int, ...]) -> None:
     """Bind the kernel that has just run, unless its choice is still open."""
     settled = selection.chosen.get((work, restriction.current, fields))
     if settled and (work is PRODUCT or settled[0].bind):

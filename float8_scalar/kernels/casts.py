@@ -9,7 +9,7 @@ from torch import Tensor
 from float8_scalar.blocks import Grid, scale_shape
 from float8_scalar.cast import Cast, cast_on
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import checks, compat, probes, reference
+from float8_scalar.kernels import argument_checks, compat, probes, reference
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.custom_ops import define, flatten_grid, unflatten_grid
 from float8_scalar.kernels.layout import as_matrix
@@ -21,19 +21,19 @@ from float8_scalar.kernels.signatures import CastSignature, dense_strides
 
 def amax(x: Tensor, grid: Grid) -> Tensor:
     """Each block's largest finite magnitude, in the shape and dtype of a scale."""
-    checks.check_grid(x, grid)
+    argument_checks.check_grid(x, grid)
     return run(AMAX, _signature(x, x.dtype, torch.float8_e5m2, grid, "amax"), x, grid)
 
 
 def quantize(x: Tensor, cast: Cast) -> Scaled:
     """Cast `x`, of any rank and strides. The bytes are laid out as `torch.empty_like(x)` is."""
-    checks.check_cast(x, cast)
+    argument_checks.check_cast(x, cast)
     return run(CAST, _signature(x, x.dtype, cast.dtype, cast.grid, cast.scale), x, cast)
 
 
 def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
     """Dequantize any grid, offsets included, into the layout of `torch.empty_like(qdata)`."""
-    checks.check_scale(*scaled)
+    argument_checks.check_scale(*scaled)
     qdata, scale, grid = scaled = with_float_scale(scaled)
     return run(DEQUANTIZE, _signature(qdata, dtype, qdata.dtype, grid, scale), scaled, dtype)
 

@@ -60,9 +60,9 @@ def _in_slabs(left: Tensor, right: Scaled) -> Tensor:
     (k, n), out = right.qdata.shape, left.new_zeros(len(left), right.qdata.shape[1])
     step = max(_SLAB // min(k, n), 256)
     for start in range(0, max(k, n), step):
-        part = slice(start, start + step)
+        span = slice(start, start + step)
         slab = casts.dequantize(_narrow(right, int(n >= k), start, step), left.dtype)
-        out[:, part].addmm_(left, slab) if n >= k else out.addmm_(left[:, part], slab)
+        out[:, span].addmm_(left, slab) if n >= k else out.addmm_(left[:, span], slab)
     return out
 
 

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from float8_scalar.blocks import WHOLE, Grid, scale_shape
 from float8_scalar.cast import Cast
-from float8_scalar.kernels import compat, probes, reference, verdicts
+from float8_scalar.kernels import compat, probes, reference, self_check
 from float8_scalar.kernels.cuda import gpus, grouped_product
 from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
 from float8_scalar.kernels.per_group import result_shape
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of, tensors_of
 from float8_scalar.kernels.selection import Choice, Work, explain, run
-from float8_scalar.kernels.signatures import Factor, GroupedSignature, dense_strides, static
+from float8_scalar.kernels.signatures import GroupedSignature, OperandMeta, dense_strides, static
 
 _SYNCING = ("per_group", "reference")
 
@@ -49,12 +49,12 @@ def _syncs(signature: GroupedSignature) -> bool:
     return explain(GROUPED_PRODUCT, signature._replace(tracer=None)).name in _SYNCING
 
 
-def _factor(x: Operand) -> Factor:
+def _meta_of(x: Operand) -> OperandMeta:
     data = data_of(x)
     plain = data.dtype, static(data.shape), static(data.stride())
     if isinstance(x, Tensor):
-        return Factor(*plain)
-    return Factor(*plain, x.grid, x.scale.dtype, None, static(x.scale.stride()))
+        return OperandMeta(*plain)
+    return OperandMeta(*plain, x.grid, x.scale.dtype, None, static(x.scale.stride()))
 
 
 def _signature(
@@ -62,7 +62,7 @@ def _signature(
 ) -> GroupedSignature:
     device, tracer = data_of(a).device, compat.tracer_of(*tensors_of(a, b), ends)
     where, (groups,) = (device, gpus.gpu_at(device), tracer), static(ends.shape)
-    return GroupedSignature(*where, _factor(a), _factor(b), dtype, groups, fast_accum)
+    return GroupedSignature(*where, _meta_of(a), _meta_of(b), dtype, groups, fast_accum)
 
 
 def explain_grouped(
@@ -75,7 +75,7 @@ def explain_grouped(
     """The kernel for e4m3 operands on these grids, where `sizes` are T, E, N and K."""
     (tokens, groups, n, k), format = sizes, gpus.native_format(torch.float8_e4m3fn, gpu)
     a, b = (
-        Factor(format, shape, dense_strides(shape), grid, torch.float32)
+        OperandMeta(format, shape, dense_strides(shape), grid, torch.float32)
         for shape, grid in zip(((tokens, k), (groups, n, k)), grids, strict=True)
     )
     return explain(GROUPED_PRODUCT, GroupedSignature(device, gpu, None, a, b, dtype, groups, False))
@@ -91,26 +91,26 @@ def explain_frozen_experts(
 ) -> Choice:
     """The kernel for a stack of (E, N, K) on a GPU, where torch's `grouped_mm` is called."""
     groups, _, k = stack.qdata.shape
-    a = Factor(dtype, (tokens, k), (k, 1))
+    a = OperandMeta(dtype, (tokens, k), (k, 1))
     if inputs is not None:
         a = a._replace(dtype=inputs.dtype, grid=inputs.grid, scale_dtype=torch.float32)
-    signature = GroupedSignature(device, gpu, None, a, _factor(stack), dtype, groups, False)
+    signature = GroupedSignature(device, gpu, None, a, _meta_of(stack), dtype, groups, False)
     choice = explain(GROUPED_PRODUCT, signature)
     return choice._replace(name="dequantize") if choice.name in _SYNCING else choice
 
 
-def _resized(factor: Factor, shape: tuple[int, ...], groups: int | None = None) -> Factor:
+def _resized(meta: OperandMeta, shape: tuple[int, ...], groups: int | None = None) -> OperandMeta:
     """Dense, with the same one of the last two dimensions adjacent."""
     strides = dense_strides(shape)
-    if factor.strides[-1] != 1:
+    if meta.strides[-1] != 1:
         strides = (*strides[:-2], 1, shape[-2])
-    factor = factor._replace(shape=shape, strides=strides)
-    if factor.scale_dtype is None:
-        return factor
-    scales = scale_shape(shape, factor.grid)
-    if groups and factor.grid and factor.grid[1] == WHOLE:
+    meta = meta._replace(shape=shape, strides=strides)
+    if meta.scale_dtype is None:
+        return meta
+    scales = scale_shape(shape, meta.grid)
+    if groups and meta.grid and meta.grid[1] == WHOLE:
         scales = scales[0], groups
-    return factor._replace(scale_strides=dense_strides(scales) if scales else ())
+    return meta._replace(scale_strides=dense_strides(scales) if scales else ())
 
 
 def _size_class(signature: GroupedSignature) -> GroupedSignature:
@@ -130,7 +130,7 @@ def _size_class(signature: GroupedSignature) -> GroupedSignature:
 
 def _probe(signature: GroupedSignature) -> tuple[Any, ...]:
     """Of the rows, one group has several tiles, most have none, and some belong to no group."""
-    seed, device, groups = 2 * len(verdicts.faults), signature.device, signature.groups or 1
+    seed, device, groups = 2 * len(self_check.faults), signature.device, signature.groups or 1
     operands: Any = [probes.operand(x, seed + i, device) for i, x in enumerate(signature[3:5])]
     if not signature.sums_tokens:
         counts = [3, *[0] * (groups - 2), signature.a.shape[0] - 8]

@@ -11,7 +11,7 @@ from torch import Tensor
 from float8_scalar.blocks import scale_shape
 from float8_scalar.cast import Cast, cast_on, round_alike, with_scale
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import checks, compat, probes, reference, staged
+from float8_scalar.kernels import argument_checks, compat, probes, reference, staged
 from float8_scalar.kernels.computed import COMPACT_GRID, Computed, Matrix
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.custom_ops import define
@@ -73,14 +73,14 @@ def _without_scale(x: Any, cast: Cast) -> Cast:
     dtype, grid, scale = cast.dtype, cast.grid, cast.scale
     assert isinstance(scale, Tensor)
     if grid is not None or scale.ndim or scale.device != x.device:
-        checks.check_scale(x, scale, grid)
+        argument_checks.check_scale(x, scale, grid)
     return cast_on(dtype, grid, "fixed" if scale.dtype == torch.float32 else "fixed float64")
 
 
 def _check(x: Any, along_rows: Any, along_columns: Any, state: CastState) -> None:
     for cast in filter(None, (along_rows, along_columns)):
         is_delayed = cast.scaling == "delayed" and cast.grid is None
-        checks.check_cast(x, with_scale(cast, "amax") if is_delayed else cast)
+        argument_checks.check_cast(x, with_scale(cast, "amax") if is_delayed else cast)
 
 
 def _compiles(signature: OperandSignature) -> bool:

@@ -34,7 +34,7 @@ def paired_linear(
         return [bound.linear(x, *each, dtype) for each in (first, second)]
     results = selection.run(PAIRED_PRODUCT, fields, *one, *other[:3])
     if None not in key and (first[2] or x.is_contiguous()):
-        bound.keep(key, PAIRED_PRODUCT, fields, (*x.shape[:-1], results[0].shape[1]))
+        bound.cache_bound(key, PAIRED_PRODUCT, fields, (*x.shape[:-1], results[0].shape[1]))
     return [bound.like_input(out, x.shape) for out in results]
 
 

@@ -13,7 +13,7 @@ from float8_scalar.blocks import Grid, scale_shape
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.scales import spread, with_exponent_scale
-from float8_scalar.kernels.signatures import Factor
+from float8_scalar.kernels.signatures import OperandMeta
 
 LARGE = 2**21  # elements; from here on, a kernel's tile matters more than its launch
 
@@ -56,13 +56,13 @@ def codes(shape: Sequence[int], dtype: torch.dtype, grid: Grid) -> Scaled:
     return Scaled(qdata.view(tuple(shape)), scales(shape, grid), grid)
 
 
-def factor(shape: Sequence[int], dtype: torch.dtype, grid: Grid, seed: int) -> Scaled:
+def quantized(shape: Sequence[int], dtype: torch.dtype, grid: Grid, seed: int) -> Scaled:
     """A finite operand whose scales are powers of two that differ from block to block."""
     qdata = normal(shape, seed).mul(4).to(dtype)
     return Scaled(qdata, reference.floor_pow2(scales(shape, grid) / 4), grid)
 
 
-def operand(described: Factor, seed: int, device: torch.device) -> Operand:
+def operand(described: OperandMeta, seed: int, device: torch.device) -> Operand:
     """One with exactly the strides of a signature, since kernels take them from there."""
 
     def placed(x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -71,7 +71,7 @@ def operand(described: Factor, seed: int, device: torch.device) -> Operand:
     dtype, shape, strides, grid, scale_dtype, _, scale_strides = described
     if scale_dtype is None:
         return placed(normal(shape, seed).to(dtype), strides)
-    made = factor(shape, dtype, grid, seed)
+    made = quantized(shape, dtype, grid, seed)
     scale = with_exponent_scale(made).scale if scale_dtype == torch.uint8 else made.scale
     return Scaled(placed(made.qdata, strides), placed(scale.to(scale_dtype), scale_strides), grid)
 

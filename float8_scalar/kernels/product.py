@@ -8,13 +8,13 @@ from torch import Tensor
 from float8_scalar.blocks import scale_shape
 from float8_scalar.cast import Cast
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import checks, compat, dequantized_product, probes, verdicts
+from float8_scalar.kernels import argument_checks, compat, dequantized_product, probes, self_check
 from float8_scalar.kernels.cuda import few_tokens, gpus
 from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
 from float8_scalar.kernels.padding import padded_shape
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 from float8_scalar.kernels.selection import Choice, Work, explain, run
-from float8_scalar.kernels.signatures import Factor, ProductSignature, dense_strides, static
+from float8_scalar.kernels.signatures import OperandMeta, ProductSignature, dense_strides, static
 
 
 def matmul(
@@ -38,17 +38,17 @@ def matmul(
 def fields_of(a: Operand, b: Operand, bias: Any, shape: Any, *options: Any) -> tuple[Any, ...]:
     """Those of a `ProductSignature`. `options` are the dtype and `fast_accum`."""
     tensors: list[Tensor] = []
-    factors = factor_of(a, tensors), factor_of(b, tensors)
-    added = None if bias is None else factor_of(bias, tensors)
+    metas = meta_of(a, tensors), meta_of(b, tensors)
+    added = None if bias is None else meta_of(bias, tensors)
     device, tracer = tensors[0].device, compat.tracer_of(*tensors)
     for tensor in tensors:
         if tensor.device != device:
-            checks.check_product(a, b, bias, shape)
+            argument_checks.check_product(a, b, bias, shape)
     sizes = shape
     if tracer:
-        factors, added = (_traced(factors[0]), _traced(factors[1])), added and _traced(added)
+        metas, added = (_traced(metas[0]), _traced(metas[1])), added and _traced(added)
         sizes = shape and static(shape)
-    return device, gpus.gpu_at(device), tracer, *factors, options[0], added, sizes, options[1]
+    return device, gpus.gpu_at(device), tracer, *metas, options[0], added, sizes, options[1]
 
 
 def explain_product(
@@ -62,23 +62,23 @@ def explain_product(
 ) -> Choice:
     """The kernel for (M, K) by (K, N) operands from `prepare`. None stands for a plain one, and
     `b` may be the operand itself. `work` is one with the product's signature."""
-    (m, k, n), factors = sizes, []
+    (m, k, n), metas = sizes, []
     for cast, shape, transposed in ((a, (m, k), False), (b, (k, n), True)):
         if isinstance(cast, Scaled):
-            factors.append(Factor._make(factor_of(cast, [])))
+            metas.append(OperandMeta._make(meta_of(cast, [])))
             continue
-        factor = Factor(dtype, None, None)
+        meta = OperandMeta(dtype, None, None)
         if cast is not None:
             is_mx = gpus.takes_exponent_scales(gpu, dtype, cast, transposed)
             scales = torch.uint8 if is_mx else scale_dtype(dtype)
-            factor = Factor(cast.dtype, None, None, cast.grid, scales)
-        factors.append(_dense(factor, padded_shape(shape) if gpu and cast else shape, transposed))
-    signature = ProductSignature(device, gpu, None, *factors, dtype, None, (m, n), False)  # type: ignore[call-arg,arg-type]
+            meta = OperandMeta(cast.dtype, None, None, cast.grid, scales)
+        metas.append(_dense(meta, padded_shape(shape) if gpu and cast else shape, transposed))
+    signature = ProductSignature(device, gpu, None, *metas, dtype, None, (m, n), False)  # type: ignore[call-arg,arg-type]
     return explain(work or PRODUCT, signature)
 
 
-def factor_of(x: Operand, tensors: list[Tensor]) -> tuple[Any, ...]:
-    """The fields of a `Factor`. Its tensors are added to `tensors`."""
+def meta_of(x: Operand, tensors: list[Tensor]) -> tuple[Any, ...]:
+    """The fields of an `OperandMeta`. Its tensors are added to `tensors`."""
     if isinstance(x, Scaled):
         qdata, scale, grid = x
         tensors += qdata, scale
@@ -95,28 +95,28 @@ def factor_of(x: Operand, tensors: list[Tensor]) -> tuple[Any, ...]:
     return x.dtype, x.shape, x.stride(), None, None, None, None
 
 
-def _traced(factor: tuple[Any, ...]) -> Factor:
-    return Factor(factor[0], static(factor[1]), None, *factor[3:5])
+def _traced(meta: tuple[Any, ...]) -> OperandMeta:
+    return OperandMeta(meta[0], static(meta[1]), None, *meta[3:5])
 
 
 def _signature(fields: tuple[Any, ...]) -> ProductSignature:
     plain = ProductSignature._make(fields)
-    a, b, bias = (each and Factor._make(each) for each in (plain.a, plain.b, plain.bias))
+    a, b, bias = (each and OperandMeta._make(each) for each in (plain.a, plain.b, plain.bias))
     return plain._replace(a=a, b=b, bias=bias)  # type: ignore[arg-type]
 
 
-def _dense(factor: Factor, shape: tuple[int, ...], transposed: bool = False) -> Factor:
-    """`factor` at another size, dense. `transposed` makes its first dimension the adjacent one."""
+def _dense(meta: OperandMeta, shape: tuple[int, ...], transposed: bool = False) -> OperandMeta:
+    """`meta` at another size, dense. `transposed` makes its first dimension the adjacent one."""
 
     def strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
         order = -1 if transposed else 1
         return dense_strides(sizes[::order])[::order] if sizes else ()
 
-    factor = factor._replace(shape=shape, strides=strides(shape))
-    if factor.scale_dtype is None:
-        return factor
-    scales = scale_shape(shape, factor.grid)
-    return factor._replace(scale_shape=scales, scale_strides=strides(scales))
+    meta = meta._replace(shape=shape, strides=strides(shape))
+    if meta.scale_dtype is None:
+        return meta
+    scales = scale_shape(shape, meta.grid)
+    return meta._replace(scale_shape=scales, scale_strides=strides(scales))
 
 
 def _size_class(signature: ProductSignature) -> ProductSignature:
@@ -143,7 +143,7 @@ def _size_class(signature: ProductSignature) -> ProductSignature:
 def _probe(signature: ProductSignature) -> tuple[Any, ...]:
     # New values each time: torch builds its kernels for other GPUs as empty functions, which
     # would leave an earlier probe's right answer in the result's memory.
-    seed, device = 2 * len(verdicts.faults), signature.device
+    seed, device = 2 * len(self_check.faults), signature.device
     a, b = (probes.operand(each, seed + i, device) for i, each in enumerate(signature[3:5]))
     bias = None
     if signature.bias is not None:
@@ -174,9 +174,9 @@ PRODUCT = Work(
     _probe,
     agree=lambda _, actual, expected: probes.same_product(actual, expected),
     compiles=lambda s: s.gpu is None or all(_has_type(s.gpu, each) for each in (s.a, s.b)),
-    check=lambda a, b, bias, shape, *_: checks.check_product(a, b, bias, shape),
+    check=lambda a, b, bias, shape, *_: argument_checks.check_product(a, b, bias, shape),
 )
 
 
-def _has_type(gpu: gpus.Gpu, factor: Factor) -> bool:
-    return factor.scale_dtype is None or gpu.has_triton_type(factor.dtype)
+def _has_type(gpu: gpus.Gpu, meta: OperandMeta) -> bool:
+    return meta.scale_dtype is None or gpu.has_triton_type(meta.dtype)

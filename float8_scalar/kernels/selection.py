@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from float8_scalar.kernels import restriction, verdicts
+from float8_scalar.kernels import restriction, self_check
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.self_check import Variant
 from float8_scalar.kernels.signatures import UNSUITED
-from float8_scalar.kernels.verdicts import Variant
 
 _MAX_SIGNATURES = 16384  # a model whose sizes keep changing would add them forever
 
@@ -75,7 +75,7 @@ def run(work: Work, fields: Any, *arguments: Any) -> Any:
     except Exception as error:
         if signature.tracer or not _is_checked(kernel, signature):
             raise
-        verdicts.record_error(_variant(work, kernel, signature), error)
+        self_check.record_error(_variant(work, kernel, signature), error)
         chosen.clear()
         return run(work, signature, *arguments)
     for ran in restriction.records:
@@ -91,12 +91,12 @@ def select(work: Work, signature: Any) -> Kernel:
     for kernel, refusal in _refusals(work, signature):
         if refusal is None and _is_checked(kernel, signature):
             variant = _variant(work, kernel, signature)
-            if variant not in verdicts.faults and gpus.is_capturing(signature.device):
+            if variant not in self_check.faults and gpus.is_capturing(signature.device):
                 settled = False
                 continue
-            if variant not in verdicts.faults:
-                verdicts.compare(variant, partial(_matches, work, kernel, variant.size_class))
-            refusal = verdicts.faults[variant]
+            if variant not in self_check.faults:
+                self_check.compare(variant, partial(_matches, work, kernel, variant.size_class))
+            refusal = self_check.faults[variant]
         if refusal is None:
             able.append(kernel)
             if not timed:
@@ -114,7 +114,7 @@ def explain(work: Work, signature: Any) -> Choice:
     reasons = []
     for kernel, refusal in _refusals(work, signature):
         if refusal is None and _is_checked(kernel, signature):
-            fault = verdicts.faults.get(_variant(work, kernel, signature))
+            fault = self_check.faults.get(_variant(work, kernel, signature))
             refusal = fault and f"it {fault}"
         if refusal is None:
             break
@@ -169,10 +169,10 @@ def _fastest(work: Work, signature: Any, kernels: list[Kernel]) -> Kernel:
         arguments = work.probe(size_class)
         for kernel, variant in variants.items():
             call = partial(kernel.run, size_class, *arguments)
-            verdicts.seconds[variant] = verdicts.time_of(device, call)
+            self_check.seconds[variant] = self_check.time_of(device, call)
 
-    if not all(variant in verdicts.seconds for variant in variants.values()):
+    if not all(variant in self_check.seconds for variant in variants.values()):
         if gpus.is_capturing(device):
             return kernels[-1]
-        verdicts.in_own_thread(device, measure)
-    return min(kernels, key=lambda kernel: verdicts.seconds[variants[kernel]])
+        self_check.in_own_thread(device, measure)
+    return min(kernels, key=lambda kernel: self_check.seconds[variants[kernel]])

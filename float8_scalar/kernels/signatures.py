@@ -54,8 +54,8 @@ class OperandSignature(NamedTuple):
         return [each for each in (self.along_rows, self.along_columns) if each is not None]
 
 
-class Factor(NamedTuple):
-    """An operand of a product. A plain one has no `scale_dtype`."""
+class OperandMeta(NamedTuple):
+    """An operand of a product, without its tensors. A plain one has no `scale_dtype`."""
 
     dtype: torch.dtype
     shape: Any
@@ -72,10 +72,10 @@ class ProductSignature(NamedTuple):
     device: torch.device
     gpu: Gpu | None
     tracer: str | None
-    a: Factor
-    b: Factor
+    a: OperandMeta
+    b: OperandMeta
     dtype: torch.dtype
-    bias: Factor | None
+    bias: OperandMeta | None
     shape: Any
     fast_accum: bool
 
@@ -86,8 +86,8 @@ class GroupedSignature(NamedTuple):
     device: torch.device
     gpu: Gpu | None
     tracer: str | None
-    a: Factor
-    b: Factor
+    a: OperandMeta
+    b: OperandMeta
     dtype: torch.dtype
     groups: int | None
     fast_accum: bool

@@ -137,7 +137,7 @@ def test_doctor(run, monkeypatch):
     report = json.loads(out)
     assert status == 0 and report["ok"] and len(report["devices"][0]["checks"]) > 5
     assert torch.__version__.startswith(report["versions"]["torch"])
-    monkeypatch.setattr(kernels, "self_check", lambda _: [kernels.Check("casts", "C", False)])
+    monkeypatch.setattr(kernels, "check_device", lambda _: [kernels.Check("casts", "C", False)])
     status, out, _ = run("doctor")
     assert status == 1 and "FAILED" in out
 

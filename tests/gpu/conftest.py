@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from float8_scalar.kernels import selection, verdicts
+from float8_scalar.kernels import selection, self_check
 
 
 def pytest_addoption(parser):
@@ -20,9 +20,9 @@ def device(request):
     """A fall-back fails the test after it has run, so that one run shows each fault and whether
     the stand-in was right."""
     yield torch.device(request.config.getoption("--device", None) or "cpu")
-    refused = {variant: why for variant, why in verdicts.faults.items() if why is not None}
+    refused = {variant: why for variant, why in self_check.faults.items() if why is not None}
     for variant in refused:
-        del verdicts.faults[variant]
+        del self_check.faults[variant]
     selection.chosen.clear()
     assert not refused
 

@@ -35,8 +35,8 @@ def assert_near(actual, expected, tolerance):
         assert (got.cpu().float() - wanted.cpu().float()).norm() <= tolerance * wanted.norm().item()
 
 
-def test_self_check(device):
-    assert [check for check in kernels.self_check(device) if not check.ok] == []
+def test_check_device(device):
+    assert [check for check in kernels.check_device(device) if not check.ok] == []
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
@@ -113,7 +113,7 @@ def test_fused_casts_are_within_one_code(device, recipe, activation):
 @pytest.mark.parametrize("rows", [1, 40, 300])
 def test_weight_only_products(device, rows):
     x = probes.normal((rows, 576)).bfloat16()
-    weights = probes.factor((1000, 576), E4M3, grid_of((128, 128), 2), 1)
+    weights = probes.quantized((1000, 576), E4M3, grid_of((128, 128), 2), 1)
     actual = kernels.linear(x.to(device), kernels.Weight(probes.moved(weights, device).t()))
     contract.assert_product(actual, x, weights.t(), x.dtype, sum_error=SUM_ERROR)
 

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from float8_scalar.kernels import compat, selection, verdicts
+from float8_scalar.kernels import compat, selection, self_check
 from float8_scalar.kernels.cuda import (
     block_casts,
     few_tokens,
@@ -169,8 +169,8 @@ def scaled_grouped_mm(gpu, calls, a, b, scale_a, scale_b, *, offs, out_dtype, us
 
 
 def forget(monkeypatch):
-    monkeypatch.setattr(verdicts, "faults", {})
-    monkeypatch.setattr(verdicts, "seconds", {})
+    monkeypatch.setattr(self_check, "faults", {})
+    monkeypatch.setattr(self_check, "seconds", {})
     monkeypatch.setattr(selection, "chosen", {})
     folded_casts._launcher.cache_clear()
     for module in (tensor_casts, block_casts, grouped_product):
@@ -184,7 +184,7 @@ def assume_sound(monkeypatch):
     forget(monkeypatch)
     monkeypatch.setattr(selection, "_matches", lambda *_: True)
     monkeypatch.setattr(selection, "_fastest", lambda work, signature, kernels: kernels[0])
-    monkeypatch.setattr(verdicts, "in_own_thread", lambda device, function: function())
+    monkeypatch.setattr(self_check, "in_own_thread", lambda device, function: function())
     monkeypatch.setattr(gpus, "is_capturing", lambda device: False)
 
 
@@ -193,7 +193,7 @@ def pretend(monkeypatch, gpu):
 
     Returns the list of the library kernels called, other than by comparisons with the reference.
     """
-    calls, compare = [], verdicts.in_own_thread
+    calls, compare = [], self_check.in_own_thread
 
     def unlisted(*arguments):
         before = len(calls)
@@ -203,7 +203,7 @@ def pretend(monkeypatch, gpu):
             del calls[before:]
 
     forget(monkeypatch)
-    monkeypatch.setattr(verdicts, "in_own_thread", unlisted)
+    monkeypatch.setattr(self_check, "in_own_thread", unlisted)
     monkeypatch.setattr(compat, "scaled_mm_v2", lambda *a, **k: scaled_mm_v2(gpu, calls, *a, **k))
     monkeypatch.setattr(gpus, "gpu_at", lambda device: gpu)
     monkeypatch.setattr(compat, "scaled_mm", lambda *a, **k: scaled_mm(gpu, calls, *a, **k))

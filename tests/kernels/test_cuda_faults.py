@@ -74,7 +74,7 @@ def test_a_kernel_that_writes_nothing_cannot_pass_on_an_earlier_answer(monkeypat
 
     monkeypatch.setattr(compat, "scaled_mm", idle_when_fast)
     for fast in (False, True):
-        a = probes.factor((32, 32), contract.E4M3, None, int(fast))
+        a = probes.quantized((32, 32), contract.E4M3, None, int(fast))
         out = kernels.matmul(a, a.t(), torch.float32, fast_accum=fast)
         contract.assert_product(out, a, a.t(), torch.float32)
     assert len(warned()) == 1

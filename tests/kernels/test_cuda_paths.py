@@ -99,7 +99,7 @@ def test_the_rowwise_kernel_is_called_only_where_it_is_known_to_be_safe(
 
 def test_one_block_along_the_sum_is_not_passed_off_as_rowwise(on_card):
     calls = on_card(90)
-    a, b = (probes.factor((32, 128), E5M2 if i else E4M3, ((1, 0), (128, 0)), i) for i in (0, 1))
+    a, b = (probes.quantized((32, 128), E5M2 if i else E4M3, ((1, 0), (128, 0)), i) for i in (0, 1))
     assert_product(kernels.matmul(a, b.t(), torch.float32), a, b.t(), torch.float32)
     assert not calls
 

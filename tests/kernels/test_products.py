@@ -110,19 +110,19 @@ def test_bad_products_raise():
         kernels.matmul(x, w._replace(grid=grid_of((1, None), 2)), x.dtype)
 
 
-def test_self_check_passes_and_names_the_kernels():
-    checks = kernels.self_check("cpu")
+def test_check_device_passes_and_names_the_kernels():
+    checks = kernels.check_device("cpu")
     assert all(check.ok for check in checks)
     assert checks[0].kernel == "cpu_cast, cpu_dequantize" and checks[-1].kernel == "cpu_adamw"
     with f8.use_kernels("reference"):
-        assert {name for c in kernels.self_check("cpu") for name in c.kernel.split(", ")} == {
+        assert {name for c in kernels.check_device("cpu") for name in c.kernel.split(", ")} == {
             "reference"
         }
 
 
-def test_self_check_notices_a_wrong_kernel(monkeypatch):
+def test_check_device_notices_a_wrong_kernel(monkeypatch):
     monkeypatch.setitem(RULE_IDS, "mx", RULE_IDS["amax"])
-    failed = {check.name for check in kernels.self_check("cpu") if not check.ok}
+    failed = {check.name for check in kernels.check_device("cpu") if not check.ok}
     assert "mxfp8 casts" in failed and "tensorwise casts" not in failed
 
 
@@ -130,7 +130,7 @@ def test_without_the_extension_describe_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(extension, "native", None)
     text = f8.describe(f8.nn.Linear(576, 576), tokens=1)
     assert "reference" in text and "C compiler" in text
-    assert all(check.ok for check in kernels.self_check("cpu"))
+    assert all(check.ok for check in kernels.check_device("cpu"))
 
 
 def test_large_enough():

@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.cast import cast_on
-from float8_scalar.kernels import probes, reference, table, verdicts
+from float8_scalar.kernels import probes, reference, self_check, table
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.selection import Kernel
 from tests.kernels import cuda_rules
@@ -140,7 +140,7 @@ def candidates(monkeypatch):
         return seconds[calls[before] if calls[before] in seconds else "reference"]
 
     monkeypatch.setattr(table, "KERNELS", (entry("first"), entry("second"), *table.KERNELS))
-    monkeypatch.setattr(verdicts, "time_of", time_of)
+    monkeypatch.setattr(self_check, "time_of", time_of)
     return calls, seconds
 
 

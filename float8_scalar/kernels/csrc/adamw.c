@@ -17,7 +17,7 @@
 
 INLINE int32_t magnitude_of(float value) { return (int32_t)(bits_of(value) & ~SIGN_BIT); }
 
-INLINE float decode_e4m3(uint32_t code) {
+INLINE float e4m3_to_float(uint32_t code) {
     int32_t rest = code & 0x7F;
     uint32_t bits = rest < 8 ? bits_of((float)rest * 0x1p-9f) : (rest << 20) + (120u << 23);
     return float_of((rest == 0x7F ? 0x7FC00000u : bits) | (code & 0x80) << 24);
@@ -81,11 +81,11 @@ INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t 
     for (int i = 0; i < n; i++) old_m[i] = mean_codes[i], old_r[i] = rms_codes[i];
     for (int i = 0; i < n; i++) {
         /* Magnitudes compare as their bits do, and so a NaN is the larger. */
-        int32_t old = magnitude_of(decode_e4m3(old_r[i]) * keep2), now = magnitude_of(g[i] * take2);
+        int32_t old = magnitude_of(e4m3_to_float(old_r[i]) * keep2), now = magnitude_of(g[i] * take2);
         int32_t larger = MAX(old, now);
         float ratio = float_of(MIN(old, now)) / float_of(MAX(larger, 1 << 23));
         r[i] = float_of(larger) * sqrtf(1 + ratio * ratio);
-        m[i] = decode_e4m3(old_m[i]) * keep1 + g[i] * take1;
+        m[i] = e4m3_to_float(old_m[i]) * keep1 + g[i] * take1;
         p[i] = p[i] * shrink - size * m[i] / (r[i] + least);
     }
     WITH_DTYPE(a->dtype, store_block, t->param, start, n, p, step);

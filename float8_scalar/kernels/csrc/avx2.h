@@ -10,13 +10,13 @@
 #define AS_INT _mm256_castps_si256
 #define AS_FLOAT _mm256_castsi256_ps
 
-void avx2_decode(const uint8_t *q, const Format *, char *out, Dtype, int64_t n, RunScales);
+void avx2_dequantize(const uint8_t *q, const Format *, char *out, Dtype, int64_t n, RunScales);
 
 typedef struct {
     __m256 low, high;
 } Sixteen;
 
-/* Decodes 16 codes of E4M3 or E5M2 by moving their bits into halves. */
+/* Upcasts 16 codes of E4M3 or E5M2 by moving their bits into halves. */
 AVX2 INLINE Sixteen widen16(FormatId id, const uint8_t *q) {
     __m256i codes = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)q));
     __m256i halves = _mm256_slli_epi16(codes, id == E4M3 ? 7 : 8);

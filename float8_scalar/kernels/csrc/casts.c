@@ -126,14 +126,14 @@ static void encode_tile(const void *context, int64_t index) {
                         scales_at(t, tile, row));
 }
 
-static void decode_tile(const void *context, int64_t index) {
+static void dequantize_tile(const void *context, int64_t index) {
     const Tiling *t = context;
     const Cast *c = t->cast;
     Tile tile = tile_at(t, index);
     for (int64_t row = tile.top; row < tile.bottom; row++)
-        c->runs->decode((const uint8_t *)c->source + source_index(c, tile, row), c->format,
-                        c->result + result_index(c, tile, row) * size_of(c->dtype), c->dtype,
-                        tile.width, scales_at(t, tile, row));
+        c->runs->dequantize((const uint8_t *)c->source + source_index(c, tile, row), c->format,
+                            c->result + result_index(c, tile, row) * size_of(c->dtype), c->dtype,
+                            tile.width, scales_at(t, tile, row));
 }
 
 void cast_amax(const Cast *c) {
@@ -152,5 +152,5 @@ void cast_quantize(const Cast *c) {
 
 void cast_dequantize(const Cast *c) {
     Tiling t = tiling_of(c, false);
-    for_each_tile(&t, decode_tile);
+    for_each_tile(&t, dequantize_tile);
 }

@@ -163,5 +163,5 @@ AVX2 static void encode(const char *x, Dtype dtype, uint8_t *q, const Format *fo
     WITH_DTYPE(dtype, encode_as, x, q, format, n, scales);
 }
 
-const Runs avx2_runs = {amax, encode, avx2_decode};
+const Runs avx2_runs = {amax, encode, avx2_dequantize};
 #endif

@@ -46,7 +46,7 @@ typedef struct {
     /* Raises out[b] to the bits of block b's largest finite magnitude. */
     void (*amax)(const char *x, Dtype, int64_t n, int64_t first, int64_t block, uint32_t *out);
     void (*encode)(const char *x, Dtype, uint8_t *q, const Format *, int64_t n, RunScales);
-    void (*decode)(const uint8_t *q, const Format *, char *out, Dtype, int64_t n, RunScales);
+    void (*dequantize)(const uint8_t *q, const Format *, char *out, Dtype, int64_t n, RunScales);
 } Runs;
 
 /* Element i of a dimension uses scale (i + offset) / block. */

@@ -68,7 +68,7 @@ static PyObject *cast(PyObject *self, PyObject *const *args, Py_ssize_t count) {
                      a.rule < RULE_COUNT, "unknown cast, dtype, format or rule") ||
         !check_axis(a.rows) || !check_axis(a.columns) ||
         !require(a.kind == DEQUANTIZE || !(a.rows.offset || a.columns.offset),
-                 "only decoding takes offsets") ||
+                 "only dequantizing takes offsets") ||
         !check_memory(a.source && a.scale && (a.result || a.kind == AMAX)))
         return NULL;
     Cast c = {runs(), ADDRESS(a.source), ADDRESS(a.result), ADDRESS(a.scale), a.dtype,
@@ -152,7 +152,7 @@ static PyObject *limit_instructions(PyObject *self, PyObject *level) {
 }
 
 static PyMethodDef methods[] = {
-    {"cast", (PyCFunction)(void (*)(void))cast, METH_FASTCALL, "Measure, encode or decode."},
+    {"cast", (PyCFunction)(void (*)(void))cast, METH_FASTCALL, "Measure, encode or dequantize."},
     {"product", (PyCFunction)(void (*)(void))product, METH_FASTCALL, "Multiply by float8 weights."},
     {"adamw", (PyCFunction)(void (*)(void))adamw, METH_FASTCALL, "Update parameters and moments."},
     {"limit_instructions", limit_instructions, METH_O, "Work as lesser processors do; for tests."},

@@ -1,4 +1,4 @@
-/* A few rows times float8 weights. The weights are read once and decoded in registers or in the
+/* A few rows times float8 weights. The weights are read once and upcast in registers or in the
  * first-level cache, so the product moves a quarter of float32's bytes. */
 #if defined(__x86_64__)
 #include <math.h>
@@ -7,7 +7,7 @@
 #include "product.h"
 
 #define STRIP 12         /* outputs per task when weights are adjacent along k */
-#define DIRECT_ROWS 8    /* with more, decoding once into a panel is cheaper */
+#define DIRECT_ROWS 8    /* with more, dequantizing once into a panel is cheaper */
 #define PANEL_OUTPUTS 6
 #define PANEL_K 1024
 #define BAND 512         /* outputs per task when weights are adjacent along n */
@@ -34,7 +34,7 @@ AVX2 INLINE __m256i halves_of(FormatId id, __m256i codes, int parity) {
     return _mm256_and_si256(shifted, SPLAT(0xBF80BF80));
 }
 
-/* `rows` rows of x times `outputs` outputs, decoded in registers. x is in even-odd order. */
+/* `rows` rows of x times `outputs` outputs, upcast in registers. x is in even-odd order. */
 AVX2 INLINE void direct(FormatId id, int rows, int outputs, const Job *job, int64_t top, int64_t left) {
     const Product *p = job->p;
     const uint8_t *w[4];
@@ -104,7 +104,7 @@ AVX2 static void direct_strip(const void *context, int64_t index) {
         direct_strip_as(E5M2, job, index * STRIP);
 }
 
-/* Adds the dot products of four rows of x with three decoded outputs. Twelve sums, three
+/* Adds the dot products of four rows of x with three dequantized outputs. Twelve sums, three
  * weights and one input fill the sixteen registers. */
 AVX2 static void dots4x3(const float *x, int64_t pitch, const float *panel, int64_t length,
                          float sums[][PRODUCT_MAX_ROWS], int64_t row) {
@@ -126,7 +126,7 @@ AVX2 static void dots4x3(const float *x, int64_t pitch, const float *panel, int6
     }
 }
 
-/* Any rows, format and grid: decodes a panel into the cache, then multiplies. */
+/* Any rows, format and grid: dequantizes a panel into the cache, then multiplies. */
 AVX2 static void panel_strip(const void *context, int64_t index) {
     const Job *job = context;
     const Product *p = job->p;
@@ -139,8 +139,8 @@ AVX2 static void panel_strip(const void *context, int64_t index) {
             int64_t column = MIN(left + j, p->n.size - 1);
             float *line = panel + j * PANEL_K;
             RunScales scales = scales_from(scales_of_output(p, column), p->scale_stride_k, p->k, k);
-            avx2_decode(p->w + column * p->w_stride_n + k, p->format, (char *)line, FLOAT32,
-                             length, scales);
+            avx2_dequantize(p->w + column * p->w_stride_n + k, p->format, (char *)line, FLOAT32,
+                            length, scales);
             for (int64_t i = 0; i < length; i += 64)
                 prefetch(p->w, (column + PANEL_OUTPUTS) * p->w_stride_n + k + i);
             for (int64_t i = length; i % 8; i++) line[i] = 0;
@@ -155,7 +155,7 @@ AVX2 static void panel_strip(const void *context, int64_t index) {
             finish(p, row, left + j, sums[j][row]);
 }
 
-/* Weights adjacent along n: adds multiples of decoded lines to a band of the output. */
+/* Weights adjacent along n: adds multiples of dequantized lines to a band of the output. */
 AVX2 static void band(const void *context, int64_t index) {
     const Job *job = context;
     const Product *p = job->p;
@@ -172,8 +172,8 @@ AVX2 static void band(const void *context, int64_t index) {
             const uint8_t *w = p->w + (k + j) * p->w_stride_k + left;
             const float *scale = p->scale + scale_index(p->k, k + j) * p->scale_stride_k;
             for (int64_t i = 0; i < width; i += 64) prefetch(w, 2 * BAND_DEPTH * p->w_stride_k + i);
-            avx2_decode(w, p->format, (char *)lines[j], FLOAT32, width,
-                             scales_from(scale, p->scale_stride_n, p->n, left));
+            avx2_dequantize(w, p->format, (char *)lines[j], FLOAT32, width,
+                            scales_from(scale, p->scale_stride_n, p->n, left));
         }
         for (int64_t row = 0; row < p->m; row++) {
             __m256 x[BAND_DEPTH];
@@ -190,13 +190,13 @@ AVX2 static void band(const void *context, int64_t index) {
         for (int64_t i = 0; i < width; i++) finish(p, row, left + i, sums[row * BAND + i]);
 }
 
-static bool decodes_in_registers(const Product *p) {
+static bool upcasts_in_registers(const Product *p) {
     return p->m <= DIRECT_ROWS && !p->format->unsigned_zero && p->k.size % 32 == 0 &&
            p->k.block % 32 == 0 && p->k.offset % 32 == 0;
 }
 
 AVX2 bool avx2_product(const Product *p) {
-    bool along_k = p->w_stride_k == 1, in_registers = along_k && decodes_in_registers(p);
+    bool along_k = p->w_stride_k == 1, in_registers = along_k && upcasts_in_registers(p);
     int64_t pitch, bands = along_k ? 0 : CEIL_DIV(p->n.size, BAND);
     float *x = float_rows(p, 16, bands * p->m * BAND, &pitch);
     if (!x) return false;

@@ -47,8 +47,8 @@ INLINE void encode_as(Dtype dtype, const char *x, uint8_t *restrict q, const For
     }
 }
 
-INLINE void decode_as(Dtype dtype, const uint8_t *q, const Format *format, char *restrict out,
-                      int64_t n, RunScales scales) {
+INLINE void dequantize_as(Dtype dtype, const uint8_t *q, const Format *format, char *restrict out,
+                          int64_t n, RunScales scales) {
     FOR_BLOCKS(n, scales.first, scales.block) {
         float scale = scales.data[b * scales.stride];
         for (int64_t i = start; i < end; i++)
@@ -66,9 +66,9 @@ static void encode(const char *x, Dtype dtype, uint8_t *q, const Format *format,
     WITH_DTYPE(dtype, encode_as, x, q, format, n, scales);
 }
 
-static void decode(const uint8_t *q, const Format *format, char *out, Dtype dtype, int64_t n,
-                   RunScales scales) {
-    WITH_DTYPE(dtype, decode_as, q, format, out, n, scales);
+static void dequantize(const uint8_t *q, const Format *format, char *out, Dtype dtype, int64_t n,
+                       RunScales scales) {
+    WITH_DTYPE(dtype, dequantize_as, q, format, out, n, scales);
 }
 
-const Runs portable_runs = {amax, encode, decode};
+const Runs portable_runs = {amax, encode, dequantize};

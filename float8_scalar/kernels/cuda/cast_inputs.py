@@ -57,7 +57,7 @@ def input_argument(signature: OperandSignature, x: Matrix) -> tuple[Any, ...]:
     tensors: list[Any] = [x.first, x.second]
     if isinstance(x.first, Scaled) and isinstance(x.second, Scaled):
         assert signature.gpu is not None
-        native = signature.gpu.has_native_decode(x.first.qdata.dtype)
+        native = signature.gpu.has_native_upcast(x.first.qdata.dtype)
         tensors = [t for q, s, _ in tensors for t in (q if native else q.view(torch.uint8), s)]
     pairs = zip([*tensors, x.grad], signature.strides, strict=False)
     return tuple(item for tensor, strides in pairs for item in (tensor, strides[0]))

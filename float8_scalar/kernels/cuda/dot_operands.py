@@ -9,27 +9,27 @@ from float8_scalar.blocks import EACH, WHOLE, Axis
 from float8_scalar.kernels.cuda.gpus import Gpu
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.scaled import Scaled
-from float8_scalar.kernels.signatures import Factor
+from float8_scalar.kernels.signatures import OperandMeta
 
 _SHARED_MEMORY = 96 * 1024  # for the stages of a program's loads; SM 8.6 and 8.9 have 99 KB
 
 
-def transposed(factor: Factor) -> Factor:
+def transposed(meta: OperandMeta) -> OperandMeta:
     """Of a matrix. The functions below take both operands with K last."""
-    sizes = (each and each[::-1] for each in (*factor[1:4], *factor[5:]))
+    sizes = (each and each[::-1] for each in (*meta[1:4], *meta[5:]))
     shape, strides, grid, *scales = sizes
-    return Factor(factor.dtype, shape, strides, grid, factor.scale_dtype, *scales)
+    return OperandMeta(meta.dtype, shape, strides, grid, meta.scale_dtype, *scales)
 
 
-def _axes(factor: Factor) -> tuple[Axis, ...]:
-    return (factor.grid or (WHOLE, WHOLE))[-2:]
+def _axes(meta: OperandMeta) -> tuple[Axis, ...]:
+    return (meta.grid or (WHOLE, WHOLE))[-2:]
 
 
-def block_k(factor: Factor) -> int:
-    return _axes(factor)[1][0] or 0
+def block_k(meta: OperandMeta) -> int:
+    return _axes(meta)[1][0] or 0
 
 
-def refusal(a: Factor, b: Factor, dtype: torch.dtype) -> str | None:
+def refusal(a: OperandMeta, b: OperandMeta, dtype: torch.dtype) -> str | None:
     is_plain = a.scale_dtype is None
     wide = dtype, a.dtype if is_plain else dtype
     if torch.float64 in (a.scale_dtype, b.scale_dtype) or not set(wide) <= set(DTYPE_IDS):
@@ -41,9 +41,9 @@ def refusal(a: Factor, b: Factor, dtype: torch.dtype) -> str | None:
     return None
 
 
-def is_native(gpu: Gpu, a: Factor, b: Factor) -> bool:
+def is_native(gpu: Gpu, a: OperandMeta, b: OperandMeta) -> bool:
     """If not, the kernels take float8 data as bytes."""
-    return all(gpu.has_native_decode(x.dtype) for x in (a, b) if x.scale_dtype is not None)
+    return all(gpu.has_native_upcast(x.dtype) for x in (a, b) if x.scale_dtype is not None)
 
 
 def pointers(x: Any, as_bytes: bool) -> tuple[Any, ...]:
@@ -53,13 +53,13 @@ def pointers(x: Any, as_bytes: bool) -> tuple[Any, ...]:
     return x[0].view(torch.uint8) if as_bytes else x[0], x[1]
 
 
-def layout(factor: Factor) -> tuple[int, ...]:
-    (block, offset), _ = _axes(factor)
-    across, along_k = (factor.scale_strides or (0, 0))[-2:]
-    return *factor.strides[-2:], across if block else 0, along_k, block or 1, offset
+def layout(meta: OperandMeta) -> tuple[int, ...]:
+    (block, offset), _ = _axes(meta)
+    across, along_k = (meta.scale_strides or (0, 0))[-2:]
+    return *meta.strides[-2:], across if block else 0, along_k, block or 1, offset
 
 
-def format_constants(gpu: Gpu, a: Factor, b: Factor) -> dict[str, Any]:
+def format_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta) -> dict[str, Any]:
     return {
         "A_FORMAT": -1 if a.scale_dtype is None else FORMAT_IDS[a.dtype],
         "A_BLOCK_K": block_k(a),
@@ -69,7 +69,7 @@ def format_constants(gpu: Gpu, a: Factor, b: Factor) -> dict[str, Any]:
     }
 
 
-def tile_constants(gpu: Gpu, a: Factor, b: Factor, tokens: int) -> dict[str, Any]:
+def tile_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta, tokens: int) -> dict[str, Any]:
     """Those of a kernel whose programs each multiply up to `tokens` rows of `a`.
 
     An H100 needs about 18 KB of loads in flight on each multiprocessor to fill its memory bus.

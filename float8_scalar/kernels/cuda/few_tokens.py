@@ -121,9 +121,9 @@ def bind(is_gemv: bool, signature: ProductSignature, shape: tuple[int, ...]) -> 
         products: list[Any] = []
         sums: list[Any] = []
         for *operands, bias, out in (first, second):
-            parts = None if out is None else out.new_empty(splits * m * n, dtype=torch.float32)
-            products += *operands, None, parts
-            sums += parts, bias, out
+            partials = None if out is None else out.new_empty(splits * m * n, dtype=torch.float32)
+            products += *operands, None, partials
+            sums += partials, bias, out
         launching.launch(kernel, device, count * programs, *products, *sizes, **constants)
         sum_splits = launching.triton_kernel("triton_few_tokens", "sum_splits")
         sums += splits, m * n, n

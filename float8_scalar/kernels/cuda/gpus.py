@@ -30,10 +30,10 @@ class Gpu(NamedTuple):
 
     def has_triton_type(self, dtype: torch.dtype) -> bool:
         """Whether Triton has a type for this format here. Torch 2.11's Inductor assumes so."""
-        return self.sm == 0 or dtype == torch.float8_e5m2 or self.has_native_decode(dtype)
+        return self.sm == 0 or dtype == torch.float8_e5m2 or self.has_native_upcast(dtype)
 
-    def has_native_decode(self, dtype: torch.dtype) -> bool:
-        """Whether Triton may decode and multiply this format with the GPU's instructions."""
+    def has_native_upcast(self, dtype: torch.dtype) -> bool:
+        """Whether Triton may upcast and multiply this format with the GPU's instructions."""
         return self.sm >= 89 and dtype in OCP_FORMATS
 
     def has_native_cast(self, dtype: torch.dtype) -> bool:

@@ -40,7 +40,7 @@ def run(
     gpu, (a, b) = signature.gpu, unpadded(a, b, shape)
     assert gpu is not None
     (m, k), n = a.qdata.shape, b.qdata.shape[1]
-    native = all(gpu.has_native_decode(x.qdata.dtype) for x in (a, b))
+    native = all(gpu.has_native_upcast(x.qdata.dtype) for x in (a, b))
     left, a_format, a_block = _arguments(a, native)
     right, b_format, b_block = _arguments(b.t(), native)
     tile_m, tile_k = 128, math.gcd(128 if native else 64, a_block, b_block)

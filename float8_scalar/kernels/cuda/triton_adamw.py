@@ -6,11 +6,11 @@ import triton.language as tl
 from float8_scalar.kernels.cuda.triton_formats import (
     Int,
     bits_of,
-    decode,
     finite_magnitude,
     float_of,
     round_with_integers,
     scale_from_amax,
+    to_float32,
 )
 
 
@@ -98,8 +98,8 @@ def adamw_blocks(
     step, own = tl.load(steps + row).to(tl.int32), factors + 7 * row
     grad = tl.load(_field(entries, which, 1) + index, inside, other=0.0).to(tl.float32)
     p = tl.load(param + index, inside, other=0.0).to(tl.float32)
-    m = decode(tl.load(mean + index, inside, other=0.0), 0)
-    r = decode(tl.load(rms + index, inside, other=0.0), 0)
+    m = to_float32(tl.load(mean + index, inside, other=0.0), 0)
+    r = to_float32(tl.load(rms + index, inside, other=0.0), 0)
     m = m * (tl.load(mean_scale, has_block, other=0.0) * tl.load(own)) + grad * tl.load(own + 1)
     # Magnitudes compare as their bits do, and so a NaN is the larger.
     old = bits_of(r * (tl.load(rms_scale, has_block, other=0.0) * tl.load(own + 2))) & 0x7FFFFFFF

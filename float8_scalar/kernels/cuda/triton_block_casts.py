@@ -1,7 +1,7 @@
 """Triton casts with a scale for each block, one tile of TILE_R by TILE_C elements per program.
 
-A block is BLOCK_R by BLOCK_C, where 0 stands for a whole dimension. A tile is cut into parts that
-share a scale. Where a part is a whole block (LOCAL), one pass does everything. Otherwise
+A block is BLOCK_R by BLOCK_C, where 0 stands for a whole dimension. A tile is cut into subtiles
+that share a scale. Where a subtile is a whole block (LOCAL), one pass does everything. Otherwise
 `measure_blocks` first gathers each block's maximum. Scales are row-major.
 """
 
@@ -11,11 +11,11 @@ import triton.language as tl
 from float8_scalar.kernels.cuda.triton_formats import (
     GIVEN,
     Int,
-    decode,
     encode,
     finite_magnitude,
     scale_from_amax,
     spread,
+    to_float32,
 )
 from float8_scalar.kernels.cuda.triton_inputs import (
     PLAIN,
@@ -28,9 +28,9 @@ from float8_scalar.kernels.cuda.triton_inputs import (
 
 
 @triton.jit
-def _part_starts(start: Int, BLOCK: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    PART: tl.constexpr = BLOCK if BLOCK > 0 and BLOCK < TILE else TILE
-    return start + tl.arange(0, TILE // PART) * PART
+def _subtile_starts(start: Int, BLOCK: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    SUBTILE: tl.constexpr = BLOCK if BLOCK > 0 and BLOCK < TILE else TILE
+    return start + tl.arange(0, TILE // SUBTILE) * SUBTILE
 
 
 @triton.jit
@@ -38,9 +38,9 @@ def _scale_places(
     top: Int, left: Int, sizes: tl.tuple, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Each part's scale index, whether it is inside the matrix, and whether it opens its block."""
-    r = _part_starts(top, BLOCK_R, TILE_R)[:, None]
-    c = _part_starts(left, BLOCK_C, TILE_C)[None, :]
+    """Each subtile's scale index, whether it is in the matrix, and whether it opens its block."""
+    r = _subtile_starts(top, BLOCK_R, TILE_R)[:, None]
+    c = _subtile_starts(left, BLOCK_C, TILE_C)[None, :]
     i = r // BLOCK_R if BLOCK_R else r * 0
     j = c // BLOCK_C if BLOCK_C else c * 0
     across = (sizes[3] - 1) // BLOCK_C + 1 if BLOCK_C else 1
@@ -49,7 +49,7 @@ def _scale_places(
 
 
 @triton.jit
-def _part_maxima(x: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
+def _subtile_maxima(x: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
     largest = finite_magnitude(x)
@@ -70,7 +70,7 @@ def _raise_maxima(
     BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     index, inside, _ = _scale_places(top, left, sizes, BLOCK_R, BLOCK_C, x.shape[0], x.shape[1])
-    largest = _part_maxima(x, index.shape[0], index.shape[1])
+    largest = _subtile_maxima(x, index.shape[0], index.shape[1])
     tl.atomic_max(amax.to(tl.pointer_type(tl.int32)) + index, largest, inside, sem="relaxed")
 
 
@@ -102,7 +102,7 @@ def _tile_scales(
         scales = tl.load(scale + index, inside, other=1.0)
     else:
         if LOCAL:
-            largest = _part_maxima(x, index.shape[0], index.shape[1])
+            largest = _subtile_maxima(x, index.shape[0], index.shape[1])
         else:
             largest = tl.load(amax + index, inside, other=0.0).to(tl.int32, bitcast=True)
         scales = scale_from_amax(largest, FORMAT, RULE)
@@ -149,11 +149,11 @@ def dequantize_blocks(
     FORMAT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Decoding bytes keeps e5m2's inf, and is hidden by the wide writes."""
+    """Upcasting bytes keeps e5m2's inf, and is hidden by the wide writes."""
     top, left = corner(tl.program_id(0), sizes, PLAIN, TILE_R, TILE_C)
     offsets, inside = places(top, left, sizes[0], sizes[1], stride, 1, TILE_R, TILE_C)
     index, has_scale, _ = _scale_places(top, left, sizes, BLOCK_R, BLOCK_C, TILE_R, TILE_C)
     scales = spread(tl.load(scale + index, has_scale), TILE_R, TILE_C)
-    values = decode(tl.load(q + offsets, inside), FORMAT) * scales
+    values = to_float32(tl.load(q + offsets, inside), FORMAT) * scales
     offsets, _ = places(top, left, sizes[0], sizes[1], sizes[1], 1, TILE_R, TILE_C)
     tl.store(out + offsets, values.to(out.dtype.element_ty), inside)

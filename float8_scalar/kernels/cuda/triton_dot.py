@@ -8,11 +8,11 @@ BLOCK_K of 0 spans all of K.
 import triton
 import triton.language as tl
 
-from float8_scalar.kernels.cuda.triton_formats import Int, decode, float_of
+from float8_scalar.kernels.cuda.triton_formats import Int, float_of, to_float32
 
 
 def _unpacking(kind: str, shift: int, factor: int) -> tl.constexpr:
-    """PTX for four e4m3 codes to four halves, in 14 instructions where `decode` takes about 32.
+    """PTX for four e4m3 codes to four halves, in 14 instructions; `to_float32` takes about 32.
 
     A magnitude of 0x7F, the NaN, carries into its top bit, which `prmt` then copies over the half.
     Shifted into place, the other magnitudes lack only `factor`, the difference of the biases.
@@ -46,7 +46,7 @@ E4M3_TO_BFLOAT16 = _unpacking("bf16", 4, 0x7B80)  # 2 ** 120
 
 @triton.jit
 def upcast(q: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """Exact. Without float8 instructions, `decode` would be slower than an A100's memory."""
+    """Exact. Without float8 instructions, `to_float32` would be slower than an A100's memory."""
     if FORMAT < 0:
         result = q.to(dtype)
     elif PTX and FORMAT == 0 and q.dtype == tl.uint8:
@@ -56,7 +56,7 @@ def upcast(q: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.cons
             half = tl.inline_asm_elementwise(E4M3_TO_FLOAT16, "=r,=r,r", [q], tl.float16, True, 4)
         result = half.to(dtype)
     else:
-        result = decode(q, FORMAT).to(dtype)
+        result = to_float32(q, FORMAT).to(dtype)
     return result
 
 
@@ -112,14 +112,14 @@ def transposed_tile(
         elif w.dtype == tl.uint8:
             x, w = upcast(x, tl.float16, A_FORMAT, PTX), upcast(w, tl.float16, B_FORMAT, PTX)
         if A_BLOCK_K > 1 or B_BLOCK_K > 1:
-            part = tl.dot(w, x, input_precision=PRECISION)
+            partial = tl.dot(w, x, input_precision=PRECISION)
             if A_BLOCK_K > 1:
                 here = a_scale + start // A_BLOCK_K * a_layout[3]
-                part *= load_scales(here + a_scales, has_row)[None, :]
+                partial *= load_scales(here + a_scales, has_row)[None, :]
             if B_BLOCK_K > 1:
                 here = b_scale + start // B_BLOCK_K * b_layout[3]
-                part *= load_scales(here + b_scales, has_column)[:, None]
-            total += part
+                partial *= load_scales(here + b_scales, has_column)[:, None]
+            total += partial
         else:
             IMPRECISE: tl.constexpr = None if FAST_ACCUM or not w.dtype.is_fp8() else TILE_K
             total = tl.dot(w, x, total, input_precision=PRECISION, max_num_imprecise_acc=IMPRECISE)

@@ -15,7 +15,7 @@ from float8_scalar.kernels.cuda.triton_dot import (
 )
 from float8_scalar.kernels.cuda.triton_formats import Int
 
-_RUN = tl.constexpr(16)  # the weights of one 128-bit load
+_VECTOR = tl.constexpr(16)  # the weights of one 128-bit load
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def gemv(
     B_FORMAT: tl.constexpr, B_BLOCK_K: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One token, with no tensor cores. A thread sums each run that it loads, then scales it."""
+    """One token, with no tensor cores. A thread sums each vector that it loads, then scales it."""
     program = tl.program_id(0)
     if out2 is not None:
         program //= 2
@@ -46,25 +46,25 @@ def gemv(
             bias = _either(bias, bias2)
     columns = program.to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     has_column = columns < n
-    runs = tl.arange(0, TILE_K // _RUN) * _RUN
-    steps = runs[None, :, None] + tl.arange(0, _RUN)[None, None, :]
+    vectors = tl.arange(0, TILE_K // _VECTOR) * _VECTOR
+    steps = vectors[None, :, None] + tl.arange(0, _VECTOR)[None, None, :]
     b += columns[:, None, None] * b_layout[0]
     b_scales = b_scale + scale_offsets(b_layout, columns)
-    total = tl.zeros((TILE_N, TILE_K // _RUN), tl.float32)
+    total = tl.zeros((TILE_N, TILE_K // _VECTOR), tl.float32)
     for start in range(0, k, TILE_K):
         ks = start + steps
         w = tl.load(b + ks, has_column[:, None, None] & (ks < k), other=0.0)
         x = tl.load(a + ks.to(tl.int64) * a_layout[1], ks < k, other=0.0)
-        part = tl.sum(
+        partial = tl.sum(
             upcast(w, tl.float32, B_FORMAT, PTX) * upcast(x, tl.float32, A_FORMAT, PTX), 2
         )
-        starts = start + runs[None, :]
+        starts = start + vectors[None, :]
         if A_BLOCK_K:
-            part *= load_scales(a_scale + starts // A_BLOCK_K * a_layout[3], starts < k)
+            partial *= load_scales(a_scale + starts // A_BLOCK_K * a_layout[3], starts < k)
         if B_BLOCK_K:
             places = b_scales[:, None] + starts // B_BLOCK_K * b_layout[3]
-            part *= load_scales(places, has_column[:, None] & (starts < k))
-        total += part
+            partial *= load_scales(places, has_column[:, None] & (starts < k))
+        total += partial
     result = tl.sum(total, 1)
     if A_FORMAT >= 0 and A_BLOCK_K == 0:
         result *= load_scales(a_scale + columns * 0, has_column)
@@ -114,21 +114,21 @@ def split_k(
 
 @triton.jit(do_not_specialize=["splits"])
 def sum_splits(
-    parts: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    parts2: tl.tensor, bias2: tl.tensor, out2: tl.tensor,
+    partials: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    partials2: tl.tensor, bias2: tl.tensor, out2: tl.tensor,
     splits: Int, size: Int, n: Int, MAX_SPLITS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds in a fixed order, so that the result is the same on every run."""
     program = tl.program_id(0)
     if out2 is not None:
         program //= 2
-        parts, out = _either(parts, parts2), _either(out, out2)
+        partials, out = _either(partials, partials2), _either(out, out2)
         if bias is not None:
             bias = _either(bias, bias2)
     places = program * TILE + tl.arange(0, TILE)
     total = tl.zeros((TILE,), tl.float32)
     for split in tl.static_range(MAX_SPLITS):
-        total += tl.load(parts + split * size + places, (places < size) & (split < splits), 0.0)
+        total += tl.load(partials + split * size + places, (places < size) & (split < splits), 0.0)
     if bias is not None:
         total += tl.load(bias + places % n).to(tl.float32)
     tl.store(out + places, total.to(out.dtype.element_ty), places < size)

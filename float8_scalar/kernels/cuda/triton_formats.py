@@ -71,7 +71,7 @@ def round_with_integers(quotient: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def spread(scales: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """One value for each element of a tile, from one for each of its equal parts."""
+    """One value for each element of a tile, from one for each of its equal subtiles."""
     if len(scales.shape) == 0:
         result = scales
     else:
@@ -80,9 +80,9 @@ def spread(scales: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.t
         if (DOWN == 1 or DOWN == ROWS) and (ACROSS == 1 or ACROSS == COLUMNS):
             result = scales
         else:
-            parts = scales[:, None, :, None]
-            parts = tl.broadcast_to(parts, (DOWN, ROWS // DOWN, ACROSS, COLUMNS // ACROSS))
-            result = tl.reshape(parts, (ROWS, COLUMNS))
+            repeated = scales[:, None, :, None]
+            repeated = tl.broadcast_to(repeated, (DOWN, ROWS // DOWN, ACROSS, COLUMNS // ACROSS))
+            result = tl.reshape(repeated, (ROWS, COLUMNS))
     return result
 
 
@@ -125,7 +125,7 @@ def encode(
     x: tl.tensor, scales: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr, NATIVE: tl.constexpr, RULE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`reference.encode` of a tile, as bytes. `scales` is a scalar, or has one for each part."""
+    """`reference.encode` of a tile, as bytes. `scales` is a scalar, or one for each subtile."""
     quotient = divide(x, scales, ROWS, COLUMNS, RULE)
     if NATIVE:
         code = quotient.to(tl.float8e5 if FORMAT == 1 else tl.float8e4nv).to(tl.uint8, bitcast=True)
@@ -143,7 +143,7 @@ def encode(
 
 
 @triton.jit
-def decode(q: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def to_float32(q: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Float32 from float8, which the GPU converts, or from bytes, which any GPU can."""
     if q.dtype == tl.uint8:
         BIAS: tl.constexpr = 7 + 8 * (FORMAT % 2) + FORMAT // 2

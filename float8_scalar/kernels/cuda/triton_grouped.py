@@ -11,7 +11,7 @@ _SWEEP = tl.constexpr(8)
 
 
 @triton.jit
-def _swept(index: Int, down: Int, across: Int) -> tuple:
+def _swizzled(index: Int, down: Int, across: Int) -> tuple:
     first = index // (_SWEEP * across) * _SWEEP
     height, place = tl.minimum(down - first, _SWEEP), index % (_SWEEP * across)
     return first + place % height, place // height
@@ -40,7 +40,7 @@ def grouped_rows(
     tl.store(is_valid, valid, tl.program_id(0) == 0)
     counts = tl.cdiv((stops - starts).to(tl.int32), TILE_M)
     across = tl.cdiv(n, TILE_N)
-    down, right = _swept(tl.program_id(0), tl.num_programs(0) // across, across)
+    down, right = _swizzled(tl.program_id(0), tl.num_programs(0) // across, across)
     if valid & (down < tl.sum(counts)):
         is_before = tl.cumsum(counts, 0) <= down
         group = tl.sum(is_before.to(tl.int64))
@@ -72,7 +72,7 @@ def grouped_sums(
     """Each group sums over its own span of K."""
     height, across = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
     group = (tl.program_id(0) // (height * across)).to(tl.int64)
-    down, right = _swept(tl.program_id(0) % (height * across), height, across)
+    down, right = _swizzled(tl.program_id(0) % (height * across), height, across)
     rows = down.to(tl.int64) * TILE_M + tl.arange(0, TILE_M)
     columns = right.to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     # They are multiples of 16 already. This shows it to Triton, which then loads whole vectors.

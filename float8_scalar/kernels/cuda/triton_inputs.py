@@ -8,7 +8,7 @@ each input tensor followed by its row stride; a plain matrix has its column stri
 import triton
 import triton.language as tl
 
-from float8_scalar.kernels.cuda.triton_formats import Int, decode
+from float8_scalar.kernels.cuda.triton_formats import Int, to_float32
 
 PLAIN, JOIN, GATED, GATED_BACKWARD = (tl.constexpr(i) for i in range(4))
 SILU, GELU, GELU_TANH = (tl.constexpr(i) for i in range(3))
@@ -73,7 +73,9 @@ def _load_gated(
         r = top + tl.arange(0, TILE_R)[:, None]
         c = left + tl.arange(0, TILE_C)[None, :] if TILE_C > 128 else left
         scales = source[AT + 2] + r * source[AT + 3] + c // 128
-        result = decode(x, INPUT_FORMAT) * tl.load(scales, (r < rows) & (c < columns), other=0.0)
+        result = to_float32(x, INPUT_FORMAT) * tl.load(
+            scales, (r < rows) & (c < columns), other=0.0
+        )
     else:
         result = x.to(tl.float32)
     return result

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from float8_scalar.kernels.cuda.triton_formats import Int, decode
+from float8_scalar.kernels.cuda.triton_formats import Int, to_float32
 
 # Programs sweep this many row tiles at a time, so that they share their operands in L2.
 _SWEEP = tl.constexpr(8)
@@ -44,15 +44,16 @@ def product_tiles(
             other=0.0,
         )
         if left.dtype == tl.uint8:  # every float8 value is exact in float16
-            part = tl.dot(
-                decode(left, A_FORMAT).to(tl.float16), decode(right, B_FORMAT).to(tl.float16)
+            partial = tl.dot(
+                to_float32(left, A_FORMAT).to(tl.float16),
+                to_float32(right, B_FORMAT).to(tl.float16),
             )
         else:
-            part = tl.dot(left, right)
+            partial = tl.dot(left, right)
         a_step = start // A_BLOCK_K * a_scale_stride_k if A_BLOCK_K else 0
-        part *= tl.load(a_scales + a_step, rows < m, other=0.0)[:, None]
+        partial *= tl.load(a_scales + a_step, rows < m, other=0.0)[:, None]
         b_step = start // B_BLOCK_K * b_scale_stride_k if B_BLOCK_K else 0
-        total += part * tl.load(b_scales + b_step, columns < n, other=0.0)[None, :]
+        total += partial * tl.load(b_scales + b_step, columns < n, other=0.0)[None, :]
     if HAS_BIAS:
         total += tl.load(bias + columns, columns < n, other=0.0).to(tl.float32)[None, :]
     inside = (rows[:, None] < m) & (columns[None, :] < n)

@@ -172,7 +172,7 @@ def test_the_autotuner_picks_the_fastest_tile_once_and_keeps_it_on_disk(monkeypa
     list(zip(FORMATS, [(1, None), None, (256,), (128, 128)], strict=True)),
     ids=str,
 )
-def test_single_casts_and_decoding(compiler, dtype, block):
+def test_single_casts_and_dequantizing(compiler, dtype, block):
     x = torch.empty(512, 1024)
     scaled = kernels.quantize(x, cast_on(dtype, grid_of(block, 2)))
     assert_exact_and_vectorised(compiler.ptx[-1], compiler.gpu, dtype)
@@ -198,7 +198,7 @@ def test_sizes_of_one_and_given_scales(compiler):
 
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
 def test_block_products_use_tensor_cores(compiler, recipe):
-    a, b = (probes.factor((256, 512), e.dtype, e.grid, 0) for e in RECIPES[recipe][:2])
+    a, b = (probes.quantized((256, 512), e.dtype, e.grid, 0) for e in RECIPES[recipe][:2])
     with f8.use_kernels("triton"):
         kernels.matmul(a, b.t(), torch.bfloat16)
     wanted = {80: "f16.f16.f32", 89: "e4m3.e4m3", 90: "wgmma.mma_async", 100: "kind::f8f6f4"}

@@ -208,8 +208,8 @@ def test_the_three_products_of_a_linear_layer(recipe, sizes, launches):
 
 def test_float8_operands_on_tensor_cores(monkeypatch):
     cuda_rules.pretend(monkeypatch, gpus.nvidia(89))
-    a = probes.factor((1200, 100), E5M2, grid_of((1, 32), 2), 1)
-    b = probes.factor((140, 100), E4M3, grid_of((128, 128), 2), 2).t()
+    a = probes.quantized((1200, 100), E5M2, grid_of((1, 32), 2), 1)
+    b = probes.quantized((140, 100), E4M3, grid_of((128, 128), 2), 2).t()
     assert_product(kernels.matmul(a, b, torch.float32), a, b, torch.float32)
 
 

@@ -15,7 +15,7 @@ from benchmarks import llama
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
-from float8_scalar.kernels import Scaled, probes, reference, verdicts
+from float8_scalar.kernels import Scaled, probes, reference, self_check
 from float8_scalar.kernels.cuda import gpus, launching, triton_dot
 from float8_scalar.kernels.grouped import grouped_matmul
 from tests.kernels import contract, cuda_rules
@@ -34,7 +34,7 @@ ROW, STRIP, TILE = (1, None), (1, 128), (128, 128)
 def operand(shape, kind, seed=0):
     if isinstance(kind, torch.dtype):
         return probes.normal(shape, seed).to(kind)
-    return probes.factor(shape, E4M3, grid_of(kind, len(shape)), seed)
+    return probes.quantized(shape, E4M3, grid_of(kind, len(shape)), seed)
 
 
 def test_the_packed_upcast_keeps_every_code_beside_every_other():
@@ -280,6 +280,6 @@ def test_only_experts_that_have_tokens_are_read(monkeypatch):
 
 @pytest.mark.parametrize("ends", [[9, 5], [5, 15], [-1, 5], [5, 2**32 + 6]], ids=str)
 def test_bad_offsets_fail_an_assertion_on_the_device(ends, monkeypatch):
-    monkeypatch.setattr(verdicts, "record_error", lambda variant, error: pytest.fail(str(error)))
+    monkeypatch.setattr(self_check, "record_error", lambda variant, error: pytest.fail(str(error)))
     with pytest.raises(pytest.fail.Exception, match="running total"):
         f8.nn.grouped_mm(torch.ones(14, 32), torch.ones(2, 8, 32), torch.tensor(ends))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from triton.runtime import interpreter
 
-from float8_scalar.kernels import verdicts
+from float8_scalar.kernels import self_check
 from float8_scalar.kernels.cuda import gpus, launching
 from tests.kernels import cuda_rules
 
@@ -106,4 +106,4 @@ def launches(monkeypatch):
     monkeypatch.setattr(launching, "launch", record)
     monkeypatch.setattr(launching, "autotune", lambda launcher, arguments: launcher.tiles[-1])
     yield names
-    assert names and not any(verdicts.faults.values())
+    assert names and not any(self_check.faults.values())

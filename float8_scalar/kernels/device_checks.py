@@ -1,4 +1,4 @@
-"""Running each work on a device, to see which kernels take it and whether they are right."""
+"""What `doctor` runs: each work on a device, to see which kernel takes it and if it is right."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 
 from float8_scalar.blocks import EACH, WHOLE, grid_of
 from float8_scalar.cast import Cast, cast_on
-from float8_scalar.kernels import adamw, adamw_reference, casts, probes, reference, verdicts
+from float8_scalar.kernels import adamw, adamw_reference, casts, probes, reference, self_check
 from float8_scalar.kernels.bound import Weight
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.grouped import grouped_matmul
@@ -67,7 +67,7 @@ def _delayed_cast(format: torch.dtype, device: Any) -> Any:
 
 def _rowwise(shape: tuple[int, ...], format: torch.dtype, seed: int, device: Any) -> Any:
     grid = *[EACH] * (len(shape) - 1), WHOLE
-    return probes.moved(probes.factor(shape, format, grid, seed), device)
+    return probes.moved(probes.quantized(shape, format, grid, seed), device)
 
 
 def _paired_products(rows: int, format: torch.dtype, device: Any) -> Any:
@@ -137,11 +137,11 @@ def _checks(device: torch.device) -> Iterator[Check]:
     }.items():
         yield _against_reference(name, call, same, device, "grouped product")
     yield _check("AdamW step", partial(_adamw_matches, device), "AdamW")
-    for (where, kernel, _), why in list(verdicts.faults.items()):
+    for (where, kernel, _), why in list(self_check.faults.items()):
         if why is not None and where.type == device.type:
             yield Check(f"{kernel} on {where}", f"not used: it {why}", ok=False)
 
 
-def self_check(device: torch.device | str) -> list[Check]:
+def check_device(device: torch.device | str) -> list[Check]:
     """Runs each kind of cast, product and step on `device`, and compares it with the reference."""
     return list(_checks(torch.empty(0, device=device).device))

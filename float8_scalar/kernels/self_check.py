@@ -1,4 +1,4 @@
-"""What is found out about a kernel on its first use on a GPU: is it right, and how fast is it."""
+"""The first use of a kernel on a GPU: comparing it with the reference, and timing it."""
 
 import time
 import warnings

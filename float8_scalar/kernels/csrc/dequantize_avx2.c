@@ -1,4 +1,4 @@
-/* Decoding one run with AVX2. */
+/* Dequantizing one run with AVX2. */
 #if defined(__x86_64__)
 #include "avx2.h"
 
@@ -24,7 +24,7 @@ AVX2 INLINE void store16(Dtype dtype, char *out, int64_t i, __m256 low, __m256 h
     }
 }
 
-/* Decodes E4M3 to bfloat16 from i in steps of 32, and returns where it stopped. Rounding depends
+/* Dequantizes E4M3 to bfloat16 from i in steps of 32, and returns where it stopped. Rounding depends
  * on the mantissa alone, so the 16 smallest codes form a table and the rest add to its exponent.
  * That needs a scale under which no value overflows or underflows. */
 AVX2 INLINE int64_t look_up_bfloat16(const uint8_t *q, char *out, int64_t i, int64_t end, float scale) {
@@ -57,8 +57,8 @@ AVX2 INLINE int64_t look_up_bfloat16(const uint8_t *q, char *out, int64_t i, int
     return i;
 }
 
-AVX2 INLINE void decode_span(Dtype dtype, FormatId id, bool each, const uint8_t *q, char *out,
-                             int64_t start, int64_t end, const float *scale) {
+AVX2 INLINE void dequantize_span(Dtype dtype, FormatId id, bool each, const uint8_t *q, char *out,
+                                 int64_t start, int64_t end, const float *scale) {
     __m256 factor = _mm256_set1_ps(widen_factor(id)), shared = _mm256_set1_ps(*scale);
     int64_t i = start;
     if (dtype == BFLOAT16 && id == E4M3 && !each) i = look_up_bfloat16(q, out, i, end, *scale);
@@ -72,23 +72,23 @@ AVX2 INLINE void decode_span(Dtype dtype, FormatId id, bool each, const uint8_t 
     for (; i < end; i++) store_one(out, dtype, i, formats[id].values[q[i]] * scale[each ? i : 0]);
 }
 
-AVX2 INLINE void decode_as(Dtype dtype, FormatId id, const uint8_t *q, char *out, int64_t n,
-                           RunScales scales) {
+AVX2 INLINE void dequantize_as(Dtype dtype, FormatId id, const uint8_t *q, char *out, int64_t n,
+                               RunScales scales) {
     if (scales.block == 1 && scales.stride == 1) {
-        decode_span(dtype, id, true, q, out, 0, n, scales.data);
+        dequantize_span(dtype, id, true, q, out, 0, n, scales.data);
         return;
     }
     FOR_BLOCKS(n, scales.first, scales.block)
-        decode_span(dtype, id, false, q, out, start, end, scales.data + b * scales.stride);
+        dequantize_span(dtype, id, false, q, out, start, end, scales.data + b * scales.stride);
 }
 
-AVX2 void avx2_decode(const uint8_t *q, const Format *format, char *out, Dtype dtype, int64_t n,
-                      RunScales scales) {
+AVX2 void avx2_dequantize(const uint8_t *q, const Format *format, char *out, Dtype dtype, int64_t n,
+                          RunScales scales) {
     if (format->id == E4M3)
-        WITH_DTYPE(dtype, decode_as, E4M3, q, out, n, scales);
+        WITH_DTYPE(dtype, dequantize_as, E4M3, q, out, n, scales);
     else if (format->id == E5M2)
-        WITH_DTYPE(dtype, decode_as, E5M2, q, out, n, scales);
+        WITH_DTYPE(dtype, dequantize_as, E5M2, q, out, n, scales);
     else /* the fnuz formats do not embed in a half, so they use the table */
-        portable_runs.decode(q, format, out, dtype, n, scales);
+        portable_runs.dequantize(q, format, out, dtype, n, scales);
 }
 #endif
