@@ -186,7 +186,7 @@ def casts():
         pair = [cast_on(E4M3, grid_of(b, 2), rule) for b in (block, block and block[::-1])]
         works[f"{block}: cast"] = partial(kernels.quantize, x, pair[0]), 2 * reads + 1
         works[f"{block}: both layouts"] = partial(kernels.prepare, x, *pair), 2 * reads_for_both + 2
-        works[f"{block}: decode"] = (
+        works[f"{block}: dequantize"] = (
             partial(kernels.dequantize, kernels.quantize(x, pair[0]), x.dtype),
             3,
         )
@@ -270,7 +270,8 @@ def experts():
         return lambda: torch.autograd.grad(way(x, weights, ends), (x, weights), grad)
 
     times = timed({name: step(way) for name, way in ways.items()})
-    table(f"{count} experts of {n} x {k} on {tokens} tokens", "way", "ms", "speed-up over bfloat16")
+    title = f"{count} experts of {n} x {k} on {tokens} tokens, forward and backward. Target: 1.4x"
+    table(title, "way", "ms", "speed-up over bfloat16")
     for name, took in times.items():
         row(name, took, ratio(times, "bfloat16", name))
     profile("compiled experts", step(ways["compiled"]), 8)
@@ -282,16 +283,19 @@ def served(model, name):
         ao = importlib.import_module("torchao.quantization")
         ao.quantize_(model, ao.Float8WeightOnlyConfig())
     elif name != "bfloat16":
-        f8.quantize_(
-            model, activations=name == "activations", filter=lambda m, _: isinstance(m, nn.Linear)
-        )
-    return model
+        activations = name.startswith("activations")
+        f8.quantize_(model, activations=activations, filter=lambda m, _: isinstance(m, nn.Linear))
+    return f8.fuse(model) if name.endswith("fused") else model
 
 
 @torch.no_grad()
 def decoding():
-    """Eight layers of each shape, which outgrow the cache."""
-    table("Float8 weights, without the host", "layer", "tokens", "how", "speed-up", "of a copy")
+    """Llama 3 8B's layers; enough of each shape to outgrow the cache."""
+    title = (
+        "Float8 weights, without the host. Targets: up to 16 tokens, 1.7x and 0.8x of a copy's "
+        "bandwidth; with activations, never below 1x"
+    )
+    table(title, "layer", "tokens", "how", "speed-up over bfloat16", "of a copy")
     for n, k in ((1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336)):
         count = max(8, 2**27 // (n * k)) if ON_GPU else 2
         layers = nn.ModuleList(
@@ -299,7 +303,7 @@ def decoding():
         )
         models = {name: served(layers, name) for name in ("bfloat16", "weights", "activations")}
         as_many_bytes = torch.empty(count * layers[0].weight.numel() // 4, **LIKE)
-        for tokens in (1, 16, 64, 256, 4096 // SHRINK):
+        for tokens in (1, 2, 16, 64, 128, 129, 512, 4096) if ON_GPU else (1, 16):
             x = torch.randn(tokens, k // SHRINK, **LIKE)
             works = {name: lambda m=m, x=x: [layer(x) for layer in m] for name, m in models.items()}
             times = timed(
@@ -316,6 +320,20 @@ def decoding():
 
 
 @torch.no_grad()
+def gate_and_up():
+    with torch.device(LIKE["device"]):
+        mlp = llama.MLP(4096 // SHRINK, 14336 // SHRINK).to(**LIKE)
+    names = "bfloat16", "weights", "weights fused", "activations", "activations fused"
+    models = {name: served(nn.Sequential(mlp), name) for name in names}
+    table("Llama 3 8B's MLP, without the host", "tokens", "how", "speed-up over bfloat16")
+    for tokens in (1, 16):
+        x = torch.randn(tokens, 4096 // SHRINK, **LIKE)
+        times = timed({name: graphed(partial(model, x)) for name, model in models.items()})
+        for name in names[1:]:
+            row(tokens, name, ratio(times, "bfloat16", name))
+
+
+@torch.no_grad()
 def generate():
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -327,15 +345,16 @@ def generate():
     tokens = 32 if ON_GPU else 2
     options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0}
     works = {}
-    for name in ("bfloat16", "torchao", "weights"):
+    for name in ("bfloat16", "torchao", "weights", "weights fused"):
         with surviving(name):
             works[name] = partial(
                 served(model, name).generate, ids, cache_implementation="static", **options
             )
     times = timed(works)
-    table("generate, with a compiled static cache", "model", "ms", "speed-up over bfloat16")
+    title = "generate, with a compiled static cache. Target: 1.5x, and ahead of torchao"
+    table(title, "model", "ms", "speed-up over bfloat16", "over torchao")
     for name, took in times.items():
-        row(name, took, ratio(times, "bfloat16", name))
+        row(name, took, ratio(times, "bfloat16", name), ratio(times, "torchao", name))
 
 
 def floats():
@@ -354,8 +373,8 @@ def floats():
 
 
 # The most telling first.
-PARTS = [block, block_eager, linear, casts, optimizer, decoding, block_recipes, generate, experts]
-PARTS = {part.__name__: part for part in (*PARTS, products, sizes, floats)}
+PARTS = [block, block_eager, linear, casts, optimizer, decoding, generate, experts, block_recipes]
+PARTS = {part.__name__: part for part in (*PARTS, gate_and_up, products, sizes, floats)}
 
 
 def run_here(names):

@@ -11,13 +11,11 @@ from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import CastState, Computed, probes, reference
 from float8_scalar.kernels.computed import ACTIVATIONS
 from float8_scalar.nn.grouped import grouped_mm
+from tests.gpu.support import SUM_ERROR, captured
 from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, E5M2, RECIPES
 
 pytestmark = pytest.mark.gpu
-
-# Float8 tensor cores keep about 14 bits of a running sum.
-SUM_ERROR = 2.0**-9
 
 
 @pytest.fixture
@@ -151,8 +149,6 @@ def test_inductor_matches_the_cpu(device, backend, recipe):
 
 @pytest.mark.parametrize("recipe", [*RECIPES, "speculative"])
 def test_a_step_replays_in_a_cuda_graph(device, recipe):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
     x, weight = (
         probes.normal((512, 512), seed).to(device, torch.bfloat16).requires_grad_()
         for seed in (0, 1)
@@ -162,12 +158,6 @@ def test_a_step_replays_in_a_cuda_graph(device, recipe):
         out = f8.linear(x, weight, None, recipe)
         return out.detach(), *torch.autograd.grad(out, (x, weight), out.detach())
 
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):  # a host sync would raise here
-        captured = step()
+    replay = captured(step, device)
     x.detach().mul_(37)
-    graph.replay()
-    assert_near(captured, step(), 1e-6)
+    assert_near(replay(), step(), 1e-6)

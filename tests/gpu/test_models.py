@@ -1,7 +1,6 @@
 """Whole models on the device under test: every recipe, fused, compiled, sharded and served."""
 
 import copy
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 import float8_scalar as f8
 from benchmarks import llama
 from float8_scalar.nn.recipes import NAMED
+from tests.gpu.support import no_sync, tiny_llama
 from tests.support import assert_close, assert_same, relative_error, value, varied
 
 pytestmark = pytest.mark.gpu
@@ -22,24 +22,6 @@ def mlp(device):
 
 def tokens(count, device):
     return torch.randn(count, 256).to(device, torch.bfloat16)
-
-
-def tiny_llama(device):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
-    return transformers.LlamaForCausalLM(config).to(device)
-
-
-@contextmanager
-def no_sync(device):
-    if device.type == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("recipe", NAMED)
