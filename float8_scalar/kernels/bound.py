@@ -14,6 +14,7 @@ from torch import Tensor
 
 from float8_scalar.cast import Cast
 from float8_scalar.kernels import compat, operands, restriction, selection
+from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.product import PRODUCT, fields_of, meta_of
 from float8_scalar.kernels.scaled import NO_STATE, Operand, Scaled
 
@@ -123,9 +124,10 @@ def arguments_of(x: Tensor, weight: Weight, bias: Any, rounded: Any, dtype: Any)
 
 
 def cache_bound(key: Any, work: selection.Work, fields: Any, shape: tuple[int, ...]) -> None:
-    """Bind the kernel that has just run, unless its choice is still open."""
+    """Bind the kernel that has just run, unless its choice is still open. During a capture, so may
+    be the choice of the kernels that it calls."""
     settled = selection.chosen.get((work, restriction.current, fields))
-    if settled and (work is PRODUCT or settled[0].bind):
+    if settled and (work is PRODUCT or settled[0].bind) and not gpus.is_capturing(fields[0]):
         selection.chosen[key] = bind(settled[0], settled[1], shape)
 
 

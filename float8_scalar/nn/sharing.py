@@ -1,7 +1,8 @@
 """Lets linear layers that are called on one tensor, such as q, k and v, share its cast.
 
 Nothing is assumed about the module that calls them. A cast is reused only for the very same tensor,
-unchanged, and only once by each layer. This works below Dynamo, so compiled graphs share too.
+unchanged, on the same stream, and only once by each layer. This works below Dynamo, so compiled
+graphs share too.
 """
 
 import threading
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from float8_scalar import compat
 from float8_scalar.kernels.compat import tracer_of
+from float8_scalar.kernels.cuda import gpus
 
 T = TypeVar("T")
 
@@ -37,7 +39,7 @@ def shared(x: Tensor, sibling: Sibling, purpose: Hashable, cast: Callable[[], T]
     """`cast()`, or the result that an earlier sibling got for `x`."""
     if x.is_inference() or not (type(x) is Tensor or compat.is_functional(x)):
         return cast()  # a change in place would not show
-    key = sibling.recipe, purpose, compat.version(x), tracer_of(x)
+    key = sibling.recipe, purpose, compat.version(x), tracer_of(x) or gpus.stream_of(x.device)
     entry = _latest.entry
     if entry and entry[0]() is x and entry[1] == key and sibling.place not in entry[3]:
         _, _, result, served = entry

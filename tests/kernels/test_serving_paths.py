@@ -10,9 +10,11 @@ from torch import nn
 import float8_scalar as f8
 from benchmarks import llama
 from benchmarks.host import stubbed_h100
-from float8_scalar.kernels import compat
-from float8_scalar.kernels.cuda import launching
+from float8_scalar import kernels
+from float8_scalar.kernels import compat, probes
+from float8_scalar.kernels.cuda import gpus, launching
 from tests.kernels import cuda_rules
+from tests.kernels.contract import E4M3
 
 
 @pytest.fixture
@@ -55,9 +57,35 @@ def test_a_fused_block_casts_each_input_once(on_h100, tokens, product, activatio
     launches, ran = on_h100(lambda: block(*inputs))
     cast = ["cast_tokens"] * activations
     assert launches == [*cast, *[product] * 3, *[*cast, product] * 3]
-    kernels = described(block, tokens)
-    assert kernels["mlp.gate"] == kernels["mlp.up"] == {f"triton_paired_{product}"} < ran
-    assert kernels["mlp.down"] == kernels["attention.q"] == {f"triton_{product}"} < ran
+    named = described(block, tokens)
+    assert named["mlp.gate"] == named["mlp.up"] == {f"triton_paired_{product}"} < ran
+    assert named["mlp.down"] == named["attention.q"] == {f"triton_{product}"} < ran
+
+
+@torch.no_grad()
+def test_a_cast_is_not_shared_across_streams(on_h100, monkeypatch):
+    attention = f8.fuse(f8.quantize_(llama.Block(64, 128, 16), activations=True)).attention
+
+    def project():
+        x = torch.ones(1, 64)
+        for layer, stream in ((attention.q, 1), (attention.k, 2), (attention.v, 2)):
+            monkeypatch.setattr(gpus, "stream_of", lambda device, stream=stream: stream)
+            layer(x)
+
+    assert on_h100(project)[0] == ["cast_tokens", "gemv", "cast_tokens", "gemv", "gemv"]
+
+
+def test_a_stand_in_during_a_capture_is_not_kept(monkeypatch):
+    calls = cuda_rules.pretend(monkeypatch, gpus.nvidia(90, triton=False))
+    x = torch.ones(32, 64, dtype=torch.bfloat16)
+    rounded, weight = (probes.quantized((32, 64), E4M3, None, seed) for seed in (0, 1))
+    product = kernels.Weight(weight.t()), None, rounded
+    with monkeypatch.context() as patch:
+        patch.setattr(gpus, "is_capturing", lambda device: True)
+        kernels.paired_linear(x, product, product)
+    assert calls == []
+    kernels.paired_linear(x, product, product)
+    assert calls == ["tensorwise"] * 2
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 300])

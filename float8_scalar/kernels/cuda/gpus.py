@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from collections.abc import Hashable
 from functools import cache
 from typing import NamedTuple
 
@@ -97,3 +98,11 @@ def takes_exponent_scales(
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded, which forbids any sync with the host."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def stream_of(device: torch.device) -> Hashable:
+    """Equal for two launches only if the second is sure to see what the first wrote: they are on
+    one stream, and both or neither are being captured."""
+    if device.type != "cuda":
+        return None
+    return torch.cuda.current_stream(device).cuda_stream, is_capturing(device)

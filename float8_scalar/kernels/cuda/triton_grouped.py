@@ -17,6 +17,12 @@ def _swizzled(index: Int, down: Int, across: Int) -> tuple:
     return first + place % height, place // height
 
 
+@triton.jit
+def _clamped(offset: Int, size: Int) -> tl.tensor:
+    """Before it is narrowed, so that no offset can wrap around and point outside the operands."""
+    return tl.minimum(tl.maximum(offset, 0), size).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["groups", "m"])
 def grouped_rows(
     a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor,
@@ -76,8 +82,8 @@ def grouped_sums(
     rows = down.to(tl.int64) * TILE_M + tl.arange(0, TILE_M)
     columns = right.to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     # They are multiples of 16 already. This shows it to Triton, which then loads whole vectors.
-    first = tl.maximum(tl.load(ends + group - 1, group > 0, other=0), 0).to(tl.int32) // 16 * 16
-    last = tl.minimum(tl.load(ends + group), k).to(tl.int32) // 16 * 16
+    first = _clamped(tl.load(ends + group - 1, group > 0, other=0), k) // 16 * 16
+    last = _clamped(tl.load(ends + group), k) // 16 * 16
     if A_BLOCK_K == 0:
         a_scale += group * a_layout[3]
     if B_BLOCK_K == 0:
