@@ -62,6 +62,7 @@ def run(
         TILE_M=tile_m,
         TILE_N=tile_n,
         TILE_K=tile_k,
+        PTX=gpu.sm > 0,
         num_warps=8,
         num_stages=3,
         **({"maxnreg": 255} if gpu.sm else {}),  # else ptxas may spill a few to fit more programs

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from float8_scalar.kernels.cuda.triton_formats import Int, to_float32
+from float8_scalar.kernels.cuda.triton_dot import upcast
+from float8_scalar.kernels.cuda.triton_formats import Int
 
 # Programs sweep this many row tiles at a time, so that they share their operands in L2.
 _SWEEP = tl.constexpr(8)
@@ -19,6 +20,7 @@ def product_tiles(
     A_FORMAT: tl.constexpr, A_BLOCK_K: tl.constexpr,
     B_FORMAT: tl.constexpr, B_BLOCK_K: tl.constexpr,
     HAS_BIAS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """`a @ b.t() + bias`. A BLOCK_K of 0 spans all of k."""
     sweep_size = _SWEEP * tl.cdiv(n, TILE_N)
@@ -45,8 +47,7 @@ def product_tiles(
         )
         if left.dtype == tl.uint8:  # every float8 value is exact in float16
             partial = tl.dot(
-                to_float32(left, A_FORMAT).to(tl.float16),
-                to_float32(right, B_FORMAT).to(tl.float16),
+                upcast(left, tl.float16, A_FORMAT, PTX), upcast(right, tl.float16, B_FORMAT, PTX)
             )
         else:
             partial = tl.dot(left, right)
