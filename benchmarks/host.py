@@ -3,10 +3,10 @@
     python -m benchmarks.host
 
 It needs no GPU. The library is told that it has an H100, the tensors are tiny and on the CPU, and
-a Triton launch does nothing. A product, in float8 or not, only allocates its result.
+a Triton launch does nothing. torch's float8 product only allocates its result. The bfloat16 layer
+does multiply, but so few elements that dispatch is most of its time.
 """
 
-import copy
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
@@ -21,6 +21,14 @@ from float8_scalar.kernels import compat, selection
 from float8_scalar.kernels.cuda import block_casts, folded_casts, gpus, launching, tensor_casts
 
 VARIANTS = ["bfloat16", "tensorwise", "speculative", "delayed", "rowwise", "torchao tensorwise"]
+# The tokens, and the options of `quantize_`.
+SERVING = {
+    "weight-only, one token": (1, {}),
+    "with activations, one token": (1, {"activations": True}),
+    "with activations, 128x128 blocks, one token": (1, {"activations": True, "block": (128, 128)}),
+    "weight-only, 16 tokens and a split sum": (16, {}),
+    "with activations, 16 tokens and a split sum": (16, {"activations": True}),
+}
 
 
 def allocating_product(a, b, *_, out_dtype, **__):
@@ -72,13 +80,14 @@ def main():
     table("Host time of a linear layer, forward and backward", "Variant", "µs", "Over bfloat16's")
     for name, took in times.items():
         row(name, 1e3 * took, ratio(times, name, "bfloat16"))
-    layers = {"bfloat16": nn.Linear(32, 16, bias=False, dtype=torch.bfloat16)}
-    for name, activations in (("weight-only", False), ("with activations", True)):
-        layers[name] = f8.quantize_(copy.deepcopy(layers["bfloat16"]), activations=activations)
-    token = torch.ones(1, 1, 32, dtype=torch.bfloat16)
+    plain = nn.Linear(32, 16, bias=False, dtype=torch.bfloat16)
+    works = {"bfloat16": partial(plain, torch.ones(1, 1, 32, dtype=torch.bfloat16))}
+    for name, (tokens, options) in SERVING.items():
+        layer = f8.quantize_(nn.Linear(1024, 16, bias=False, dtype=torch.bfloat16), **options)
+        works[name] = partial(layer, torch.ones(tokens, 1, 1024, dtype=torch.bfloat16))
     with stubbed_h100(), torch.no_grad():
-        times = race({name: partial(layer, token) for name, layer in layers.items()}, 25)
-    table("Host time of a quantised layer, for one token", "Variant", "µs", "Over bfloat16's")
+        times = race(works, 25)
+    table("Host time of a quantised layer", "Variant", "µs", "Over bfloat16's")
     for name, took in times.items():
         row(name, 1e3 * took, ratio(times, name, "bfloat16"))
 

@@ -68,7 +68,7 @@ def cast_rows(x: Tensor, cast: Cast) -> Scaled:
         return found(x)
     rows = x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)
     made: Any = operands.prepare(rows, cast, None).rows
-    if key is not None:
+    if key is not None and made.scale.dtype != torch.uint8:  # `prepare` makes the exponent bytes
         fields = operands.fields_of(rows, cast, None, NO_STATE)
         settled = selection.chosen.get((operands.OPERAND_CAST, restriction.current, fields))
         if settled and settled[0].bind:

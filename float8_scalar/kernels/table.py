@@ -67,7 +67,13 @@ KERNELS = (
         bind=token_cast.bind,
     ),
     Kernel("triton_tensor_cast", "operand cast", tensor_casts.refusal, tensor_casts.run),
-    Kernel("triton_block_cast", "operand cast", block_casts.refusal, block_casts.run),
+    Kernel(
+        "triton_block_cast",
+        "operand cast",
+        block_casts.refusal,
+        block_casts.run,
+        bind=block_casts.bind,
+    ),
     Kernel("staged", "operand cast", staged.refusal, staged.run, True, delegates=True),
     _reference("operand cast", staged.run_reference),
     #

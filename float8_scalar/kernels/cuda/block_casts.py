@@ -1,6 +1,6 @@
 """Operand casts with a scale for each row, column or block, on Triton."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from float8_scalar.kernels.cuda.launching import Launcher, Tile, triton_kernel
 from float8_scalar.kernels.ids import FORMAT_IDS
 from float8_scalar.kernels.padding import pad, padded_shape
 from float8_scalar.kernels.scaled import Prepared, Scaled
-from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
+from float8_scalar.kernels.signatures import UNSUITED, OperandSignature, dense_strides
 
 DO_NOT_NEST = "these blocks and its tiles do not nest"
 _TILE_ELEMENTS = 4096
@@ -171,3 +171,23 @@ def run(signature: OperandSignature, x: Matrix, *arguments: Any, padded: bool = 
             outputs += as_pointer(qdata, signature.gpu), scale, maxima.get(grid)
     launcher(source, sizes, *outputs[:3], *outputs[-3:])
     return Prepared(made[0], made[1], None)
+
+
+def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
+    cast, (shape, _, measure, launcher) = signature.along_rows, _plan(signature, True)
+    assert cast is not None
+    if measure is not None:
+        return lambda x: run(signature, x, cast, None).rows  # type: ignore[return-value]
+    dtype, grid, device, sizes = cast.dtype, cast.grid, signature.device, (*signature.shape, *shape)
+    scales, (x_strides,) = scale_shape(shape, grid), signature.strides
+    strides, scale_strides = dense_strides(shape), dense_strides(scales)
+    is_native = launcher.constants["NATIVE0"]
+
+    def cast_rows(x: Tensor) -> Scaled:
+        qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        scale = torch.empty_strided(scales, scale_strides, dtype=torch.float32, device=device)
+        outputs = qdata if is_native else qdata.view(torch.uint8), scale, None
+        launcher((x, *x_strides), sizes, *outputs, *outputs)
+        return Scaled(qdata, scale, grid)
+
+    return cast_rows

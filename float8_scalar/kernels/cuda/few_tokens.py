@@ -101,12 +101,17 @@ def bind(is_gemv: bool, signature: ProductSignature, shape: tuple[int, ...]) -> 
     device, dtype, strides = signature.device, signature.dtype, dense_strides(shape)
     is_plain, as_bytes = a.scale_dtype is None, not dot_operands.is_native(gpu, a, b)
     copies_bias = signature.bias is not None and signature.bias.strides != (1,)
+    sum_splits = launching.triton_kernel("triton_few_tokens", "sum_splits")
+    sum_programs, sum_sizes = -(-m * n // _SUM_TILE), (splits, m * n, n)
 
     def tensors(x: Any, w: Scaled, bias: Any) -> tuple[Any, ...]:
-        x, x_scale = (x, None) if is_plain else dot_operands.pointers(x, as_bytes)
-        data = w[0].view(torch.uint8) if as_bytes else w[0]
+        """The operands and their scales, the bias, and the result."""
+        x, x_scale, _ = (x, None, None) if is_plain else x
+        data, scale, _ = w
+        if as_bytes:
+            x, data = x if is_plain else x.view(torch.uint8), data.view(torch.uint8)
         out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        return x, x_scale, data, w[1], bias.contiguous() if copies_bias else bias, out
+        return x, x_scale, data, scale, bias.contiguous() if copies_bias else bias, out
 
     def call(x: Any, w: Scaled, bias: Tensor | None, *other: Any) -> Any:
         first, second = tensors(x, w, bias), tensors(*other) if other else _ABSENT
@@ -117,18 +122,17 @@ def bind(is_gemv: bool, signature: ProductSignature, shape: tuple[int, ...]) -> 
             launch_split(count, first, second)
         return [first[5], second[5]] if other else first[5]
 
+    def new_partials() -> Tensor:
+        return torch.empty_strided((splits * m * n,), (1,), dtype=torch.float32, device=device)
+
     def launch_split(count: int, first: Any, second: Any) -> None:
-        products: list[Any] = []
-        sums: list[Any] = []
-        for *operands, bias, out in (first, second):
-            partials = None if out is None else out.new_empty(splits * m * n, dtype=torch.float32)
-            products += *operands, None, partials
-            sums += partials, bias, out
-        launching.launch(kernel, device, count * programs, *products, *sizes, **constants)
-        sum_splits = launching.triton_kernel("triton_few_tokens", "sum_splits")
-        sums += splits, m * n, n
-        tiles = count * -(-m * n // _SUM_TILE)
-        launching.launch(sum_splits, device, tiles, *sums, MAX_SPLITS=_MAX_SPLITS, TILE=_SUM_TILE)
+        partials, partials2 = new_partials(), new_partials() if count == 2 else None
+        products = *first[:4], None, partials, *second[:4], None, partials2, *sizes
+        launching.launch(kernel, device, count * programs, *products, **constants)
+        sums = partials, *first[4:], partials2, *second[4:], *sum_sizes
+        launching.launch(
+            sum_splits, device, count * sum_programs, *sums, MAX_SPLITS=_MAX_SPLITS, TILE=_SUM_TILE
+        )
 
     return call
 

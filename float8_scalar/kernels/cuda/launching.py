@@ -32,8 +32,12 @@ def triton_kernel(module: str, name: str) -> Any:
 
 
 def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
-    with torch.cuda.device(-1 if device.index is None else device.index):
+    """On the current stream of `device`. Triton knows only the current device."""
+    if device.index is None or device.index == torch.cuda.current_device():
         kernel[(programs,)](*args, **options)
+    else:
+        with torch.cuda.device(device.index):
+            kernel[(programs,)](*args, **options)
 
 
 def autotune(launcher: "Launcher", arguments: tuple[Any, ...]) -> Tile:

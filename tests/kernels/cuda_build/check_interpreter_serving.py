@@ -144,6 +144,34 @@ def test_a_quantised_input_takes_one_launch_for_its_cast(block, tokens, launches
         assert probes.identical(made, kernels.prepare(x, cast, None).rows)
 
 
+@pytest.mark.parametrize("sm", [80, 100])
+@pytest.mark.parametrize("block", [None, ROW, TILE, (1, 32)], ids=str)
+@torch.no_grad()
+def test_a_layers_bound_kernels_repeat_its_first_call(block, sm, monkeypatch):
+    """On SM 10.0, blocks of 32 have exponent bytes for scales."""
+    with f8.use_kernels("reference"):
+        layer = f8.quantize_(torch.nn.Linear(300, 40), block, activations=True)
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(sm))
+    cuda_rules.assume_sound(monkeypatch)
+    for shape in ((1, 1, 300), (2, 3, 300)):
+        x = probes.normal(shape)
+        first = layer(x)
+        layer(probes.normal(shape, 1))
+        assert torch.equal(layer(x), first) and first.isfinite().all()
+
+
+@pytest.mark.parametrize(("block", "k"), [(STRIP, 300), (ROW, 300), (ROW, 16500)], ids=str)
+def test_a_bound_block_cast_matches_the_reference(block, k, monkeypatch):
+    cuda_rules.assume_sound(monkeypatch)
+    monkeypatch.setattr(kernels.restriction, "current", "triton_block_cast")
+    x, cast = probes.values((3, k), torch.float32), cast_on(E4M3, grid_of(block, 2))
+    with f8.use_kernels("reference"):
+        expected = kernels.prepare(x, cast, None).rows
+    kernels.cast_rows(torch.ones(1, 3, k), cast)
+    monkeypatch.setattr(kernels.operands, "prepare", None)
+    assert probes.identical(kernels.cast_rows(x[None], cast), expected)
+
+
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_the_padding_of_a_cast_is_never_read(tokens):
     x, weights = probes.normal((tokens, 300)), operand((50, 300), TILE).t()
