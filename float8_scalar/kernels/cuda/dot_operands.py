@@ -79,7 +79,7 @@ def tile_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta, tokens: int) -> dic
     in_blocks = max(block_k(a), block_k(b)) > 1  # then there are two accumulators
     size = a.dtype.itemsize if a.scale_dtype is None or is_native(gpu, a, b) else 2
     is_roomy = gpu.sm >= 90 and size < 4
-    longest = 32 if size == 4 else 64 if in_blocks else 128
+    longest = 32 if size == 4 else 64 if in_blocks or (size == 1 and gpu.sm == 89) else 128
     tile_m = min(max(16, 1 << (tokens - 1).bit_length()), longest)
     tile_n = 64 if tile_m <= 32 else 128
     tile_k = (
