@@ -74,7 +74,7 @@ bench-traffic: .venv-$(TRAFFIC_TORCH)/.ready-for-cuda-checks
 
 .venv-%/.ready-for-cuda-checks:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet torch==$* pytest ml_dtypes torchao
+	$(@D)/bin/python -m pip install --quiet torch==$* pytest ml_dtypes torchao transformers
 	touch $@
 
 # Runs the CPU kernels' tests on a sanitised build, in a copy so that the usual build stays.

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from importlib.util import find_spec
 
 import ml_dtypes
 import numpy as np
@@ -269,11 +270,11 @@ def test_frozen_experts_and_their_input_gradient(block, activations, compiled, m
     assert max(map(relative_error, actual, expected)) < 1e-5
 
 
+@pytest.mark.skipif(find_spec("transformers") is None, reason="needs transformers")
 @pytest.mark.parametrize("activations", [False, True])
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_transformers_experts_dequantize_nothing(family, implementation, activations, monkeypatch):
-    pytest.importorskip("transformers")
     from tests.huggingface.families import FAMILIES
 
     monkeypatch.setattr(gpus, "gpu_at", lambda device: None)
