@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar import compat, kernels
+from float8_scalar import kernels
 from float8_scalar.compat import OpOverload
+from float8_scalar.kernels.compat import tracer_of
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.grouped import grouped_matmul, has_grouped_kernel
 from float8_scalar.ops.common import aten
@@ -105,7 +106,7 @@ def grouped_mm(
     per_expert = per_expert and len(b) > 0 and not (args or kw)
     if per_expert and offs.dtype == torch.int32 and (out := _in_one_kernel(a, b, offs)) is not None:
         return out
-    if per_expert and offs.is_cpu and not compat.is_traced(offs):
+    if per_expert and offs.is_cpu and tracer_of(offs) is None:
         ends = [0, *offs.tolist()]
         if _fit(a, b[0]) and ends == sorted(ends) and ends[-1] <= len(a):
             out = a.new_zeros(len(a), b.shape[2])

@@ -253,3 +253,18 @@ def test_hooks_autocast_and_versions_show():
         assert compat.is_autocasting(x.device)
     assert not compat.is_autocasting(x.device)
     assert compat.version(x) + 1 == compat.version(x[:1].add_(1)) == compat.version(x)
+
+
+def test_a_compiled_grouped_mm_shows_to_a_mode():
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {}) + (func.__name__ == "_grouped_mm")
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def product(*arguments):
+        with Counting():
+            return torch._grouped_mm(*arguments)
+
+    compat.show_grouped_mm_to_modes()
+    x, ends = torch.zeros(8, 8).bfloat16(), torch.tensor([8], dtype=torch.int32)
+    assert product(x, x[None], ends).all()

@@ -157,3 +157,11 @@ def run_while_tracing(function: Callable[..., Any]) -> Any:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def show_grouped_mm_to_modes() -> None:
+    """Eager hands `torch._grouped_mm` to a `TorchFunctionMode`. Dynamo does so only for the
+    functions in a set that lacks it, and would compile the call as if there were no mode."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().add(torch._grouped_mm)

@@ -1,28 +1,45 @@
-"""Rounding the inputs of stacked experts, whatever product their own `forward` calls."""
+"""Rounding the inputs of stacked experts, in the products that their own `forward` calls."""
 
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from float8_scalar.tensor import quantize
+from float8_scalar.tensor import Float8Tensor, quantize
 
-_PRODUCTS = ("linear", "matmul", "bmm", "grouped_mm", "_grouped_mm", "grouped_mm_fallback")
+_USUAL = ("linear", "matmul", "bmm", "grouped_mm", "_grouped_mm", "grouped_mm_fallback")
+# For each product, where its two factors start among its arguments.
+_PRODUCTS = dict.fromkeys(_USUAL, 0) | {"mm": 0, "addmm": 1, "baddbmm": 1}
 
 
 class RoundedInputs(TorchFunctionMode):
-    """Each token gets a scale for every `width` features, or one if that is None."""
+    """Each token gets a scale for every `width` features, or one if that is None.
 
-    def __init__(self, dtype: torch.dtype, width: int | None, scale: str) -> None:
+    An input is what a float8 weight multiplies, so a router beside the stacks is left alone.
+    `dequantized` says that the weights are plain by now, and then each of transformers' usual
+    products counts. PEFT's `baddbmm`, which adds an adapter to a stack, must not.
+    """
+
+    def __init__(
+        self, dtype: torch.dtype, width: int | None, scale: str, dequantized: bool
+    ) -> None:
         super().__init__()
-        self.dtype, self.width, self.scale = dtype, width, scale
+        self.dtype, self.width, self.scale, self.dequantized = dtype, width, scale, dequantized
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", None)
-        if name in _PRODUCTS and len(args) > 1:
-            a, b, *rest = args
-            if name == "bmm" and b.shape[-1] == 1:  # each token is a column after its own matrix
-                args = a, quantize(b, self.dtype, (self.width, 1), self.scale), *rest
-            else:
-                args = quantize(a, self.dtype, (self.width,), self.scale), b, *rest
+        name = getattr(func, "__name__", "")
+        if name in _PRODUCTS and len(args) > (i := _PRODUCTS[name]) + 1:
+            args = *args[:i], *self._factors(name, args[i], args[i + 1]), *args[i + 2 :]
         return func(*args, **(kwargs or {}))
+
+    def _factors(self, name: str, a: Any, b: Any) -> tuple[Any, Any]:
+        weight_is_first = isinstance(a, Float8Tensor)
+        if weight_is_first == isinstance(b, Float8Tensor):
+            if weight_is_first or not (self.dequantized and name in _USUAL):
+                return a, b
+            # transformers' `batched_mm` puts each token, as a column, after its own expert.
+            weight_is_first = name == "bmm" and b.shape[-1] == 1
+        if not weight_is_first:
+            return quantize(a, self.dtype, (self.width,), self.scale), b
+        block = (self.width,) if name == "linear" or b.ndim == 1 else (self.width, 1)
+        return a, quantize(b, self.dtype, block, self.scale)

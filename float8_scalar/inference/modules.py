@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from float8_scalar import compat
 from float8_scalar.blocks import Block
 from float8_scalar.compat import callers
 from float8_scalar.inference.experts import RoundedInputs
@@ -81,7 +82,9 @@ class QuantizedExperts(QuantizedLayer):
             return super().forward(*args, **kwargs)
         dtype, block = self._weight_format
         width = block[1] if block else None
-        with RoundedInputs(input_format(dtype), width, input_rule(width)):
+        # An offload to disk leaves plain weights, and so does PEFT's adapter on a stack.
+        dequantized = not _float8_in(self) or "parametrizations" in self._modules
+        with RoundedInputs(input_format(dtype), width, input_rule(width), dequantized):
             return super().forward(*args, **kwargs)
 
     def extra_repr(self) -> str:
@@ -116,6 +119,8 @@ def quantized_class(original: type) -> type[QuantizedLayer]:
         base = QuantizedLinear
         if not issubclass(original, torch.nn.Linear):
             attributes |= {"transposed": True, "__repr__": Module.__repr__}
+    if base is QuantizedExperts:
+        compat.show_grouped_mm_to_modes()
     return type(f"Quantized{original.__name__}", (base, original), attributes)
 
 

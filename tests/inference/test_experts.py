@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import float8_scalar as f8
 from float8_scalar.nn.stacks import stacked_experts
@@ -60,3 +61,66 @@ def test_every_kind_of_stack_rounds_its_inputs(family):
     before, stacks = output(model), {module for _, module, _ in stacked_experts(model)}
     f8.quantize_(model, activations=True, filter=lambda module, _: module in stacks)
     assert 1e-5 < relative_error(output(model), before) < 0.05
+
+
+ENDS = torch.tensor([8, 16], dtype=torch.int32)
+PRODUCTS = {
+    "mm": lambda x, w: torch.mm(x, w[0].t()),
+    "addmm": lambda x, w: torch.addmm(x.new_ones(32), x, w[0].t()),
+    "baddbmm": lambda x, w: torch.baddbmm(x.new_ones(32), x.view(2, 8, 64), w.mT),
+    "weight first": lambda x, w: w[0] @ x.t(),
+    "vector": lambda x, w: w[0] @ x[0],
+    "grouped_mm": lambda x, w: F.grouped_mm(x, w.mT, offs=ENDS),
+}
+
+
+class OwnExperts(torch.nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        self.product, self.router = product, torch.nn.Parameter(torch.randn(2, 64))
+        self.up_proj = torch.nn.Parameter(torch.randn(2, 32, 64))
+
+    def forward(self, x):
+        return self.product(x, self.up_proj), F.linear(x, self.router)
+
+
+def run(model, x, how):
+    if how == "exported":
+        return torch.export.export(model, (x,)).module()(x)
+    return (torch.compile(model, backend=how, fullgraph=True) if how != "plain" else model)(x)
+
+
+@pytest.mark.parametrize("how", ["plain", "aot_eager", "exported"])
+@pytest.mark.parametrize("name", PRODUCTS)
+@torch.no_grad()
+def test_only_what_a_stack_multiplies_is_rounded(name, how):
+    """In bfloat16, the only dtype in which torch traces `grouped_mm`."""
+    model = torch.nn.Sequential(OwnExperts(PRODUCTS[name])).bfloat16()
+    x = torch.randn(16, 64).bfloat16()
+    f8.quantize_(model, activations=True)
+    out, scores = run(model, x, how)
+    rounded = f8.quantize(x, block=(1, None)).dequantize()
+    # bfloat16's rounding is 0.003, and float8's 0.03.
+    assert relative_error(out, PRODUCTS[name](rounded, model[0].up_proj.dequantize())) < 0.006
+    assert_same(scores, F.linear(x, model[0].router))
+
+
+@torch.no_grad()
+def test_our_own_grouped_mm_is_not_rounded_inside():
+    model = torch.nn.Sequential(OwnExperts(lambda x, w: f8.nn.grouped_mm(x, w, ENDS)))
+    x = torch.randn(16, 64)
+    f8.quantize_(model, activations=True)
+    assert_same(model(x)[0], f8.nn.grouped_mm(x, model[0].up_proj, ENDS))
+
+
+@torch.no_grad()
+def test_an_adapter_on_a_stack_is_not_rounded_but_the_input_is():
+    import peft
+
+    model = torch.nn.Sequential(OwnExperts(lambda x, w: F.linear(x, w[0])))
+    stack = f8.quantize_(model, activations=True)[0].up_proj.dequantize()
+    options = {"target_modules": [], "target_parameters": ["0.up_proj"], "init_lora_weights": False}
+    peft.get_peft_model(model, peft.LoraConfig(lora_alpha=80, **options))
+    x, weights = torch.randn(16, 64), stack + model[0].get_delta_weight("default")
+    rounded = f8.quantize(x, block=(1, None)).dequantize()
+    assert relative_error(model(x)[0], F.linear(rounded, weights[0])) < 1e-5
