@@ -43,7 +43,8 @@ def run(
     native = all(gpu.has_native_upcast(x.qdata.dtype) for x in (a, b))
     left, a_format, a_block = _arguments(a, native)
     right, b_format, b_block = _arguments(b.t(), native)
-    tile_m, tile_k = 128, math.gcd(128 if native else 64, a_block, b_block)
+    # A ragged K is loaded byte by byte, which takes more registers.
+    tile_m, tile_k = 128, math.gcd(128 if native and k % 16 == 0 else 64, a_block, b_block)
     # A wider tile spills registers with short blocks, and before SM 9.0.
     tile_n = 64 if 0 < gpu.sm < 90 or math.gcd(128, a_block, b_block) < 128 else 128
     out = b.qdata.new_empty((m, n), dtype=signature.dtype)
