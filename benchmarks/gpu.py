@@ -30,7 +30,8 @@ from benchmarks.timing import race, ratio, row, table
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
-from float8_scalar.kernels import CastState, Computed, self_check
+from float8_scalar.kernels import CastState, Computed
+from float8_scalar.kernels.checks import self_check
 
 ON_GPU = torch.cuda.is_available()
 SHRINK = 1 if ON_GPU else 128

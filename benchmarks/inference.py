@@ -1,4 +1,4 @@
-"""Perplexity and decoding speed of a quantised language model, and its trip through a checkpoint.
+"""Perplexity and decoding speed of a quantized language model, and its trip through a checkpoint.
 
 python benchmarks/inference.py TEXT [--parts perplexity decoding exchange]
 """
@@ -21,7 +21,7 @@ CALIBRATION_TOKENS = 2000  # from the end of the text, which the perplexity does
 
 
 def in_blocks(module: torch.nn.Module, name: str) -> bool:
-    """The layers that torchao's users quantise."""
+    """The layers that torchao's users quantize."""
     return isinstance(module, torch.nn.Linear) and name != "lm_head"
 
 

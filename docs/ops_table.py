@@ -23,7 +23,7 @@ RESULTS = {
     "view": "A float8 view",
     "float8": "A new float8 tensor, with no new rounding",
     "write": "A write that `strict` allows",
-    "plain": "An ordinary tensor or value",
+    "plain": "A plain tensor or value",
 }
 
 

@@ -9,7 +9,7 @@ from float8_scalar import kernels
 from float8_scalar.compat import OpOverload
 from float8_scalar.kernels.compat import tracer_of
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.grouped import grouped_matmul, has_grouped_kernel
+from float8_scalar.kernels.works.grouped import grouped_matmul, has_grouped_kernel
 from float8_scalar.ops.common import aten
 from float8_scalar.tensor import Float8Tensor, dequantize_no_grad, kernel_weight, scaled
 from float8_scalar.tensor.dispatch import rule

@@ -11,8 +11,8 @@ from float8_scalar.cast import cast_on
 from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.compat import is_untraced
-from float8_scalar.kernels.custom_ops import define, flatten_grid, unflatten_grid
 from float8_scalar.kernels.scales import reduce_blocks, spread
+from float8_scalar.kernels.works.custom_ops import define, flatten_grid, unflatten_grid
 from float8_scalar.tensor.overflow import kept_finite
 
 _REMEDY = "use the op's out-of-place form, such as masked_fill, which returns a plain tensor"

@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     nbytes: int = 0  # in the files that it is read from
     format: torch.dtype | None = None  # of the bytes, for a float8 tensor
     block: Block = None
-    activations: bool = False  # whether the layer of this weight quantises its input
+    activations: bool = False  # whether the layer of this weight quantizes its input
     input_scale: Callable[[], Tensor] | None = None  # the calibrated scale of that input
     same_as: str | None = None  # the earlier entry that this one is tied to
     role: Role = "other"

@@ -106,7 +106,7 @@ def _histories(source: Source, modules: dict[str, Module], stored: Entries) -> d
 
 
 def _own_tensors(model: Module) -> dict[str, Tensor]:
-    """Without what a layer's way of quantising adds, which the checkpoint replaces."""
+    """Without what a layer's way of quantizing adds, which the checkpoint replaces."""
     own = {n: t for n, t in state_of(model, keep_vars=True).items() if isinstance(t, Tensor)}
     for name, layer in named_layers(model):
         if isinstance(layer, Float8Layer):

@@ -153,7 +153,7 @@ def model_entries(model: Module) -> Entries:
 
 
 def input_settings(model: Module) -> dict[str, bool]:
-    """By the name of a weight, whether its layer quantises inputs."""
+    """By the name of a weight, whether its layer quantizes inputs."""
     settings: dict[str, bool] = {}
     for name, layer in named_layers(model):
         if isinstance(layer, QuantizedLinear | QuantizedExperts):

@@ -153,7 +153,7 @@ def _relative_error(t: Float8Tensor, original: Tensor) -> float:
 
 
 class _Conversion:
-    """Makes entries that are quantised as the writer asks for them, and keeps their errors."""
+    """Makes entries that are quantized as the writer asks for them, and keeps their errors."""
 
     def __init__(self, args: argparse.Namespace, source: Any, block: Any, progress: Any) -> None:
         self.args, self.source, self.block, self.progress = args, source, block, progress

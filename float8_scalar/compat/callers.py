@@ -1,6 +1,6 @@
 """The few places where another library's code needs a different answer from a float8 weight.
 
-PEFT, accelerate and diffusers treat each kind of quantised tensor that they know by its class
+PEFT, accelerate and diffusers treat each kind of quantized tensor that they know by its class
 name, and have no hook for another. So a weight looks at who is asking.
 """
 

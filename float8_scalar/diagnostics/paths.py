@@ -9,10 +9,10 @@ from float8_scalar.blocks import EACH, WHOLE
 from float8_scalar.cast import cast_on, for_transpose
 from float8_scalar.diagnostics.table import table
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.grouped import explain_frozen_experts, explain_grouped
-from float8_scalar.kernels.paired import PAIRED_PRODUCT
-from float8_scalar.kernels.product import explain_product
 from float8_scalar.kernels.selection import Choice
+from float8_scalar.kernels.works.grouped import explain_frozen_experts, explain_grouped
+from float8_scalar.kernels.works.paired import PAIRED_PRODUCT
+from float8_scalar.kernels.works.product import explain_product
 from float8_scalar.nn import fusion
 from float8_scalar.nn.conversion import experts_of
 from float8_scalar.nn.experts import Float8Experts

@@ -38,7 +38,7 @@ def is_transposed(place: Place) -> bool:
 def chosen_weights(
     model: Module, filter: Filter | None, notes: Notes
 ) -> tuple[list[list[Place]], set[Module]]:
-    """The places of each weight to quantise, and the modules that need no further warning."""
+    """The places of each weight to quantize, and the modules that need no further warning."""
     layers, experts = weighted_layers(model), stacked_experts(model)
     exempt, away = routers(model) | adapters(model), offloaded(model)
     layers = [each for each in layers if not stacks_of(each[1], each[0])]

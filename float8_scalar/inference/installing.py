@@ -1,4 +1,4 @@
-"""Giving the layer of a float8 weight its quantised class and settings."""
+"""Giving the layer of a float8 weight its quantized class and settings."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def make_quantized(
     activations: bool = False,
     input_scale: Tensor | None = None,
 ) -> None:
-    """Give the layer of a weight, which has this format and block, its quantised class."""
+    """Give the layer of a weight, which has this format and block, its quantized class."""
     name, attribute = place[0], place[2]
     layer: Any = place[1]
     follow_class(layer)

@@ -74,7 +74,7 @@ class QuantizedEmbedding(QuantizedLayer):
 
 
 class QuantizedExperts(QuantizedLayer):
-    activations = False  # whether the inputs of the products are quantised
+    activations = False  # whether the inputs of the products are quantized
     _weight_format: tuple[torch.dtype, Block]  # with the block in (out_features, in_features)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -6,15 +6,15 @@ functional tensors and with symbolic sizes. Callers switch autocast off around p
 """
 
 from float8_scalar.kernels.bound import Weight, cast_and_linear, cast_rows, linear
-from float8_scalar.kernels.casts import amax, dequantize, quantize
+from float8_scalar.kernels.checks.device_checks import Check, check_device
 from float8_scalar.kernels.computed import Computed
-from float8_scalar.kernels.device_checks import Check, check_device
-from float8_scalar.kernels.operands import new_guesses, prepare
-from float8_scalar.kernels.paired import paired_linear
-from float8_scalar.kernels.product import matmul
 from float8_scalar.kernels.reference import scale_from_amax
 from float8_scalar.kernels.restriction import compile_key, use_kernels
 from float8_scalar.kernels.scaled import CastState, Operand, Scaled
+from float8_scalar.kernels.works.casts import amax, dequantize, quantize
+from float8_scalar.kernels.works.operands import new_guesses, prepare
+from float8_scalar.kernels.works.paired import paired_linear
+from float8_scalar.kernels.works.product import matmul
 
 __all__ = [
     "CastState",

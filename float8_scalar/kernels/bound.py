@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from float8_scalar.cast import Cast
-from float8_scalar.kernels import compat, operands, restriction, selection
+from float8_scalar.kernels import compat, restriction, selection
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.product import PRODUCT, fields_of, meta_of
 from float8_scalar.kernels.scaled import NO_STATE, Operand, Scaled
+from float8_scalar.kernels.works import operands
+from float8_scalar.kernels.works.product import PRODUCT, fields_of, meta_of
 
 Bound = Callable[[Any, Scaled, Tensor | None], Tensor]
 

@@ -17,6 +17,8 @@ add_to_each = torch._foreach_add_
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _under_functorch = torch._C._are_functorch_transforms_active
 _under_jit_trace = torch._C._is_tracing
+# What `autograd.grad(is_grads_batched=True)` passes to backward. Its type is `Tensor`.
+is_batched_grad = torch._C._functorch.is_legacy_batchedtensor
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _TRACEABLE = (*_PLAIN, FakeTensor, FunctionalTensor)
@@ -32,9 +34,11 @@ def tracer_of(*tensors: Tensor | None) -> str | None:
         return "transform"
     tracer = "graph" if _count_dispatch_modes() else None
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg()):
-            if type(tensor) not in _TRACEABLE:
-                return "transform"
+        if tensor is None:
+            continue
+        if type(tensor) not in _TRACEABLE or is_batched_grad(tensor):
+            return "transform"
+        if type(tensor) not in _PLAIN or tensor.is_neg():
             tracer = "graph"
     return tracer
 
@@ -48,6 +52,8 @@ def is_known(condition: bool) -> bool:
     """Whether a condition on sizes holds for certain. It adds no guard to a compiled graph."""
     if isinstance(condition, bool):
         return condition
+    if _under_jit_trace():  # where sizes are tensors
+        raise RuntimeError("torch.jit.trace cannot record this float8 product; use torch.export")
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)

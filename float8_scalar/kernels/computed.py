@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import casts
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
+from float8_scalar.kernels.works import casts
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 COMPACT_GRID = ((1, 0), (128, 0))  # of gate and up, where they are float8

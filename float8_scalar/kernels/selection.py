@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from float8_scalar.kernels import restriction, self_check
+from float8_scalar.kernels import restriction
+from float8_scalar.kernels.checks import self_check
+from float8_scalar.kernels.checks.self_check import Variant
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.self_check import Variant
 from float8_scalar.kernels.signatures import UNSUITED
 
 _MAX_SIGNATURES = 16384  # a model whose sizes keep changing would add them forever

@@ -4,14 +4,7 @@ nothing. A new kernel needs a file of its own and an entry here."""
 from functools import partial
 from typing import Any
 
-from float8_scalar.kernels import (
-    adamw_reference,
-    dequantized_product,
-    paired,
-    per_group,
-    reference,
-    staged,
-)
+from float8_scalar.kernels import reference
 from float8_scalar.kernels.cpu import adamw as cpu_adamw
 from float8_scalar.kernels.cpu import casts as cpu_casts
 from float8_scalar.kernels.cpu import fused_product
@@ -27,8 +20,15 @@ from float8_scalar.kernels.cuda import (
     tiled_product,
     token_cast,
 )
+from float8_scalar.kernels.generic import (
+    adamw_reference,
+    dequantized_product,
+    per_group,
+    staged,
+)
 from float8_scalar.kernels.restriction import REFERENCE
 from float8_scalar.kernels.selection import Kernel
+from float8_scalar.kernels.works import paired
 
 
 def _reference(work: str, run: Any) -> Kernel:
@@ -98,7 +98,14 @@ KERNELS = (
         dequantized_product.run,
         delegates=True,
     ),
-    Kernel("mm", "product", dequantized_product.plain_refusal, dequantized_product.run, True, True),
+    Kernel(
+        "mm",
+        "product",
+        dequantized_product.high_precision_refusal,
+        dequantized_product.run,
+        True,
+        True,
+    ),
     _reference("product", dequantized_product.run_reference),
     #
     _few_tokens("triton_paired_gemv", "paired product", is_gemv=True),

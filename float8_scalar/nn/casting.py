@@ -8,8 +8,9 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.cast import Cast, with_scale
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import CastState, Operand, Scaled, reference, staged
+from float8_scalar.kernels import CastState, Operand, Scaled, reference
 from float8_scalar.kernels.computed import Matrix, evaluate
+from float8_scalar.kernels.generic import staged
 from float8_scalar.kernels.scaled import NO_STATE
 from float8_scalar.nn.plans import MatrixCasts, Plan
 from float8_scalar.tensor import Float8Tensor, dequantize_no_grad, scaled

@@ -12,6 +12,7 @@ from float8_scalar.blocks import EACH, WHOLE, Block, grid_of
 from float8_scalar.cast import cast_on
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Operand, Scaled
+from float8_scalar.kernels.compat import tracer_of
 from float8_scalar.kernels.scales import spread
 from float8_scalar.nn import sharing
 from float8_scalar.nn.frozen_inputs import (
@@ -29,12 +30,12 @@ _AUTOCAST = {torch.float32, torch.bfloat16, torch.float16}
 
 
 class FrozenLayer(torch.nn.Module):
-    """The forward of a quantised linear layer."""
+    """The forward of a quantized linear layer."""
 
     weight: Tensor
     bias: Tensor | None
     input_scale: Tensor | None  # calibrated; None where scales follow from each input
-    activations = False  # whether the input is quantised, and the output's gradient
+    activations = False  # whether the input is quantized, and the output's gradient
     transposed = False  # the weight is (in_features, out_features)
     _weight_format: tuple[torch.dtype, Block] | None = None  # outlasts an offload to disk
     _place: tuple[int, int] | None = None  # among the siblings that share casts; set by `fuse`
@@ -64,7 +65,9 @@ def takes(x: Any, weight: Any, bias: Any, *_: Any) -> bool:
         return False
     if x.is_nested or x.layout is not torch.strided or x.ndim == 0:
         return False
-    return bias is None or (type(bias) in _PLAIN and bias.ndim == 1)
+    if bias is None:
+        return True
+    return type(bias) in _PLAIN and bias.ndim == 1 and (bias.numel() > 1 or weight.shape[0] == 1)
 
 
 def needs_grad(x: Tensor, bias: Tensor | None) -> bool:
@@ -192,8 +195,9 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 def _input_gradient(grad: Tensor, weight: Any, transposed: bool, activations: bool) -> Tensor:
-    # A hook on saved tensors may hand back plain values, and `create_graph` needs torch's op.
-    if torch.is_grad_enabled() or not isinstance(weight, Float8Tensor):
+    # A hook on saved tensors may hand back plain values. `create_graph` and vmap need torch's op.
+    is_transformed = torch.is_grad_enabled() or tracer_of(grad) == "transform"
+    if is_transformed or not isinstance(weight, Float8Tensor):
         return grad @ (weight.t() if transposed else weight).to(grad.dtype)
     matrix = kernel_weight(weight, not transposed).data
     left, right = _float8_operands(grad, matrix) if activations else (grad, matrix)

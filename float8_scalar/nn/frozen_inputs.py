@@ -1,4 +1,4 @@
-"""How the input of a quantised layer is rounded."""
+"""How the input of a quantized layer is rounded."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""`fuse`: finding what can be fused in a converted or quantised model, and doing and undoing it."""
+"""`fuse`: finding what can be fused in a converted or quantized model, and doing and undoing it."""
 
 import inspect
 import warnings

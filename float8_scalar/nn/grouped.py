@@ -10,7 +10,7 @@ from float8_scalar.blocks import EACH, WHOLE, Axes
 from float8_scalar.cast import cast_on
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.grouped import grouped_matmul
+from float8_scalar.kernels.works.grouped import grouped_matmul
 from float8_scalar.nn import checks
 from float8_scalar.nn.functional import is_recording
 from float8_scalar.tensor import LIBRARY

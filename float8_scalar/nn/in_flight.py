@@ -15,7 +15,7 @@ from torch import Tensor
 
 from float8_scalar import compat
 from float8_scalar.kernels.cuda.gpus import is_capturing
-from float8_scalar.kernels.custom_ops import define
+from float8_scalar.kernels.works.custom_ops import define
 from float8_scalar.tensor.dtensors import local
 
 MAX_IN_FLIGHT = 64

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import Module
 
-from float8_scalar.kernels import probes
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import ACTIVATIONS, activate
 from float8_scalar.nn.fused_modules import norm_dtype
 from float8_scalar.nn.rms_norm import rms_norm

@@ -9,7 +9,7 @@ from torch import Tensor
 from float8_scalar import kernels
 from float8_scalar.blocks import scale_shape
 from float8_scalar.formats import check_high_precision, scale_dtype
-from float8_scalar.kernels.adamw_reference import FORMAT, encode_moment, moment_grid
+from float8_scalar.kernels.generic.adamw_reference import FORMAT, encode_moment, moment_grid
 from float8_scalar.optim.update import update
 from float8_scalar.tensor import Float8Tensor, new
 from float8_scalar.tensor.dtensors import local, map_local

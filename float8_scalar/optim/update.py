@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels.adamw import adamw_step
-from float8_scalar.kernels.adamw_reference import Slot
+from float8_scalar.kernels.generic.adamw_reference import Slot
+from float8_scalar.kernels.works.adamw import adamw_step
 from float8_scalar.tensor import LIBRARY, dequantize_no_grad
 from float8_scalar.tensor.dtensors import is_dtensor
 

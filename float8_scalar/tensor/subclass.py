@@ -57,7 +57,7 @@ class Float8Tensor(ToPython):
     """Float8 bytes and scales that behave as the tensor `qdata * scale`. See also `quantize`.
 
     Every torch op accepts it. One that needs no new rounding, such as a view, stays float8, and
-    any other returns an ordinary tensor. A write rounds the blocks that it touches anew.
+    any other returns a plain tensor. A write rounds the blocks that it touches anew.
 
     Args:
         qdata: The float8 data. It is taken over without a copy, unless it has gaps, overlaps or a
@@ -135,7 +135,7 @@ class Float8Tensor(ToPython):
         return tuple(offset for _, offset in self._grid or [(None, 0)] * self.ndim)
 
     def dequantize(self) -> Tensor:
-        """The value, as a new ordinary tensor of this one's `dtype`. Differentiable."""
+        """The value, as a new plain tensor of this one's `dtype`. Differentiable."""
         return torch.ops.float8_scalar.dequantize(self)
 
     @property
@@ -149,7 +149,7 @@ class Float8Tensor(ToPython):
     @data.setter
     @compat.never_traced
     def data(self, other: Tensor) -> None:
-        """A plain `other` is quantised as this tensor is: an object cannot change its class."""
+        """A plain `other` is quantized as this tensor is: an object cannot change its class."""
         if not isinstance(other, Float8Tensor):
             check_high_precision(other.dtype, "the dtype of the new .data")
             other = _rounded_like(self, other.detach())

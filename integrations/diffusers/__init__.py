@@ -1,4 +1,4 @@
-"""Importing this lets diffusers' `from_pretrained` quantise, and read what it saved."""
+"""Importing this lets diffusers' `from_pretrained` quantize, and read what it saved."""
 
 from float8_scalar.integrations.optional import require
 

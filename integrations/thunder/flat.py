@@ -25,7 +25,7 @@ def flatten(values: Any) -> list[Tensor]:
         values: Any nesting of tensors and floats.
 
     Returns:
-        Ordinary tensors. A `Float8Tensor` gives its bytes and scale, and a float a 0-dim float64.
+        Plain tensors. A `Float8Tensor` gives its bytes and scale, and a float a 0-dim float64.
 
     Example:
         >>> from float8_scalar.integrations import thunder

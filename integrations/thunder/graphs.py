@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from float8_scalar import compat, passes
 from float8_scalar.integrations.thunder.flat import Slot, rebuild, take_apart
-from float8_scalar.kernels.custom_ops import DECOMPOSITIONS
+from float8_scalar.kernels.works.custom_ops import DECOMPOSITIONS
 from float8_scalar.tensor.quantization import quantize_checked
 from float8_scalar.tensor.subclass import Float8Tensor, assemble
 

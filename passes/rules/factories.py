@@ -17,7 +17,7 @@ def _check_options(options: dict[str, Any]) -> None:
 
 
 def _writable_copy(input: Tensor) -> Tensor:
-    # A quantised subclass's `clone` would round what is written to it. Its `zeros_like` is plain.
+    # A quantized subclass's `clone` would round what is written to it. Its `zeros_like` is plain.
     if private.is_traceable_wrapper_subclass(input):
         return torch.zeros_like(input).copy_(input)
     return input.clone()

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from float8_scalar.kernels import selection, self_check
+from float8_scalar.kernels import selection
+from float8_scalar.kernels.checks import self_check
 
 
 def pytest_addoption(parser):

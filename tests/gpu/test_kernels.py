@@ -8,7 +8,8 @@ from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on, for_transpose, with_scale
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import CastState, Computed, probes, reference
+from float8_scalar.kernels import CastState, Computed, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import ACTIVATIONS
 from float8_scalar.nn.grouped import grouped_mm
 from tests.gpu.support import SUM_ERROR, captured

@@ -12,9 +12,10 @@ from benchmarks import llama
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
-from float8_scalar.kernels import Scaled, probes, reference
+from float8_scalar.kernels import Scaled, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.grouped import grouped_matmul
+from float8_scalar.kernels.works.grouped import grouped_matmul
 from tests.gpu.support import SUM_ERROR, captured, no_sync, tiny_llama
 from tests.kernels.contract import E4M3, assert_identical, assert_product
 from tests.support import assert_same, relative_error, varied

@@ -1,4 +1,4 @@
-"""Each family through training, quantising, every format, and the command line."""
+"""Each family through training, quantizing, every format, and the command line."""
 
 import copy
 

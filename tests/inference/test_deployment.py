@@ -1,4 +1,4 @@
-"""Exporting a quantised model, and training under the rounding that it will be served with."""
+"""Exporting a quantized model, and training under the rounding that it will be served with."""
 
 import subprocess
 import sys

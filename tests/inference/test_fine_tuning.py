@@ -115,6 +115,21 @@ def test_second_derivatives_and_transforms_use_the_unrounded_gradient():
     assert_close(torch.func.grad(lambda x: layer(x).sum())(x), weight.sum(0).expand(2, -1))
 
 
+@pytest.mark.parametrize("block", [None, (1, None), (128, 128)])
+@pytest.mark.parametrize("activations", [False, True])
+def test_batched_gradients_are_unrounded(block, activations):
+    layer, x = layer_of(block, activations, bias=True), varied(2, 256).requires_grad_()
+    grads = torch.randn(3, 2, 384)
+    (found,) = torch.autograd.grad(layer(x), x, grads, is_grads_batched=True)
+    assert_close(found, grads @ layer.weight.dequantize())
+
+
+def test_a_bias_of_one_element_is_broadcast():
+    layer, x = layer_of((1, None), False), varied(2, 256)
+    layer.bias = nn.Parameter(torch.tensor([3.0]))
+    assert_close(layer(x), F.linear(x, layer.weight.dequantize()) + 3)
+
+
 def test_a_traced_graph_takes_its_weight_as_an_input():
     layer, x = layer_of((1, None), False), varied(2, 256)
     other = f8.quantize(torch.randn(384, 256), block=(1, None))

@@ -1,4 +1,4 @@
-"""Repeated calls of a quantised layer, and fusing a quantised model."""
+"""Repeated calls of a quantized layer, and fusing a quantized model."""
 
 import copy
 import pickle
@@ -12,7 +12,8 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 import float8_scalar as f8
-from float8_scalar.kernels import operands, selection
+from float8_scalar.kernels import selection
+from float8_scalar.kernels.works import operands
 from float8_scalar.tensor import scaled
 from tests.inference.models import TOKENS, llama, logits
 from tests.kernels.contract import assert_product

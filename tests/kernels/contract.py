@@ -8,7 +8,8 @@ import torch
 from float8_scalar.blocks import grid_of, scale_shape
 from float8_scalar.cast import DYNAMIC_RULES, cast_on, for_transpose
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Scaled, probes, reference
+from float8_scalar.kernels import Scaled, reference
+from float8_scalar.kernels.checks import probes
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -8,7 +8,8 @@ import math
 
 import torch
 
-from float8_scalar.kernels import compat, selection, self_check
+from float8_scalar.kernels import compat, selection
+from float8_scalar.kernels.checks import self_check
 from float8_scalar.kernels.cuda import (
     block_casts,
     few_tokens,

@@ -9,8 +9,10 @@ from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Scaled, casts, layout, probes, reference
+from float8_scalar.kernels import Scaled, layout, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cpu import extension
+from float8_scalar.kernels.works import casts
 from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, assert_identical
 

@@ -53,6 +53,8 @@ def test_jit_trace_takes_plain_ops():
         lambda t: seen.append(compat.tracer_of(t)) or t + 1, torch.ones(2), check_trace=False
     )
     assert seen == ["transform"]
+    with pytest.raises(RuntimeError, match=r"use torch\.export"):
+        torch.jit.trace(lambda t: t + compat.is_known(t.shape[0] == 2), torch.ones(2))
 
 
 def test_is_known_adds_no_guard():

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import float8_scalar as f8
 from float8_scalar import kernels
-from float8_scalar.kernels import compat, probes
+from float8_scalar.kernels import compat
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
 from tests.kernels import contract, cuda_rules
 from tests.kernels.test_tracing import inputs, products_of, targets

@@ -11,7 +11,8 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
-from float8_scalar.kernels import Scaled, compat, probes, reference
+from float8_scalar.kernels import Scaled, compat, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus, scaled_mm
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import DTYPES, E4M3, E5M2, RECIPES, assert_product

@@ -10,8 +10,10 @@ from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Scaled, Weight, dequantized_product, probes, reference
+from float8_scalar.kernels import Scaled, Weight, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cpu import extension
+from float8_scalar.kernels.generic import dequantized_product
 from float8_scalar.kernels.ids import RULE_IDS
 from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, assert_product

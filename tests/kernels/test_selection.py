@@ -12,7 +12,8 @@ from torch._dynamo.backends.common import aot_autograd
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.cast import cast_on
-from float8_scalar.kernels import probes, reference, self_check, table
+from float8_scalar.kernels import reference, table
+from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.selection import Kernel
 from tests.kernels import cuda_rules

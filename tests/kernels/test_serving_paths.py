@@ -1,4 +1,4 @@
-"""Which kernels quantised models launch on an H100, with every launch stubbed.
+"""Which kernels quantized models launch on an H100, with every launch stubbed.
 
 tests/kernels/cuda_build checks the kernels' values.
 """
@@ -11,7 +11,8 @@ import float8_scalar as f8
 from benchmarks import llama
 from benchmarks.host import stubbed_h100
 from float8_scalar import kernels
-from float8_scalar.kernels import compat, probes
+from float8_scalar.kernels import compat
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus, launching
 from tests.kernels import cuda_rules
 from tests.kernels.contract import E4M3

@@ -6,7 +6,8 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on, for_transpose
-from float8_scalar.kernels import compat, probes, reference
+from float8_scalar.kernels import compat, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.cuda.scaled_mm import aligned
 from float8_scalar.nn.grouped import grouped_mm

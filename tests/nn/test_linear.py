@@ -202,6 +202,14 @@ def test_a_second_derivative_is_refused():
             torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
+@pytest.mark.parametrize("name", ["tensorwise", "blockwise"])
+def test_batched_gradients_are_those_of_a_loop(name):
+    x, grads = varied(7, 160).requires_grad_(), varied(3, 7, 50, seed=2)
+    y = layer_for(name)(x)
+    looped = [torch.autograd.grad(y, x, grad, retain_graph=True)[0] for grad in grads]
+    assert_close(torch.autograd.grad(y, x, grads, is_grads_batched=True)[0], torch.stack(looped))
+
+
 X, W = torch.ones(2, 4), torch.ones(3, 4)
 
 

@@ -7,8 +7,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import float8_scalar as f8
-from float8_scalar.kernels import adamw_reference
 from float8_scalar.kernels.cpu import extension
+from float8_scalar.kernels.generic import adamw_reference
 from tests.support import assert_close, assert_same, relative_error, value, varied
 
 SHAPES = [(), (5,), (0, 4), (700,), (6, 300), (8, 20, 3, 3)]

@@ -27,7 +27,7 @@ def matches(source: Source) -> bool:
 
 
 def _layers(source: Source) -> dict[str, Any]:
-    """The settings of each layer that the file declares to be quantised."""
+    """The settings of each layer that the file declares to be quantized."""
     try:
         keys = _named(source, "comfy_quant")
         layers = {layer_of(key): json.loads(source.read(key).numpy().tobytes()) for key in keys}

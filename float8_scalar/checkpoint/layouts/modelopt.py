@@ -10,7 +10,7 @@ from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
 from float8_scalar.checkpoint.pairs import pair, read_pairs
 from float8_scalar.checkpoint.source import Source
 
-# Each `quant_algo`: the block, and whether inputs are quantised.
+# Each `quant_algo`: the block, and whether inputs are quantized.
 _VARIANTS: dict[str, tuple[Block, bool]] = {
     "FP8": (None, True),
     "FP8_PER_CHANNEL_PER_TOKEN": ((1, None), True),

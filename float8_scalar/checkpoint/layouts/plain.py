@@ -1,4 +1,4 @@
-"""A checkpoint that is not quantised."""
+"""A checkpoint that is not quantized."""
 
 from float8_scalar.checkpoint.entries import Entries
 from float8_scalar.checkpoint.layouts import BY_NAMES, Layout

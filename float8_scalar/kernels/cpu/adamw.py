@@ -5,8 +5,8 @@ from array import array
 import torch
 from torch import Tensor
 
-from float8_scalar.kernels.adamw_reference import Slot, moment_runs
 from float8_scalar.kernels.cpu import extension
+from float8_scalar.kernels.generic.adamw_reference import Slot, moment_runs
 from float8_scalar.kernels.ids import DTYPE_IDS
 from float8_scalar.kernels.signatures import UNSUITED, AdamWSignature
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from float8_scalar.blocks import WHOLE
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import casts
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, ProductSignature
+from float8_scalar.kernels.works import casts
 
 # With more rows, dequantizing is a small share of the work and torch's blocked kernel is as fast.
 MAX_ROWS = 32

@@ -1,4 +1,4 @@
-/* One AdamW step in one pass. kernels/adamw_reference.py defines it, and explains the roundings.
+/* One AdamW step in one pass. kernels/generic/adamw_reference.py defines it, and explains the roundings.
  * The loops have no branches, so that the compiler vectorises them for each instruction set. */
 #if defined(__GNUC__) && !defined(__clang__) /* it would copy a block with an instruction that is slow to start */
 #pragma GCC optimize("no-tree-loop-distribute-patterns")

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar.kernels.adamw_reference import DROPPED_BITS, FORMAT, Slot, moment_runs
 from float8_scalar.kernels.cuda import launching
+from float8_scalar.kernels.generic.adamw_reference import DROPPED_BITS, FORMAT, Slot, moment_runs
 from float8_scalar.kernels.ids import DTYPE_IDS
 from float8_scalar.kernels.signatures import AdamWSignature
 

@@ -30,11 +30,11 @@ def block_k(meta: OperandMeta) -> int:
 
 
 def refusal(a: OperandMeta, b: OperandMeta, dtype: torch.dtype) -> str | None:
-    is_plain = a.scale_dtype is None
-    wide = dtype, a.dtype if is_plain else dtype
+    is_high_precision = a.scale_dtype is None
+    wide = dtype, a.dtype if is_high_precision else dtype
     if torch.float64 in (a.scale_dtype, b.scale_dtype) or not set(wide) <= set(DTYPE_IDS):
         return "it has no float64"
-    if is_plain and _axes(b) == (WHOLE, EACH):
+    if is_high_precision and _axes(b) == (WHOLE, EACH):
         return None
     if any(block_k(each) % 32 or _axes(each)[1][1] for each in (a, b)):
         return "the blocks along K are not multiples of 32"

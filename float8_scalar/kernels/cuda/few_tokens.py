@@ -99,17 +99,17 @@ def bind(is_gemv: bool, signature: ProductSignature, shape: tuple[int, ...]) -> 
         programs, sizes = tiles * splits, (*sizes, m, n, k, span)
     kernel = launching.triton_kernel("triton_few_tokens", "gemv" if is_gemv else "split_k")
     device, dtype, strides = signature.device, signature.dtype, dense_strides(shape)
-    is_plain, as_bytes = a.scale_dtype is None, not dot_operands.is_native(gpu, a, b)
+    is_high_precision, as_bytes = a.scale_dtype is None, not dot_operands.is_native(gpu, a, b)
     copies_bias = signature.bias is not None and signature.bias.strides != (1,)
     sum_splits = launching.triton_kernel("triton_few_tokens", "sum_splits")
     sum_programs, sum_sizes = -(-m * n // _SUM_TILE), (splits, m * n, n)
 
     def tensors(x: Any, w: Scaled, bias: Any) -> tuple[Any, ...]:
         """The operands and their scales, the bias, and the result."""
-        x, x_scale, _ = (x, None, None) if is_plain else x
+        x, x_scale, _ = (x, None, None) if is_high_precision else x
         data, scale, _ = w
         if as_bytes:
-            x, data = x if is_plain else x.view(torch.uint8), data.view(torch.uint8)
+            x, data = x if is_high_precision else x.view(torch.uint8), data.view(torch.uint8)
         out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         return x, x_scale, data, scale, bias.contiguous() if copies_bias else bias, out
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from float8_scalar.blocks import WHOLE
 from float8_scalar.kernels import compat
 from float8_scalar.kernels.cuda import dot_operands, launching
-from float8_scalar.kernels.per_group import BAD_OFFSETS
+from float8_scalar.kernels.generic.per_group import BAD_OFFSETS
 from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.signatures import GroupedSignature
 

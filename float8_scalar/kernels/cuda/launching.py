@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from float8_scalar.kernels.checks.probes import LARGE
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.probes import LARGE
 from float8_scalar.kernels.signatures import UNSUITED
 
 

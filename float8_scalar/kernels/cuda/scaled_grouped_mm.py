@@ -7,8 +7,8 @@ from float8_scalar.blocks import EACH, WHOLE
 from float8_scalar.kernels import compat
 from float8_scalar.kernels.cuda import grouped_product
 from float8_scalar.kernels.cuda.scaled_mm import aligned
+from float8_scalar.kernels.generic.per_group import BAD_OFFSETS
 from float8_scalar.kernels.padding import pad, round_up
-from float8_scalar.kernels.per_group import BAD_OFFSETS
 from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.signatures import UNSUITED, GroupedSignature
 

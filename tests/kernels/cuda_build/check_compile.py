@@ -15,10 +15,11 @@ from float8_scalar import kernels
 from float8_scalar.blocks import grid_of, scale_shape
 from float8_scalar.cast import cast_on, for_transpose
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import CastState, Computed, compat, probes, reference
+from float8_scalar.kernels import CastState, Computed, compat, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import COMPACT_GRID
 from float8_scalar.kernels.cuda import gpus, launching
-from float8_scalar.kernels.grouped import grouped_matmul
+from float8_scalar.kernels.works.grouped import grouped_matmul
 from tests.kernels import cuda_rules
 from tests.kernels.contract import E4M3, E5M2, RECIPES
 

@@ -13,18 +13,11 @@ from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on, for_transpose, with_scale
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import (
-    CastState,
-    Computed,
-    Scaled,
-    adamw,
-    computed,
-    ids,
-    probes,
-    reference,
-)
+from float8_scalar.kernels import CastState, Computed, Scaled, computed, ids, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import ACTIVATIONS, COMPACT_GRID
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.works import adamw
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import BLOCKS, E4M3, E5M2, RECIPES, assert_identical, assert_product
 from tests.kernels.cuda_build.interpreting import *  # noqa: F403

@@ -16,9 +16,10 @@ from benchmarks import llama
 from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
-from float8_scalar.kernels import Scaled, probes, reference, self_check
+from float8_scalar.kernels import Scaled, reference
+from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus, launching, triton_dot
-from float8_scalar.kernels.grouped import grouped_matmul
+from float8_scalar.kernels.works.grouped import grouped_matmul
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import E4M3, E5M2, assert_product
 from tests.kernels.cuda_build.interpreting import *  # noqa: F403
@@ -169,7 +170,7 @@ def test_a_bound_block_cast_matches_the_reference(block, k, monkeypatch):
     with f8.use_kernels("reference"):
         expected = kernels.prepare(x, cast, None).rows
     kernels.cast_rows(torch.ones(1, 3, k), cast)
-    monkeypatch.setattr(kernels.operands, "prepare", None)
+    monkeypatch.setattr(kernels.works.operands, "prepare", None)
     assert probes.identical(kernels.cast_rows(x[None], cast), expected)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from triton.runtime import interpreter
 
-from float8_scalar.kernels import self_check
+from float8_scalar.kernels.checks import self_check
 from float8_scalar.kernels.cuda import gpus, launching
 from tests.kernels import cuda_rules
 

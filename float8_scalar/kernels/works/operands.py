@@ -11,15 +11,18 @@ from torch import Tensor
 from float8_scalar.blocks import scale_shape
 from float8_scalar.cast import Cast, cast_on, round_alike, with_scale
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import argument_checks, compat, probes, reference, staged
+from float8_scalar.kernels import compat, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import COMPACT_GRID, Computed, Matrix
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.custom_ops import define
+from float8_scalar.kernels.generic import staged
 from float8_scalar.kernels.padding import pad, padded_shape
 from float8_scalar.kernels.scaled import NO_STATE, CastState, Prepared, Scaled, data_of, tensors_of
 from float8_scalar.kernels.scales import with_exponent_scale
 from float8_scalar.kernels.selection import Work, run
 from float8_scalar.kernels.signatures import OperandSignature, static
+from float8_scalar.kernels.works import argument_checks
+from float8_scalar.kernels.works.custom_ops import define
 
 
 def prepare(

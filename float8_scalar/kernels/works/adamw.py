@@ -10,12 +10,19 @@ from torch import Tensor
 
 from float8_scalar.cast import cast_on
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import compat, probes, reference
-from float8_scalar.kernels.adamw_reference import BLOCK, FORMAT, Slot, moment_grid, moment_runs
+from float8_scalar.kernels import compat, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.custom_ops import define
+from float8_scalar.kernels.generic.adamw_reference import (
+    BLOCK,
+    FORMAT,
+    Slot,
+    moment_grid,
+    moment_runs,
+)
 from float8_scalar.kernels.selection import Work, run
 from float8_scalar.kernels.signatures import AdamWSignature
+from float8_scalar.kernels.works.custom_ops import define
 
 
 def adamw_step(slots: Sequence[Slot], steps: Sequence[Tensor], settings: Tensor) -> None:

@@ -8,13 +8,16 @@ from torch import Tensor
 from float8_scalar.blocks import scale_shape
 from float8_scalar.cast import Cast
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import argument_checks, compat, dequantized_product, probes, self_check
+from float8_scalar.kernels import compat
+from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import few_tokens, gpus
-from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
+from float8_scalar.kernels.generic import dequantized_product
 from float8_scalar.kernels.padding import padded_shape
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 from float8_scalar.kernels.selection import Choice, Work, explain, run
 from float8_scalar.kernels.signatures import OperandMeta, ProductSignature, dense_strides, static
+from float8_scalar.kernels.works import argument_checks
+from float8_scalar.kernels.works.custom_ops import define, flatten_operand, unflatten_operands
 
 
 def matmul(

@@ -9,11 +9,12 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.blocks import scale_shape
 from float8_scalar.cast import Cast, cast_on
-from float8_scalar.kernels import casts, reference
+from float8_scalar.kernels import reference
 from float8_scalar.kernels.computed import Matrix, evaluate
 from float8_scalar.kernels.padding import pad, padded_shape
 from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
+from float8_scalar.kernels.works import casts
 
 
 def refusal(signature: OperandSignature) -> str | None:
@@ -25,8 +26,8 @@ def run(signature: OperandSignature, x: Matrix, *arguments: Any) -> Prepared:
     """Each stage takes the best kernel for it."""
     if signature.gpu is None or isinstance(x, Tensor):
         return _cast(casts, signature, evaluate(x), *arguments)
-    from float8_scalar.kernels.operands import OPERAND_CAST, fields_of
     from float8_scalar.kernels.selection import run
+    from float8_scalar.kernels.works.operands import OPERAND_CAST, fields_of
 
     x = evaluate(x)
     return run(OPERAND_CAST, fields_of(x, *arguments), x, *arguments)

@@ -8,17 +8,20 @@ import torch
 
 from float8_scalar.blocks import EACH, WHOLE, grid_of
 from float8_scalar.cast import Cast, cast_on
-from float8_scalar.kernels import adamw, adamw_reference, casts, probes, reference, self_check
+from float8_scalar.kernels import reference
 from float8_scalar.kernels.bound import Weight
+from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.grouped import grouped_matmul
-from float8_scalar.kernels.operands import prepare
-from float8_scalar.kernels.paired import paired_linear
-from float8_scalar.kernels.product import matmul
+from float8_scalar.kernels.generic import adamw_reference
 from float8_scalar.kernels.restriction import use_kernels
 from float8_scalar.kernels.scaled import CastState
 from float8_scalar.kernels.selection import run
 from float8_scalar.kernels.signatures import AdamWSignature
+from float8_scalar.kernels.works import adamw, casts
+from float8_scalar.kernels.works.grouped import grouped_matmul
+from float8_scalar.kernels.works.operands import prepare
+from float8_scalar.kernels.works.paired import paired_linear
+from float8_scalar.kernels.works.product import matmul
 
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -75,10 +78,10 @@ def _paired_products(rows: int, format: torch.dtype, device: Any) -> Any:
     return paired_linear(probes.normal((rows, 512)).to(device, torch.bfloat16), gate, up)
 
 
-def _grouped_product(rows: int, is_plain: bool, format: torch.dtype, device: Any) -> Any:
+def _grouped_product(rows: int, is_high_precision: bool, format: torch.dtype, device: Any) -> Any:
     """One expert has no token, and some rows have no expert."""
     a = _rowwise((rows, 256), format, 0, device)
-    a = a.qdata.to(torch.bfloat16) if is_plain else a
+    a = a.qdata.to(torch.bfloat16) if is_high_precision else a
     b, ends = _rowwise((3, 80, 256), format, 1, device), torch.tensor([3, 3, rows - 2])
     return [grouped_matmul(a, b, ends.to(device), torch.bfloat16)]
 

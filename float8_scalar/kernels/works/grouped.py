@@ -15,13 +15,14 @@ from torch import Tensor
 
 from float8_scalar.blocks import WHOLE, Grid, scale_shape
 from float8_scalar.cast import Cast
-from float8_scalar.kernels import compat, probes, reference, self_check
+from float8_scalar.kernels import compat, reference
+from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus, grouped_product
-from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
-from float8_scalar.kernels.per_group import result_shape
+from float8_scalar.kernels.generic.per_group import result_shape
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of, tensors_of
 from float8_scalar.kernels.selection import Choice, Work, explain, run
 from float8_scalar.kernels.signatures import GroupedSignature, OperandMeta, dense_strides, static
+from float8_scalar.kernels.works.custom_ops import define, flatten_operand, unflatten_operands
 
 _SYNCING = ("per_group", "reference")
 

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from float8_scalar.blocks import count, replace
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import casts, reference
+from float8_scalar.kernels import reference
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.padding import unpadded
 from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, ProductSignature
+from float8_scalar.kernels.works import casts
 
 # On a CPU a larger weight is dequantized this many elements at a time. In float32 the whole of it
 # would take four times the memory that it is stored in, and would not stay in the cache.
@@ -26,9 +27,9 @@ def refusal(signature: ProductSignature) -> str | None:
     return extension.NOT_BUILT if signature.gpu is None and extension.native is None else None
 
 
-def plain_refusal(signature: ProductSignature) -> str | None:
-    is_plain = signature.a.scale_dtype is None and signature.b.scale_dtype is None
-    return None if is_plain and signature.gpu is not None else UNSUITED
+def high_precision_refusal(signature: ProductSignature) -> str | None:
+    is_high_precision = signature.a.scale_dtype is None and signature.b.scale_dtype is None
+    return None if is_high_precision and signature.gpu is not None else UNSUITED
 
 
 def run(
@@ -36,8 +37,8 @@ def run(
 ) -> Tensor:
     operands, dtype = unpadded(a, b, shape), signature.dtype
     # Beside a plain half-precision operand, float32 would give up the tensor cores for nothing.
-    beside_plain = any(isinstance(x, Tensor) and x.dtype == dtype for x in operands)
-    wide = dtype if beside_plain and signature.gpu is not None else scale_dtype(dtype)
+    beside_same_dtype = any(isinstance(x, Tensor) and x.dtype == dtype for x in operands)
+    wide = dtype if beside_same_dtype and signature.gpu is not None else scale_dtype(dtype)
     a, b = operands
     left = _values(a, wide)
     if (

@@ -9,14 +9,16 @@ from torch import Tensor
 from float8_scalar.blocks import Grid, scale_shape
 from float8_scalar.cast import Cast, cast_on
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import argument_checks, compat, probes, reference
+from float8_scalar.kernels import compat, reference
+from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.custom_ops import define, flatten_grid, unflatten_grid
 from float8_scalar.kernels.layout import as_matrix
 from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.scales import with_float_scale
 from float8_scalar.kernels.selection import Work, run
 from float8_scalar.kernels.signatures import CastSignature, dense_strides
+from float8_scalar.kernels.works import argument_checks
+from float8_scalar.kernels.works.custom_ops import define, flatten_grid, unflatten_grid
 
 
 def amax(x: Tensor, grid: Grid) -> Tensor:

@@ -9,9 +9,9 @@ from torch import Tensor
 from float8_scalar.blocks import WHOLE, count, replace
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.product import matmul
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 from float8_scalar.kernels.signatures import GroupedSignature
+from float8_scalar.kernels.works.product import matmul
 
 BAD_OFFSETS = "offsets must be each expert's end: a running total of tokens, at most the rows of x"
 

@@ -9,11 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from float8_scalar.kernels import bound, dequantized_product, probes, restriction, selection
+from float8_scalar.kernels import bound, restriction, selection
 from float8_scalar.kernels.bound import Weight
-from float8_scalar.kernels.custom_ops import define, flatten_operand, unflatten_operands
-from float8_scalar.kernels.product import PRODUCT, fields_of
+from float8_scalar.kernels.checks import probes
+from float8_scalar.kernels.generic import dequantized_product
 from float8_scalar.kernels.scaled import Scaled, data_of
+from float8_scalar.kernels.works.custom_ops import define, flatten_operand, unflatten_operands
+from float8_scalar.kernels.works.product import PRODUCT, fields_of
 
 Product = tuple[Weight, Tensor | None, Scaled | None]  # a weight, its bias, and the cast of `x`
 

@@ -1,0 +1,1 @@
+"""Comparing kernels with the reference: before their first use on a GPU, and in `doctor`."""

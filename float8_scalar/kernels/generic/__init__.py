@@ -1,0 +1,1 @@
+"""Kernels for any device, built from torch's own ops and from other works."""
