@@ -12,7 +12,7 @@ from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.compat import is_untraced
 from float8_scalar.kernels.scales import reduce_blocks, spread
-from float8_scalar.kernels.works.custom_ops import define, flatten_grid, unflatten_grid
+from float8_scalar.kernels.works.custom_ops import define_with_results, flatten_grid, unflatten_grid
 from float8_scalar.tensor.overflow import kept_finite
 
 _REMEDY = "use the op's out-of-place form, such as masked_fill, which returns a plain tensor"
@@ -103,7 +103,7 @@ def _kernel(
     return out[0].copy_(new.qdata), out[1].copy_(new.scale)
 
 
-_op = define(
+_op = define_with_results(
     "rounded(Tensor qdata, Tensor scale, int[] grid, Tensor values, bool pow2, bool replace)"
     " -> (Tensor, Tensor)",
     _kernel,

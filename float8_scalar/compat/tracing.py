@@ -131,6 +131,12 @@ def outside_fake_mode() -> AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
+def checkpoint_region() -> int:
+    """The number of the activation checkpoint that AOTAutograd is tracing, or else 0."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return max((getattr(mode, "ac_graph_id", None) or 0 for mode in modes), default=0)
+
+
 def new_fake_mode() -> Any:
     """A mode whose tensors have no memory, and whose `item()` gives a symbol."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import float8_scalar as f8
 from float8_scalar import kernels
@@ -85,6 +86,18 @@ def test_compiled_with_dynamic_shapes(name):
     for tokens in (140, 150, 200):
         check(fast, layer, tokens)
     assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_two_checkpoints_of_one_graph_share_a_layer(name):
+    layer, x, grad = layer_for(name, 32, 32, bias=False), varied(7, 32), varied(7, 32, seed=2)
+    twin = layer_for(name, 32, 32, bias=False)
+
+    def twice(x):
+        return checkpoint(layer, checkpoint(layer, x, use_reentrant=False), use_reentrant=False)
+
+    fast = torch.compile(twice, backend="aot_eager", fullgraph=True)
+    assert_same(products(fast, layer, x, grad), products(lambda x: twin(twin(x)), twin, x, grad))
 
 
 @pytest.mark.parametrize("name", ["tensorwise", "blockwise", "mxfp8"])

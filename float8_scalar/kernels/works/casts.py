@@ -18,7 +18,12 @@ from float8_scalar.kernels.scales import with_float_scale
 from float8_scalar.kernels.selection import Work, run
 from float8_scalar.kernels.signatures import CastSignature, dense_strides
 from float8_scalar.kernels.works import argument_checks
-from float8_scalar.kernels.works.custom_ops import define, flatten_grid, unflatten_grid
+from float8_scalar.kernels.works.custom_ops import (
+    define,
+    define_with_results,
+    flatten_grid,
+    unflatten_grid,
+)
 
 
 def amax(x: Tensor, grid: Grid) -> Tensor:
@@ -99,7 +104,7 @@ _amax_op = define(
     _new_scale,
     lambda x, grid: reference.amax(x, unflatten_grid(grid)),
 )
-_quantize_op = define(
+_quantize_op = define_with_results(
     "quantize(Tensor x, ScalarType dtype, int[] grid, str rule) -> (Tensor, Tensor)",
     _quantize_kernel,
     lambda x, dtype, grid, rule: (torch.empty_like(x, dtype=dtype), _new_scale(x, grid)),

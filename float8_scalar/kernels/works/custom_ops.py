@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from float8_scalar import compat
 from float8_scalar.blocks import Grid
 from float8_scalar.kernels.scaled import Operand, Scaled
 
@@ -36,6 +37,19 @@ def define(
     if decomposition is not None:
         DECOMPOSITIONS[op] = decomposition
     return op
+
+
+def define_with_results(schema: str, *functions: Callable[..., Any]) -> Callable[..., Any]:
+    """`define` for an op with several results, which gains an argument that `functions` never see.
+
+    AOTAutograd merges equal calls, as of a layer that is used twice. From torch 2.16 it cannot
+    partition a graph where such a call spans two activation checkpoints, and backward needs a
+    result in one of them only. The checkpoint's number keeps those calls apart.
+    """
+    count = schema.partition("->")[0].count(",") + 1
+    bare: list[Any] = [lambda *given, each=each: each(*given[:count]) for each in functions]
+    op = define(schema.replace(") ->", ", int checkpoint=0) ->"), *bare)
+    return lambda *arguments: op(*arguments, compat.checkpoint_region())
 
 
 def flatten_grid(grid: Grid) -> list[int]:

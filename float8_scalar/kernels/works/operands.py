@@ -22,7 +22,7 @@ from float8_scalar.kernels.scales import with_exponent_scale
 from float8_scalar.kernels.selection import Work, run
 from float8_scalar.kernels.signatures import OperandSignature, static
 from float8_scalar.kernels.works import argument_checks
-from float8_scalar.kernels.works.custom_ops import define
+from float8_scalar.kernels.works.custom_ops import define_with_results
 
 
 def prepare(
@@ -241,7 +241,7 @@ OPERAND_CAST = Work(
     compiles=_compiles,
     check=_check,
 )
-_prepare_op = define(
+_prepare_op = define_with_results(
     "prepare(Tensor[] inputs, Tensor?[] others, str call) -> Tensor[]",
     partial(_op_kernel, partial(run, OPERAND_CAST)),
     partial(_op_kernel, _fake),

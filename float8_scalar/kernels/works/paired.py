@@ -14,7 +14,11 @@ from float8_scalar.kernels.bound import Weight
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.generic import dequantized_product
 from float8_scalar.kernels.scaled import Scaled, data_of
-from float8_scalar.kernels.works.custom_ops import define, flatten_operand, unflatten_operands
+from float8_scalar.kernels.works.custom_ops import (
+    define_with_results,
+    flatten_operand,
+    unflatten_operands,
+)
 from float8_scalar.kernels.works.product import PRODUCT, fields_of
 
 Product = tuple[Weight, Tensor | None, Scaled | None]  # a weight, its bias, and the cast of `x`
@@ -90,7 +94,7 @@ _PRODUCT = (
     "Tensor a{0}, Tensor? a_scale{0}, int[] a_grid{0}, "
     "Tensor b{0}, Tensor? b_scale{0}, int[] b_grid{0}, Tensor? bias{0}"
 )
-_op = define(
+_op = define_with_results(
     f"paired_matmul({_PRODUCT.format(1)}, {_PRODUCT.format(2)}, ScalarType dtype, SymInt[] shape)"
     " -> Tensor[]",
     _op_kernel,
