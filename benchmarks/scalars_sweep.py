@@ -135,7 +135,8 @@ def table(rows: list[tuple[str, Slot, str]]) -> str:
     lines = [
         "# Which float arguments stay dynamic",
         "",
-        f"Written by `python benchmarks/scalars_sweep.py` on torch {torch.__version__}. It varies",
+        "Written by `python benchmarks/scalars_sweep.py --output docs/scalars-ops.md`",
+        f"on torch {torch.__version__}. It varies",
         "each float argument of the float32 samples in PyTorch's `op_db`, compiles with",
         "`fullgraph=True` and `aot_eager`, and compares values and gradients with eager. The",
         "values of random ops are not compared. `#2` is the second positional argument.",
