@@ -45,7 +45,7 @@ lint: $(VENV)/.has-lint
 		--cache-dir ../../.mypy_cache float8_scalar
 
 .PHONY: hooks
-hooks: $(VENV)/.has-lint
+hooks: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/pre-commit install
 
 .PHONY: test-gpu bench-gpu bench-traffic test-cuda-build test-asan
