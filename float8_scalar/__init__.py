@@ -1,4 +1,9 @@
-"""A scaled float8 tensor, and a compiler pass that keeps Python floats as tensors."""
+"""A scaled float8 tensor, and a compiler pass that keeps Python floats as tensors.
+
+To train, start with `convert`; to serve, with `quantize_`; and to stop recompiles, with `compile`.
+`quantize` makes a single `Float8Tensor`. Examples in docstrings assume `import torch`,
+`from torch import nn` and `import float8_scalar as f8`.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

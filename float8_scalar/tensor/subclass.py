@@ -68,6 +68,9 @@ class Float8Tensor(ToPython):
         requires_grad: For libraries that remake a parameter as `type(p)(values, requires_grad=)`.
             With it, and no `scale`, the result is an `nn.Parameter` of those values.
 
+    Attributes:
+        qdata: The float8 data, which has the shape of the value.
+
     Raises:
         TypeError: `qdata` is not float8, or `dtype` is not a high-precision floating type.
         ValueError: `scale` does not fit `block`.
@@ -78,8 +81,7 @@ class Float8Tensor(ToPython):
         ('Float8Tensor', tensor([1.5000, 2.0000]))
     """
 
-    qdata: Tensor  #: The float8 data.
-    """The float8 data, which has the shape of the value."""
+    qdata: Tensor
     _scale: Tensor
     _grid: Grid
     _base_state: BaseState
@@ -135,7 +137,12 @@ class Float8Tensor(ToPython):
         return tuple(offset for _, offset in self._grid or [(None, 0)] * self.ndim)
 
     def dequantize(self) -> Tensor:
-        """The value, as a new plain tensor of this one's `dtype`. Differentiable."""
+        """The value, as a new plain tensor of this one's `dtype`. Differentiable.
+
+        Example:
+            >>> f8.quantize(torch.tensor([448.0, 17.0])).dequantize()
+            tensor([448.,  16.])
+        """
         return torch.ops.float8_scalar.dequantize(self)
 
     @property
