@@ -58,7 +58,7 @@ test-gpu:
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu
 
-# Needs no card, but downloads a CUDA build of torch (several GB) for its Triton.
+# Needs no GPU, but downloads a CUDA build of torch (several GB) for its Triton.
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV = .venv-$(CUDA_TORCH)
 CUDA_CHECKS = OMP_NUM_THREADS=1 $(CUDA_VENV)/bin/python -m pytest
@@ -77,7 +77,7 @@ bench-traffic: .venv-$(TRAFFIC_TORCH)/.ready-for-cuda-checks
 	$(@D)/bin/python -m pip install --quiet torch==$* pytest ml_dtypes torchao transformers
 	touch $@
 
-# Runs the CPU kernels' tests on a sanitised build, in a copy so that the usual build stays.
+# Runs the CPU kernels' tests on a sanitized build, in a copy so that the usual build stays.
 test-asan: $(VENV)/.has-test
 	rm -rf build/asan && mkdir -p build/asan
 	cp -R float8_scalar ops passes integrations tests pyproject.toml build/asan/

@@ -27,7 +27,7 @@ def nanoseconds(x):
 
 def main():
     torch.set_num_threads(1)
-    table("Rowwise, ns per element", "Input", "Copy", "Amax", "Round", "Quantise", "Dequantise")
+    table("Rowwise, ns per element", "Input", "Copy", "Amax", "Round", "Quantize", "Dequantize")
     for dtype in (torch.float32, torch.bfloat16):
         for size in (512, 2048):
             x = torch.randn(size, size, dtype=dtype)

@@ -44,8 +44,8 @@ def matrices(size: int) -> list[tuple[str, Tensor]]:
 def casts(size: int, compiled: bool) -> None:
     table(
         f"Casts of {size} x {size}",
-        *("block", "from", "quantise, ms", "of a copy", "torchao eager", "torchao compiled"),
-        *("dequantise, ms", "of a copy", "torchao"),
+        *("block", "from", "quantize, ms", "of a copy", "torchao eager", "torchao compiled"),
+        *("dequantize, ms", "of a copy", "torchao"),
     )
     for block, (name, x) in itertools.product(BLOCKS, matrices(size)):
         quantize = partial(f8.quantize, x, E4M3, block, "mx" if block == (1, 32) else None)
@@ -120,7 +120,7 @@ def weight_only(size: int, compiled: bool) -> None:
 
 
 def growth(size: int, compiled: bool) -> None:
-    table("Growth, in ns per element", "rows", "quantise", "dequantise", "one token", "copy")
+    table("Growth, in ns per element", "rows", "quantize", "dequantize", "one token", "copy")
     for rows in (size, 3 * size, 10 * size):
         x, token = torch.randn(rows, size), torch.randn(1, size)
         quantize = partial(f8.quantize, x, E4M3, (1, None))

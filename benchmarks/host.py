@@ -87,7 +87,7 @@ def main():
         works[name] = partial(layer, torch.ones(tokens, 1, 1024, dtype=torch.bfloat16))
     with stubbed_h100(), torch.no_grad():
         times = race(works, 25)
-    table("Host time of a quantised layer", "Variant", "µs", "Over bfloat16's")
+    table("Host time of a quantized layer", "Variant", "µs", "Over bfloat16's")
     for name, took in times.items():
         row(name, 1e3 * took, ratio(times, name, "bfloat16"))
 

@@ -102,7 +102,7 @@ def report_exchange(model, tokens, args) -> None:
             logits = ours(prompt).logits
             apart = [(m(prompt).logits - logits).abs().max().item() for m in (theirs, model)]
             rows.append((layout, *apart))
-    table("Largest difference of logits from f8.load's", "format", "transformers", "unquantised")
+    table("Largest difference of logits from f8.load's", "format", "transformers", "unquantized")
     for cells in rows:
         row(*cells)
 

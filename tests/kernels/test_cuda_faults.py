@@ -1,4 +1,4 @@
-"""A kernel that is missing or wrong on a card costs one warning, and never the right answer."""
+"""A kernel that is missing or wrong on a GPU costs one warning, and never the right answer."""
 
 import warnings
 

@@ -1,4 +1,4 @@
-"""Has Inductor write its CUDA code for a layer's casts and products, and builds that for a card."""
+"""Has Inductor write its CUDA code for a layer's casts and products, and builds that for a GPU."""
 
 import re
 from types import SimpleNamespace
@@ -59,7 +59,7 @@ def write_code(module, inputs, **options):
         compile_fx._recursive_post_grad_passes(module, is_inference=True)
         graph = GraphLowering(module, inputs, mode.shape_env, is_inference=True)
         with V.set_graph_handler(graph):
-            # Only with a card does Inductor ask which formats Triton has there.
+            # Only with a GPU does Inductor ask which formats Triton has there.
             with patch("torch.cuda.is_available", return_value=True):
                 graph.run(*inputs)
             raise Written(graph.codegen()[0].value)
@@ -70,7 +70,7 @@ def cuda_code(monkeypatch, sm, function, dynamic=False):
 
     def backend(module, inputs):
         pretend(monkeypatch, sm)
-        unfolded = {"joint_graph_constant_folding": False}  # folding computes on the card
+        unfolded = {"joint_graph_constant_folding": False}  # folding computes on the GPU
         return compile_fx.compile_fx(module, inputs, write_code, unfolded)
 
     monkeypatch.setattr(gpus, "gpu_at", lambda device: gpus.nvidia(sm))
