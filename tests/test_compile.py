@@ -390,3 +390,13 @@ def test_a_result_may_have_a_dynamic_size_of_one(rows):
         t = f8.quantize(varied(count + 1, 10), block=(1, None))[1:]
         for pair in zip(compiled(t), program(t), strict=True):
             assert_same(*pair)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compile", [f8.compile, torch.compile], ids=["ours", "stock"])
+def test_a_view_of_an_input_with_an_offset_holds_the_right_rows(compile, backend):
+    base = f8.quantize(varied(12, 10), block=(1, None))
+    compiled = compile(lambda t: (t[1:3], t.T), backend=backend)
+    for start in (2, 0, 5):
+        t = base[start : start + 4]
+        assert_same(compiled(t), (value(t)[1:3], value(t).T))

@@ -45,6 +45,12 @@ def peft_is_saving() -> bool:
     return any(frame.f_code.co_name == "get_peft_model_state_dict" for frame in stack.frames())
 
 
+def aot_autograd_compares_storages() -> bool:
+    """From torch 2.16, it does so to remake a returned view, and shifts the view by its input's
+    offset if they differ. The wrappers' always do, so the answer must be that of the data."""
+    return any(frame.f_code.co_name == "gen_alias_from_base" for frame in stack.frames(4))
+
+
 def accelerate_writes_to_disk() -> bool:
     return _is_in("accelerate", "offload_weight")
 

@@ -38,6 +38,7 @@ FIELDS = (
     "_is_subview",
     "_scale_is_copy",
     "_kernel_weights",
+    "_last_scale",
 )
 PICKLE_VERSION = 1
 
@@ -88,6 +89,8 @@ class Float8Tensor(ToPython):
     _is_subview: bool  # a view, other than detach() or alias() of a base
     _scale_is_copy: bool
     _kernel_weights: Any = None  # see `kernel_weight`
+    # Dynamo's guards tell tensors apart by address, so the one that `scale` made must stay alive.
+    _last_scale: Tensor | None = None
 
     __torch_function__ = compat.no_torch_function
 
@@ -123,7 +126,8 @@ class Float8Tensor(ToPython):
         """The multiplier of each block. It is 0-dim, or has the data's rank."""
         if self._scale_is_copy and not compat.is_traced(self._scale):
             with compat.outside_fake_mode():
-                return self._current_scale()
+                scale = self._last_scale = self._current_scale()
+            return scale
         return self._scale
 
     @property
@@ -171,6 +175,12 @@ class Float8Tensor(ToPython):
     def data_ptr(self) -> int:
         """The address of the bytes, by which libraries recognise tied weights."""
         return self.qdata.data_ptr()
+
+    @compat.never_traced
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if callers.aot_autograd_compares_storages():
+            return self.qdata.untyped_storage()
+        return super().untyped_storage()
 
     def is_shared(self) -> bool:
         return self.qdata.is_shared()

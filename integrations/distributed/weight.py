@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat
+from float8_scalar.compat import callers
 from float8_scalar.formats import HIGH_PRECISION
 
 aten = torch.ops.aten
@@ -65,6 +66,12 @@ class MasterWeight(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"MasterWeight({self.plain!r})"
+
+    @compat.never_traced
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if callers.aot_autograd_compares_storages():
+            return self.plain.untyped_storage()
+        return super().untyped_storage()
 
     def as_plain(self) -> Tensor:
         """The weight for a layer that FSDP does not manage. Differentiable."""

@@ -65,8 +65,9 @@ def hardtanh(
 ) -> Tensor:
     op.require(lambda low, high: low <= high, min_val, max_val)
     low, high = op.tensor(min_val), op.tensor(max_val)
+    input = op.compared_with(input, min_val, max_val)
     clamped = torch.where(input <= low, low, torch.where(input >= high, high, input))
-    # A NaN bound makes every value NaN, but leaves the gradient alone.
+    # A NaN bound makes every value NaN, but not the gradient.
     return clamped - torch.where(low.isnan() | high.isnan(), low + high, 0.0)
 
 
@@ -81,11 +82,11 @@ def threshold(
 
 @rule("hardshrink", floats="lambd")
 def hardshrink(op: Op, input: Tensor, lambd: Operand) -> Tensor:
-    return torch.where(input.abs() <= op.tensor(lambd), 0.0, input)
+    return torch.where(input.abs() <= op.tensor(lambd), 0.0, op.compared_with(input, lambd))
 
 
 @rule("softshrink", floats="lambd")
 def softshrink(op: Op, input: Tensor, lambd: Operand) -> Tensor:
     op.require(lambda lambd: lambd >= 0, lambd)
-    x, lambd = op.wide(input), op.wide(lambd)
+    x, lambd = op.wide(op.compared_with(input, lambd)), op.wide(lambd)
     return torch.where(x.abs() <= lambd, 0.0, x - x.sign() * lambd)

@@ -12,6 +12,10 @@ from ..nodes import hint_of
 # A constant, a dynamic float as a 0-dim float64 tensor, or a tensor of the program.
 Operand = Any
 
+# Whether eager's clamping activations give no gradient where they compare a NaN, as from torch 2.16.
+_ONE = torch.ones(1, device="cpu")
+_NAN_STOPS_GRADIENT = not torch.ops.aten.hardtanh_backward(_ONE, _ONE * torch.nan, -1, 1)
+
 
 class Op:
     """Eager's result dtype and device, and casts that give eager's rounding."""
@@ -73,6 +77,15 @@ class Op:
             if self.is_dynamic(value) and value.device != self.device
             else tensor
         )
+
+    def compared_with(self, input: Tensor, *bounds: Operand) -> Tensor:
+        """Return the input of a clamping activation, with eager's gradient where a NaN is met."""
+        if not (_NAN_STOPS_GRADIENT and self.differentiable):
+            return input
+        nan = input.isnan()
+        for bound in bounds:
+            nan = nan | self.tensor(bound, self.compute).isnan()
+        return torch.where(nan, input.detach(), input)
 
     def _require_fits(self, value: Operand, dtype: torch.dtype) -> None:
         if dtype != torch.bool:

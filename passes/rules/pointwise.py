@@ -195,6 +195,6 @@ def nan_to_num(
 @rule("logit", "special_logit", floats="eps")
 def logit(op: Op, input: Tensor, eps: Operand) -> Tensor:
     op.require(lambda eps: 0 <= eps <= 0.5, eps)
-    x, low = op.wide(input), op.wide(eps)
+    x, low = op.wide(op.compared_with(input, eps)), op.wide(eps)
     # Unlike `clamp`, eager ignores a NaN bound, and prefers the lower one if the two cross.
     return torch.logit(torch.where(x < low, low, torch.where(x > 1 - low, 1 - low, x)))

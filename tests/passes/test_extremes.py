@@ -59,6 +59,16 @@ def test_an_extreme_item(name):
     assert compared
 
 
+@pytest.mark.parametrize("name", ["hardtanh_max", "hardshrink", "softshrink", "logit", "threshold"])
+def test_a_nan_input_gets_the_gradient_that_eager_gives(name):
+    # One element, since before torch 2.16 eager's vector code gives another.
+    x = torch.full((1, 1), math.nan, requires_grad=True)
+    compiled = passes.compile(CALLS[name], backend="aot_eager", fullgraph=True)
+    for s in (0.25, 0.3):
+        actual, expected = (with_gradient(each, x, s) for each in (compiled, CALLS[name]))
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_constant_too_large_for_the_dtype(dtype):
     check(lambda x, s: (x // -1e308, x % 1e300, torch.add(x, 1e300, alpha=s)), X.to(dtype), (0.5,))
