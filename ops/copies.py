@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8_scalar import compat
 from float8_scalar.blocks import grid_of, scale_shape
 from float8_scalar.compat import OpOverload, tree_map_only
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
@@ -17,7 +18,16 @@ from float8_scalar.tensor.dtensors import refuse_scatter
 
 @rule(aten.clone.default, aten.alias_copy.default, aten.detach_copy.default, result="float8")
 def clone(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
-    return like(t, t.qdata.clone(**kwargs), t.scale, t._grid)
+    copy, scale = like(t, t.qdata.clone(**kwargs), t.scale, t._grid), t.scale
+    base = t._base_state.data
+    if kwargs or not compat.is_functional(scale) or base is None or base.scale is not scale:
+        return copy
+    if compat.surely_equal(scale.stride(), copy._scale.stride()):
+        return copy
+    # AOTAutograd returns a clone in place of an input that was written to. From torch 2.16 it
+    # miscounts the outputs unless the clone's scale has the strides of the input's.
+    scale = scale.new_empty_strided(scale.shape, scale.stride()).copy_(copy._scale)
+    return new(Scaled(copy.qdata, scale, t._grid), t.dtype, t._base_state.pow2)
 
 
 @rule(aten._to_copy.default, result="float8")

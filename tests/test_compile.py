@@ -1,5 +1,7 @@
 """Float8 tensors under torch.compile, make_fx and torch.export."""
 
+import weakref
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -400,3 +402,33 @@ def test_a_view_of_an_input_with_an_offset_holds_the_right_rows(compile, backend
     for start in (2, 0, 5):
         t = base[start : start + 4]
         assert_same(compiled(t), (value(t)[1:3], value(t).T))
+
+
+@pytest.mark.parametrize("made_in_the_mode", [True, False])
+def test_a_view_with_a_refined_scale_crosses_a_graph_break_in_inference_mode(made_in_the_mode):
+    def program(t):
+        view = t[..., -1][::2]
+        torch._dynamo.graph_break()
+        return view, t * 2.0
+
+    with torch.inference_mode(made_in_the_mode):
+        t = f8.quantize(varied(9, 20), block=(1, 4))
+    with torch.inference_mode():
+        assert_same(torch.compile(program, backend="aot_eager")(t), program(t))
+
+
+def test_a_views_scale_outlives_the_guard_that_reads_it():
+    view = f8.quantize(varied(9, 20), block=(1, 4))[:, ::3]
+    scale = weakref.ref(view.scale)
+    assert scale() is not None
+
+
+def test_a_write_to_a_dynamic_transpose_that_requires_grad():
+    def program(t):
+        t.detach().zero_()
+        return t.mul_(2).contiguous()
+
+    t = f8.quantize(varied(3, 10).requires_grad_() * 2, block=(16, 4)).mT
+    result = torch.compile(program, backend="aot_eager", dynamic=True)(t)
+    assert_same(result, torch.zeros(10, 3))
+    assert_same(t, torch.zeros(10, 3))

@@ -125,7 +125,8 @@ class Float8Tensor(ToPython):
     def scale(self) -> Tensor:
         """The multiplier of each block. It is 0-dim, or has the data's rank."""
         if self._scale_is_copy and not compat.is_traced(self._scale):
-            with compat.outside_fake_mode():
+            # Dynamo traces outside inference mode, yet must see what its guards will see.
+            with compat.outside_fake_mode(), torch.inference_mode(self.is_inference()):
                 scale = self._last_scale = self._current_scale()
             return scale
         return self._scale

@@ -12,7 +12,7 @@ from ..nodes import hint_of
 # A constant, a dynamic float as a 0-dim float64 tensor, or a tensor of the program.
 Operand = Any
 
-# Whether eager's clamping activations give no gradient where they compare a NaN, as from torch 2.16.
+# Whether eager's clamping activations give no gradient where they meet a NaN, as from torch 2.16.
 _ONE = torch.ones(1, device="cpu")
 _NAN_STOPS_GRADIENT = not torch.ops.aten.hardtanh_backward(_ONE, _ONE * torch.nan, -1, 1)
 
