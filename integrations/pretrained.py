@@ -25,7 +25,7 @@ from float8_scalar.inference.weights import quantize_weight
 from float8_scalar.integrations.options import Options
 from float8_scalar.tensor import Float8Tensor
 
-PARTS = (":qdata", ":scale", ":input_scale")  # how the native layout ends a weight's keys
+KEY_SUFFIXES = (":qdata", ":scale", ":input_scale")  # how the native layout ends a weight's keys
 
 
 class Quantizing:

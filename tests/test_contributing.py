@@ -30,7 +30,7 @@ def follow(example, project, touches=lambda path: True):
             lines = block.splitlines(keepends=True)
             before = "".join(line[1:] for line in lines if line[0] != "+")
             assert path.read_text().count(f"\n{before}") == 1
-            after = "".join(line[1:] for line in lines)
+            after = "".join(line[1:] for line in lines if line[0] != "-")
             path.write_text(path.read_text().replace(f"\n{before}", f"\n{after}"))
     return commands
 

@@ -81,7 +81,7 @@ def test_pages_that_the_code_names_exist():
 
 def test_the_readme_quotes_the_figures_page():
     def numbers(text):
-        return set(re.findall(r"(\d+\.\d+)(?:x| s|\])", text))
+        return set(re.findall(r"(\d+\.\d+)(?:x| s|%|\])", text))
 
     quoted = numbers(README.read_text().split("## Figures")[1])
     measured = "".join(
@@ -94,13 +94,13 @@ def test_the_table_of_ops_is_current():
     assert (ROOT / "docs/ops.md").read_text() == ops_table.page()
 
 
-def test_the_listed_kernels_exist_in_that_order():
+def test_every_kernel_is_listed_in_its_order():
     table = (ROOT / "docs/kernels.md").read_text().split("| Work | Kernels |")[1].split("\n\n")[0]
     rows = re.findall(r"^\| (\w[\w ]*?)(?: \(.*?\))? \| (.*) \|$", table, re.M)
     listed = {work: [*re.findall(r"`(\w+)`", names), "reference"] for work, names in rows}
     assert listed.keys() == {kernel.work for kernel in KERNELS}
     for work, names in listed.items():
-        assert names == [k.name for k in KERNELS if k.work == work and k.name in names]
+        assert names == [k.name for k in KERNELS if k.work == work]
 
 
 def test_the_api_reference_has_each_public_name_once():

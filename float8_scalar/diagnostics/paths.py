@@ -48,6 +48,7 @@ def describe(
 
     Raises:
         TypeError: `model` is not a module.
+        ValueError: `tokens` is negative, or `capability` is not a pair of integers.
 
     Example:
         >>> model = f8.convert(nn.Sequential(nn.Linear(64, 64)))
@@ -55,6 +56,7 @@ def describe(
         layer ...
         1 of 1 layers train in float8
     """
+    _check_question(tokens, capability)
     rows: list[tuple[str, ...]] = []
     layers, exempt = [*linear_layers(model), *experts_of(model)], routers(model)
     paired, frozen = _gates_and_ups(model), 0
@@ -81,6 +83,15 @@ def describe(
         text += f", and {frozen} have frozen float8 weights"
     fusions = [_fusion_row(each) for each in fusion.candidates(model)]
     return f"{text}\n\n{table(('module', 'as', 'fused', 'why'), fusions)}" if fusions else text
+
+
+def _check_question(tokens: int, capability: object) -> None:
+    if tokens < 0:
+        raise ValueError(f"tokens is {tokens}; accepted is the number of rows in a layer's input")
+    match capability:
+        case None | (int(), int()):
+            return
+    raise ValueError(f"capability is {capability!r}; accepted is a pair such as (9, 0), or None")
 
 
 def _where(weight: torch.Tensor, capability: tuple[int, int] | None) -> tuple[Any, Any]:

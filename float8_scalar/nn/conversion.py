@@ -40,8 +40,9 @@ def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None
 
     Args:
         model: Any module.
-        recipe: A `Recipe` or its name. Experts take "blockwise" for one with blocks, and otherwise
-            "rowwise".
+        recipe: A `Recipe`, or "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8",
+            "delayed" or "speculative". Experts take "blockwise" for a recipe with blocks, and
+            otherwise "rowwise".
         filter: A function `(module, name) -> bool` that chooses among the layers.
 
     Returns:

@@ -32,7 +32,7 @@ def linear(
         x: (..., in_features).
         weight: (out_features, in_features).
         bias: (out_features,), or None.
-        recipe: A `Recipe` or its name.
+        recipe: A `Recipe`, or a name that `Recipe.named` lists.
 
     Returns:
         (..., out_features), in the dtype that `torch.nn.functional.linear` would give.

@@ -197,7 +197,7 @@ class GatedMLP(Module):
         bias: Whether the three projections have biases.
         device: That of the parameters.
         dtype: That of the parameters, which stay in high precision.
-        recipe: A `Recipe` or its name.
+        recipe: A `Recipe`, or a name that `Recipe.named` lists.
         compact: Keep gate and up in float8 for backward, which halves their memory.
 
     Raises:

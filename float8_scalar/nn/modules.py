@@ -148,7 +148,8 @@ class Linear(Float8Layer, torch.nn.Linear):  # type: ignore[misc]
         bias: Whether to add a bias.
         device: That of the parameters.
         dtype: That of the parameters.
-        recipe: A `Recipe` or its name. Assign to `layer.recipe` to change it later.
+        recipe: A `Recipe`, or a name that `Recipe.named` lists. Assign to `layer.recipe` to change
+            it later.
 
     Raises:
         ValueError: The recipe is unknown.

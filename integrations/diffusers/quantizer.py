@@ -13,7 +13,7 @@ from float8_scalar.checkpoint.saving import input_settings, state_entries, with_
 from float8_scalar.inference import revert
 from float8_scalar.inference.pretrained import METHOD
 from float8_scalar.integrations.options import Options
-from float8_scalar.integrations.pretrained import PARTS, Quantizing, Restoring, stored
+from float8_scalar.integrations.pretrained import KEY_SUFFIXES, Quantizing, Restoring, stored
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -59,7 +59,7 @@ class Float8Quantizer(DiffusersQuantizer):
     def maybe_update_loaded_keys(self, loaded_keys: Any, checkpoint_files: Any) -> Any:
         if self.pre_quantized:
             self._restoring = Restoring(checkpoint_files)
-        return [key for key in loaded_keys if not key.endswith(PARTS)]
+        return [key for key in loaded_keys if not key.endswith(KEY_SUFFIXES)]
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if not self.pre_quantized:
@@ -67,7 +67,7 @@ class Float8Quantizer(DiffusersQuantizer):
 
     def maybe_update_state_dict(self, state_dict: Any) -> Any:
         entries = self._restoring.entries if self._restoring else {}
-        kept = {name: t for name, t in state_dict.items() if not name.endswith(PARTS)}
+        kept = {name: t for name, t in state_dict.items() if not name.endswith(KEY_SUFFIXES)}
         return kept | {name: entries[name].load() for name in kept if name in entries}
 
     def check_if_quantized_param(

@@ -46,7 +46,7 @@ def executor(recipe: Recipe | str = "tensorwise") -> Any:
     """A thunder executor that runs the forward and backward products of linears in float8.
 
     Args:
-        recipe: A `Recipe` or its name.
+        recipe: A `Recipe`, or a name that `Recipe.named` lists.
 
     Returns:
         An entry for the `executors` of thunder's own `jit` or `thunderfx`.

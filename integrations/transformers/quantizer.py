@@ -14,7 +14,7 @@ from float8_scalar.checkpoint.saving import model_entries
 from float8_scalar.inference import revert
 from float8_scalar.inference.pretrained import METHOD
 from float8_scalar.integrations.options import Options
-from float8_scalar.integrations.pretrained import PARTS, Quantizing, Restoring, stored
+from float8_scalar.integrations.pretrained import KEY_SUFFIXES, Quantizing, Restoring, stored
 
 
 @register_quantization_config(METHOD)
@@ -89,7 +89,7 @@ class Float8Quantizer(HfQuantizer):
             raise ValueError("a float8 model loads from its files; pass their folder")
         self._restoring = Restoring(kwargs["checkpoint_files"])
         known = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*known, *(f"{part}$" for part in PARTS)}
+        model._keys_to_ignore_on_load_unexpected = {*known, *(f"{end}$" for end in KEY_SUFFIXES)}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         chosen = self._quantizing is not None and param_name in self._quantizing.places

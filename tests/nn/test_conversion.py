@@ -152,3 +152,12 @@ def test_converting_nothing_warns():
         f8.convert(nn.Linear(8, 8), filter=f8.large_enough)
     with pytest.warns(UserWarning, match="the model has none"):
         f8.convert(nn.Conv1d(8, 8, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"),
+    [("capability", "9.0"), ("capability", (9,)), ("tokens", -1)],
+)
+def test_describe_names_a_bad_argument(name, bad):
+    with pytest.raises(ValueError, match=f"{name} is .*accepted"):
+        f8.describe(f8.nn.Linear(16, 16), **{name: bad})

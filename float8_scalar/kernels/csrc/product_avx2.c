@@ -11,7 +11,7 @@
 #define PANEL_OUTPUTS 6
 #define PANEL_K 1024
 #define BAND 512         /* outputs per task when weights are adjacent along n */
-#define BAND_DEPTH 4
+#define BAND_K 4
 
 typedef struct {
     const Product *p;
@@ -159,28 +159,28 @@ AVX2 static void panel_strip(const void *context, int64_t index) {
 AVX2 static void band(const void *context, int64_t index) {
     const Job *job = context;
     const Product *p = job->p;
-    _Alignas(64) float lines[BAND_DEPTH][BAND] = {{0}};
+    _Alignas(64) float lines[BAND_K][BAND] = {{0}};
     float *sums = job->sums + index * p->m * BAND;
     int64_t left = index * BAND, width = MIN(BAND, p->n.size - left);
     memset(sums, 0, p->m * BAND * sizeof *sums);
-    for (int64_t k = 0; k < p->k.size; k += BAND_DEPTH) {
-        for (int j = 0; j < BAND_DEPTH; j++) {
+    for (int64_t k = 0; k < p->k.size; k += BAND_K) {
+        for (int j = 0; j < BAND_K; j++) {
             if (k + j >= p->k.size) {
                 memset(lines[j], 0, sizeof lines[j]);
                 continue;
             }
             const uint8_t *w = p->w + (k + j) * p->w_stride_k + left;
             const float *scale = p->scale + scale_index(p->k, k + j) * p->scale_stride_k;
-            for (int64_t i = 0; i < width; i += 64) prefetch(w, 2 * BAND_DEPTH * p->w_stride_k + i);
+            for (int64_t i = 0; i < width; i += 64) prefetch(w, 2 * BAND_K * p->w_stride_k + i);
             avx2_dequantize(w, p->format, (char *)lines[j], FLOAT32, width,
                             scales_from(scale, p->scale_stride_n, p->n, left));
         }
         for (int64_t row = 0; row < p->m; row++) {
-            __m256 x[BAND_DEPTH];
-            for (int j = 0; j < BAND_DEPTH; j++) x[j] = _mm256_set1_ps(job->x[row * job->pitch + k + j]);
+            __m256 x[BAND_K];
+            for (int j = 0; j < BAND_K; j++) x[j] = _mm256_set1_ps(job->x[row * job->pitch + k + j]);
             for (int64_t i = 0; i < width; i += 8) {
                 __m256 sum = _mm256_load_ps(sums + row * BAND + i);
-                for (int j = 0; j < BAND_DEPTH; j++)
+                for (int j = 0; j < BAND_K; j++)
                     sum = _mm256_fmadd_ps(x[j], _mm256_load_ps(lines[j] + i), sum);
                 _mm256_store_ps(sums + row * BAND + i, sum);
             }
