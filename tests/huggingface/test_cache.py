@@ -180,6 +180,15 @@ def test_one_graph_decodes_every_token_in_place():
     )
 
 
+def test_early_initialization_takes_a_size_for_each_layer():
+    model = text("Llama", sizes=SIZES)
+    cache = Float8Cache(model.config, 24)
+    each = len(cache.layers)
+    cache.early_initialization(2, [2] * each, [16] * each, torch.float32, model.device)
+    ours = generate(model, cache, disable_compile=True)
+    assert_same(ours, generate(model, oracle(model.config, 24)))
+
+
 def test_a_sliding_window_compiles_as_often_as_transformers_own():
     model = text("Mistral", sizes=SIZES, sliding_window=8, num_hidden_layers=1)
     ours, counter = compiled(model, Float8Cache(model.config, 24), "aot_eager")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 
 import pytest
 import torch
@@ -175,3 +176,13 @@ def test_products(granularity, mode):
 def test_an_op_has_one_rule():
     with pytest.raises(ValueError, match="already has a rule"):
         rule(torch.ops.aten.t.default, result="view")(print)
+
+
+@pytest.mark.parametrize("block", [(4, 6), (1, 8), (12, 1)], ids=str)
+def test_any_strided_view_reads_the_right_scales(block):
+    t, rng = f8.quantize(varied(24, 48), block=block), random.Random(0)
+    for _ in range(300):
+        size = [rng.randint(1, 4) for _ in range(3)]
+        stride = [rng.choice([0, 1, 2, 3, 4, 6, 8, 12, 48, 96]) for _ in size]
+        view = size, stride, rng.randrange(200)
+        assert_same(t.as_strided(*view), t.dequantize().as_strided(*view))

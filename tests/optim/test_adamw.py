@@ -242,3 +242,21 @@ def test_a_parameter_that_no_longer_fits_its_state_is_refused(change):
     with pytest.raises(ValueError, match="make a new optimizer"):
         run(optimizer, 1)
     assert torch.equal(param, before)
+
+
+def test_a_moment_in_other_blocks_is_rounded_anew_when_loaded():
+    ours, twin = (f8.optim.AdamW(parameters([(6, 300)])) for _ in range(2))
+    run(ours, 2), run(twin, 2)
+    moment = f8.quantize(varied(6, 300, seed=3), block=(None, 1))
+    for optimizer, given in ((ours, moment), (twin, moment.dequantize())):
+        state = copy.deepcopy(optimizer.state_dict())
+        state["state"][0]["exp_avg"] = given
+        optimizer.load_state_dict(state)
+    assert_same(run(ours, 1, 2), run(twin, 1, 2))
+
+
+def test_betas_of_zero_step_by_the_sign_of_the_gradient():
+    (param,) = parameters([(700,)])
+    before, param.grad = param.detach().clone(), torch.randn(700).sign()
+    f8.optim.AdamW([param], lr=0.5, betas=(0.0, 0.0), weight_decay=0.0).step()
+    assert_close(param.detach(), before - 0.5 * param.grad)
