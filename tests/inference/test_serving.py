@@ -152,3 +152,26 @@ def test_gate_and_up_of_different_formats():
     x = varied(3, 32)
     expected = mlp(x)
     assert torch.equal(f8.fuse(mlp)(x), expected) and type(mlp).__name__ == "FusedLlamaMLP"
+
+
+def test_what_the_fast_path_leaves_to_torchs_own_ops():
+    layer, x = f8.quantize_(nn.Linear(64, 8)), varied(5, 64)
+    plain = nn.Linear(64, 8)
+    plain.load_state_dict({"weight": layer.weight.dequantize(), "bias": layer.bias})
+    nested = torch.nested.nested_tensor([x[:2], x[2:]], layout=torch.jagged)
+    with torch.no_grad():
+        assert_close(layer(nested).values(), plain(x))
+        assert_close(layer(f8.quantize(x)), plain(f8.quantize(x).dequantize()))
+    with pytest.raises(RuntimeError, match="at least 1D"):
+        layer(torch.tensor(1.0))
+
+    layer.weight.requires_grad_()
+    for each in (layer, plain):
+        each(x).sum().backward()
+    assert_close(layer.weight.grad, plain.weight.grad)
+
+
+@pytest.mark.parametrize("shape", [(64,), (5, 64), (2, 3, 64)], ids=str)
+def test_an_exported_layer_rounds_an_input_of_any_rank_as_eager_does(shape):
+    layer, x = f8.quantize_(nn.Linear(64, 8), activations=True), varied(*shape)
+    assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
