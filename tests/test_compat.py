@@ -142,6 +142,17 @@ def test_a_nested_pass_ends_inside_the_outer_node():
     assert nodes == [None, y.grad_fn]
 
 
+def test_export_is_told_from_compile():
+    class Adds(torch.nn.Module):
+        def forward(self, x):
+            return x + compat.is_exporting()
+
+    x = torch.zeros(())
+    assert torch.compile(Adds(), backend="eager", fullgraph=True)(x) == 0
+    for strict in (False, True):
+        assert torch.export.export(Adds(), (x,), strict=strict).module()(x) == 1
+
+
 def test_where_in_backward_we_are():
     events = []
 

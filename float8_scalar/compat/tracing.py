@@ -131,6 +131,11 @@ def outside_fake_mode() -> AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
+def is_exporting() -> bool:
+    """For code that Dynamo reads. On torch 2.11 it takes the public function for true always."""
+    return torch.compiler._is_exporting_flag
+
+
 def checkpoint_region() -> int:
     """The number of the activation checkpoint that AOTAutograd is tracing, or else 0."""
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()

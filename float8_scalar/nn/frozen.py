@@ -46,7 +46,7 @@ class FrozenLayer(torch.nn.Module):
             return traced_linear(*arguments, weight_format=self._weight_format)
         if not torch.compiler.is_compiling():
             return frozen_linear(*arguments, place=self._place)
-        if torch.compiler.is_exporting():
+        if compat.is_exporting():
             return traced_linear(*arguments)
         return torch.ops.float8_scalar.frozen_linear(*arguments, self._place, kernels.compile_key())
 
@@ -118,7 +118,7 @@ def frozen_linear(
 def gate_and_up(x: Tensor, gate: FrozenLayer, up: FrozenLayer) -> Sequence[Tensor]:
     """The outputs of two layers that round their input alike, and are not transposed."""
     first, second = gate._arguments(x), up._arguments(x)
-    if not (takes(*first) and takes(*second)) or torch.compiler.is_exporting():
+    if not (takes(*first) and takes(*second)) or compat.is_exporting():
         return gate.forward(x), up.forward(x)
     arguments: Any = x, *([first[i], second[i]] for i in (1, 2, 5)), gate.activations
     if torch.compiler.is_compiling():

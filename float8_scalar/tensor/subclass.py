@@ -246,7 +246,9 @@ class Float8Tensor(ToPython):
         base = reassembled_base(data, pow2, is_subview, is_transpose)
         note_input(base, data.qdata)
         scale_is_copy = is_subview and not (base.data is data and compat.is_traced(data.qdata))
-        return _wrap(data, dtype, base, is_subview, scale_is_copy, outer_size, outer_stride)
+        # A graph of torch 2.11 hands back dynamic sizes in place of the strides.
+        outer = () if type(data.qdata) is Tensor else (outer_size, outer_stride)
+        return _wrap(data, dtype, base, is_subview, scale_is_copy, *outer)
 
     def _is_view(self) -> bool:
         """Dynamo asks this, and would rebuild a view from its base with sizes that it cannot

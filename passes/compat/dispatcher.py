@@ -11,6 +11,21 @@ from . import private
 
 
 @functools.cache
+def clamp_ignores_a_lone_nan() -> bool:
+    """Whether `clamp` by one scalar that is NaN returns its input, as in torch 2.11."""
+    with private._disable_current_modes(), private.DisableTorchFunction():
+        return not torch.zeros((), device="cpu").clamp(max=torch.nan).isnan()
+
+
+@functools.cache
+def nan_stops_gradients() -> bool:
+    """Whether `hardtanh` and its kin give no gradient where they meet a NaN, as from torch 2.16."""
+    with private._disable_current_modes(), private.DisableTorchFunction():
+        one = torch.ones((), device="cpu")
+        return not torch.ops.aten.hardtanh_backward(one, one * torch.nan, -1, 1)
+
+
+@functools.cache
 def clamp_passes_ties() -> bool:
     """Whether `clamp` by a scalar passes the gradient of an element that equals the bound.
 

@@ -7,14 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import dispatcher
 from ..nodes import hint_of
 
 # A constant, a dynamic float as a 0-dim float64 tensor, or a tensor of the program.
 Operand = Any
-
-# Whether eager's clamping activations give no gradient where they meet a NaN, as from torch 2.16.
-_ONE = torch.ones(1, device="cpu")
-_NAN_STOPS_GRADIENT = not torch.ops.aten.hardtanh_backward(_ONE, _ONE * torch.nan, -1, 1)
 
 
 class Op:
@@ -80,7 +77,7 @@ class Op:
 
     def compared_with(self, input: Tensor, *bounds: Operand) -> Tensor:
         """Return the input of a clamping activation, with eager's gradient where a NaN is met."""
-        if not (_NAN_STOPS_GRADIENT and self.differentiable):
+        if not (self.differentiable and dispatcher.nan_stops_gradients()):
             return input
         nan = input.isnan()
         for bound in bounds:

@@ -119,6 +119,14 @@ _comparison(operator.ge, "ge", "greater_equal")
 
 @rule("clamp", "clip", floats="min max", nonfinite=True)
 def clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
+    clamped, bound = _clamp(op, input, min, max), max if min is None else min
+    is_lone = (min is None or max is None) and op.is_scalar(bound)
+    if is_lone and dispatcher.clamp_ignores_a_lone_nan():
+        return torch.where(op.tensor(bound, op.compute).isnan(), op.tensor(input).detach(), clamped)
+    return clamped
+
+
+def _clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     low: Operand = None if min is None else op.tensor(min)
     high: Operand = None if max is None else op.tensor(max)
     x = op.tensor(input)
@@ -130,12 +138,12 @@ def clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Te
 
 @rule("clamp_min", floats="min", nonfinite=True)
 def clamp_min(op: Op, input: Tensor, min: Operand) -> Tensor:
-    return clamp(op, input, min=min)
+    return _clamp(op, input, min=min)
 
 
 @rule("clamp_max", floats="max", nonfinite=True)
 def clamp_max(op: Op, input: Tensor, max: Operand) -> Tensor:
-    return clamp(op, input, max=max)
+    return _clamp(op, input, max=max)
 
 
 @rule("lerp", floats="weight")

@@ -194,6 +194,7 @@ def check(seed, backend="aot_eager"):
         try:
             outcomes.append((call, run(scope["program"], program, call)))
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # see `raises`
             outcomes.append((call, error))
     # After an error Dynamo may give up on the function, and later calls would test nothing.
     outcomes.sort(key=lambda outcome: isinstance(outcome[1], Exception))
@@ -216,7 +217,9 @@ def check(seed, backend="aot_eager"):
 def raises(*args):
     try:
         run(*args)
-    except Exception:
+    except Exception as error:
+        # On torch 2.11, a `checkpoint` that raised keeps its hooks on while its frame lives.
+        traceback.clear_frames(error.__traceback__)
         return True
     return False
 

@@ -51,7 +51,8 @@ def test_an_exported_graph_holds_only_torchs_ops(options):
 def test_a_package_runs_without_this_library(tmp_path):
     model = f8.quantize_(build())
     f8.quantize_(model, activations=True, filter=lambda _, name: name == "1")
-    quick = {"aot_inductor.compile_wrapper_opt_level": "O0"}
+    header = " -include c10/util/Float8_e4m3fn.h" if torch.__version__ < "2.13" else ""
+    quick = {"aot_inductor.compile_wrapper_opt_level": "O0" + header}  # see docs/inference.md
     package = str(tmp_path / "model.pt2")
     torch._inductor.aoti_compile_and_package(
         exported(model), package_path=package, inductor_configs=quick

@@ -54,17 +54,17 @@ def test_attributes_of_a_compiled_module_are_named():
 def test_each_float_has_its_route():
     def function(x, gain, tau, q, zoom):
         y = F.gumbel_softmax(x * math.erf(gain), tau=tau)
-        return y.quantile(q), F.interpolate(y[None], scale_factor=zoom)
+        return y.renorm(2, 0, q), F.interpolate(y[None], scale_factor=zoom)
 
     report = passes.explain(function, make_input(), 0.5, 0.7, 0.3, 1.5)
     assert [(each.name, each.op, each.route) for each in report.routes] == [
         ("gain", "mul", "rule"),
         ("tau", "gumbel_softmax", "decomposition"),
-        ("q", "quantile", "opaque"),
+        ("q", "renorm", "opaque"),
         ("zoom", "interpolate", "specialised"),
     ]
-    assert "y.quantile(q)" in report.routes[2].source
-    assert "q in quantile: opaque" in str(report)
+    assert "y.renorm(2, 0, q)" in report.routes[2].source
+    assert "q in renorm: opaque" in str(report)
     assert report.dynamic == ("gain", "tau", "q")
 
 
@@ -88,7 +88,7 @@ def test_floats_are_not_blamed_for_a_frame_that_dynamo_skips():
 
 
 def test_a_float_that_became_a_constant_is_not_called_free():
-    report = passes.explain(lambda x, s: x * s + len(f"{s:.3}"), make_input(), 1.5)
+    report = passes.explain(lambda x, s: x * s + len(format(s, ".3")), make_input(), 1.5)
     assert report.findings
     assert report.dynamic == ()
 

@@ -65,7 +65,7 @@ OPAQUE = {
     "custom": lambda x, s: power(x, x, 1 + s)[0],
     "custom_by_name": lambda x, s: torch.ops.routes_test.power(x, x.detach(), s)[0],
     "custom_in_place": decayed,
-    "checkpointed": lambda x, s: checkpoint(torch.quantile, x, s, use_reentrant=False),
+    "checkpointed": lambda x, s: checkpoint(torch.renorm, x, 2, 0, s, use_reentrant=False),
 }
 
 
