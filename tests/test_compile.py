@@ -429,6 +429,8 @@ def test_a_write_to_a_dynamic_transpose_that_requires_grad():
         return t.mul_(2).contiguous()
 
     t = f8.quantize(varied(3, 10).requires_grad_() * 2, block=(16, 4)).mT
-    result = torch.compile(program, backend="aot_eager", dynamic=True)(t)
+    # docs/tensor.md gives this remedy for torch 2.11.
+    with torch._functorch.config.patch(donated_buffer=torch.__version__ >= "2.13"):
+        result = torch.compile(program, backend="aot_eager", dynamic=True)(t)
     assert_same(result, torch.zeros(10, 3))
     assert_same(t, torch.zeros(10, 3))

@@ -34,7 +34,9 @@ def is_limit(error, program):
     # AOTAutograd miscounts the outputs of a graph that writes to a subclass which requires grad.
     # Inductor then compiles the backward pass for the strides of other tensors.
     strides = "_aot_stage2b_bw_compile" in _frames_of(error) or "Error in op: input" in str(error)
-    return strides and program.gradients and any(map(is_write, program.lines))
+    # With dynamic sizes, torch 2.11 takes one of those sizes for a saved tensor.
+    sizes = "collect_fw_donated_buffer_idxs" in _frames_of(error)
+    return (strides or sizes) and program.gradients and any(map(is_write, program.lines))
 
 
 def _frames_of(error):
