@@ -133,7 +133,7 @@ def outside_fake_mode() -> AbstractContextManager[Any]:
 
 def is_exporting() -> bool:
     """For code that Dynamo reads. On torch 2.11 it takes the public function for true always."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def checkpoint_region() -> int:

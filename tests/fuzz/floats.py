@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from float8_scalar import passes
+from tests.fuzz.modules import function_of
 
 ORDINARY = (0.1, 0.25, 0.3, 0.7, 0.75, 1.0, 2.0, 3.0, -0.3, -1.0, 12345.678)
 TIES = (0.5, 1.5, 2.5, -0.5, -2.5, 0.1 + 0.2, 2.675, math.nextafter(1.0, 0), 2.0**53, 2.0**24 + 1)
@@ -185,14 +186,14 @@ def check(seed, backend="aot_eager"):
     """Raise if program `seed` differs from eager. Return how many calls had results to compare."""
     program, compared = generate(seed), 0
     scope = {"math": math, "torch": torch, "F": F, "checkpoint": checkpoint, "scaled": scaled}
-    exec(compile(program.source, f"<program {seed}>", "exec"), scope)
+    function = function_of(program.source, seed, scope)
     if seed % 50 == 0:  # not each time, since torch's caches of fake results save time
         torch.compiler.reset()
-    compiled = passes.compile(scope["program"], backend=backend, dynamic=program.dynamic)
+    compiled = passes.compile(function, backend=backend, dynamic=program.dynamic)
     outcomes = []
     for call in program.calls:
         try:
-            outcomes.append((call, run(scope["program"], program, call)))
+            outcomes.append((call, run(function, program, call)))
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # see `raises`
             outcomes.append((call, error))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 import float8_scalar as f8
+from tests.fuzz.modules import function_of
 from tests.support import FORMATS, varied
 
 BREAK = "torch._dynamo.graph_break()"
@@ -67,7 +68,6 @@ def namespace(quantize=f8.quantize):
         "quantize": quantize,
         "decode": decode,
         "double": double,
-        "__name__": "program",
     }
 
 
@@ -101,9 +101,7 @@ class Program:
         return "def program(t, x, y):\n" + "".join(f"    {line}\n" for line in body)
 
     def function(self, quantize=f8.quantize):
-        names = namespace(quantize)
-        exec(compile(self.source(), f"<program {self.seed}>", "exec"), names)
-        return names["program"]
+        return function_of(self.source(), self.seed, namespace(quantize))
 
     def __str__(self):
         settings = {k: v for k, v in vars(self).items() if k not in ("lines", "returned", "owners")}

@@ -28,9 +28,9 @@ FINER_BLOCKS = "the graph gave a result other blocks, so a later write rounds di
 def is_limit(error, program):
     if any(text in str(error) for text in LIMITS) or (FINER_BLOCKS in str(error)):
         return True
-    if program.context == "copies" and "BackendCompilerFailed" in type(error).__name__:
+    if program.context == "copies" and "modified by an inplace operation" in str(error):
         # Hooks that copy what is saved excuse a later write in eager. A graph has no such hooks.
-        return "modified by an inplace operation" in str(error)
+        return "BackendCompilerFailed" in type(error).__name__
     # AOTAutograd miscounts the outputs of a graph that writes to a subclass which requires grad.
     # Inductor then compiles the backward pass for the strides of other tensors.
     strides = "_aot_stage2b_bw_compile" in _frames_of(error) or "Error in op: input" in str(error)

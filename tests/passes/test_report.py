@@ -54,17 +54,17 @@ def test_attributes_of_a_compiled_module_are_named():
 def test_each_float_has_its_route():
     def function(x, gain, tau, q, zoom):
         y = F.gumbel_softmax(x * math.erf(gain), tau=tau)
-        return y.norm(q), F.interpolate(y[None], scale_factor=zoom)
+        return y.dist(x, q), F.interpolate(y[None], scale_factor=zoom)
 
     report = passes.explain(function, make_input(), 0.5, 0.7, 0.3, 1.5)
     assert [(each.name, each.op, each.route) for each in report.routes] == [
         ("gain", "mul", "rule"),
         ("tau", "gumbel_softmax", "decomposition"),
-        ("q", "norm", "opaque"),
+        ("q", "dist", "opaque"),
         ("zoom", "interpolate", "specialised"),
     ]
-    assert "y.norm(q)" in report.routes[2].source
-    assert "q in norm: opaque" in str(report)
+    assert "y.dist(x, q)" in report.routes[2].source
+    assert "q in dist: opaque" in str(report)
     assert report.dynamic == ("gain", "tau", "q")
 
 
