@@ -21,7 +21,7 @@ def clamp_ignores_a_lone_nan() -> bool:
 def nan_stops_gradients() -> bool:
     """Whether `hardtanh` and its kin give no gradient where they meet a NaN, as from torch 2.16."""
     with private._disable_current_modes(), private.DisableTorchFunction():
-        one = torch.ones((), device="cpu")
+        one = torch.ones(1, device="cpu")  # with no dimension, it takes a loop that differs
         return not torch.ops.aten.hardtanh_backward(one, one * torch.nan, -1, 1)
 
 
