@@ -2,8 +2,10 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
+# The versions of all but torch, so that no other library's release changes a result.
+CONSTRAINTS ?= constraints.txt
 
-.PHONY: demo docs test lint test-versions test-install
+.PHONY: demo docs test lint lock test-versions test-install
 
 demo: $(VENV)/.has-plot
 	$(BIN)/python examples/train_lm.py
@@ -15,10 +17,17 @@ test: $(VENV)/.has-test
 docs: $(VENV)/.has-docs
 	$(BIN)/python -m sphinx -q -E -W --keep-going -c docs -d build/doctrees . build/docs
 
+# Each torch, with the newest release of every other library.
 test-versions:
-	$(MAKE) test
-	$(MAKE) test TORCH=2.11.0 VENV=.venv-2.11.0
-	$(MAKE) test TORCH=2.16.0 VENV=.venv-2.16.0
+	for torch in 2.11.0 2.13.0 2.16.0; do \
+		rm -rf .venv-newest && $(MAKE) test TORCH=$$torch VENV=.venv-newest CONSTRAINTS= || exit; \
+	done
+
+lock:
+	rm -rf .venv-newest
+	$(MAKE) VENV=.venv-newest CONSTRAINTS= $(addprefix .venv-newest/.has-,test lint docs)
+	.venv-newest/bin/python -m pip freeze --all --exclude-editable --exclude pip --exclude torch \
+		> constraints.txt
 
 test-install: $(VENV)/.has-torch
 	PYTHON=$(abspath $(BIN))/python tests/install.sh
@@ -95,6 +104,6 @@ $(VENV)/.has-torch:
 	$(BIN)/python -m pip install --quiet torch==$(TORCH)
 	touch $@
 
-$(VENV)/.has-%: $(VENV)/.has-torch pyproject.toml $(wildcard setup.py float8_scalar/kernels/csrc/*)
-	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$*]"
+$(VENV)/.has-%: $(VENV)/.has-torch pyproject.toml $(CONSTRAINTS) $(wildcard setup.py float8_scalar/kernels/csrc/*)
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) $(addprefix -c ,$(CONSTRAINTS)) --editable ".[$*]"
 	touch $@
