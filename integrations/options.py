@@ -2,12 +2,14 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal, Self
 
 import torch
+from torch.nn import Module
 
 from float8_scalar.blocks import Block, check_block
 from float8_scalar.checkpoint.entries import dtype_name
+from float8_scalar.checkpoint.json_files import Json
 from float8_scalar.inference.pretrained import METHOD
 from float8_scalar.inference.quantizing import check_activations
 from float8_scalar.inference.weights import check_options
@@ -29,7 +31,7 @@ class Options:
         *,
         dtype: torch.dtype = torch.float8_e4m3fn,
         scale: str = "amax",
-        calibrate: Callable[[Any], object] | None = None,
+        calibrate: Callable[[Module], object] | None = None,
         modules_to_not_convert: Sequence[str] | str | None = None,
     ) -> None:
         check_options(block, dtype, scale)
@@ -43,12 +45,12 @@ class Options:
         skipped = [skipped] if isinstance(skipped, str) else list(skipped)
         if not all(isinstance(name, str) for name in skipped):
             raise TypeError(f"modules_to_not_convert is {skipped!r}; accepted is a list of names")
-        self.quant_method: Any = Method.FLOAT8
+        self.quant_method: str = Method.FLOAT8
         self.block, self.dtype, self.scale = check_block(block), dtype, scale
         self.activations, self.calibrate = activations, calibrate
         self.filter, self.modules_to_not_convert = filter, skipped
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         """For config.json. The functions are left out: the weights' files show what they chose."""
         return {
             "quant_method": METHOD,
@@ -63,7 +65,9 @@ class Options:
     to_diff_dict = to_dict
 
     @classmethod
-    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+    def from_dict(
+        cls, config_dict: Json, return_unused_kwargs: bool = False, **kwargs: object
+    ) -> Self | tuple[Self, dict[str, object]]:
         """The inverse of `to_dict`. Raises ValueError for what a later release wrote."""
         saved = {key: value for key, value in config_dict.items() if key != "quant_method"}
         if (version := saved.pop("version", VERSION)) != VERSION:
@@ -71,6 +75,7 @@ class Options:
                 f"this quantization_config has version {version!r}, and this release reads "
                 f"version {VERSION}; upgrade float8-scalar"
             )
+        restoring = saved.pop("restoring", None)  # of our own `from_pretrained`, for the quantizer
         if isinstance(name := saved.get("dtype"), str):
             saved["dtype"] = getattr(torch, name.removeprefix("torch."), name)
         is_static = saved.get("activations") == "static"  # its scales are stored with the weights
@@ -78,6 +83,8 @@ class Options:
             saved["activations"] = True
         config = cls(**saved)
         config.activations = "static" if is_static else config.activations
+        if restoring is not None:
+            vars(config)["restoring"] = restoring
         return (config, kwargs) if return_unused_kwargs else config
 
     def __eq__(self, other: object) -> bool:

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from float8_scalar.checkpoint import layouts
+from float8_scalar.checkpoint import cache_scales, layouts
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
-from float8_scalar.checkpoint.layouts import native
+from float8_scalar.checkpoint.file_names import SUFFIX
+from float8_scalar.checkpoint.json_files import Json
+from float8_scalar.checkpoint.layer_inputs import install
+from float8_scalar.checkpoint.layouts import native, unscaled
 from float8_scalar.checkpoint.source import Source
+from float8_scalar.formats import FORMATS
 from float8_scalar.inference import quantize_
 from float8_scalar.inference.choosing import (
     Notes,
@@ -21,11 +25,28 @@ from float8_scalar.inference.choosing import (
     warn_of,
 )
 from float8_scalar.inference.installing import make_quantized
+from float8_scalar.inference.pretrained import support_save_pretrained
 from float8_scalar.inference.weights import quantize_weight
 from float8_scalar.integrations.options import Options
 from float8_scalar.tensor import Float8Tensor
 
-KEY_SUFFIXES = (":qdata", ":scale", ":input_scale")  # how the native layout ends a weight's keys
+# How the native layout ends the keys that are no names of a model.
+KEY_SUFFIXES = (":qdata", ":scale", ":input_scale", ":cache_scale")
+
+
+def check_holds_values(files: Sequence[str] | None) -> None:
+    """A loader that does not know a layout drops its scales, and takes the bytes for values."""
+    if not files or not str(files[0]).endswith(SUFFIX):
+        return
+    source = Source(files[0], files)
+    if any(stored.dtype in FORMATS for stored in source.tensors.values()):
+        if not unscaled.matches(source):
+            raise source.fault(
+                None,
+                "it is float8 already, and Float8Config quantizes high-precision weights; load it "
+                "with float8_scalar.integrations.transformers.from_pretrained, or with f8.load",
+            )
+        unscaled.read(source)
 
 
 class Quantizing:
@@ -79,13 +100,29 @@ class Quantizing:
 
 
 class Restoring:
-    """Reads the float8 weights that `stored` wrote."""
+    """Gives a model `entries`, each in place of the mark that its loader has found by that name."""
 
-    def __init__(self, files: Sequence[str]) -> None:
+    def __init__(self, entries: Entries, of_cache: Entries) -> None:
+        self.entries, self._of_cache = entries, of_cache
+
+    @classmethod
+    def of_files(cls, files: Sequence[str]) -> Self:
+        """For what `stored` wrote. The loader reads the plain tensors itself."""
         source = Source(files[0], files)
-        self.entries = {n: e for n, e in layouts.read(source)[1].items() if e.format}
+        entries = layouts.read(source)[1].items()
         if not native.matches(source):
             raise source.fault(None, "the config says float8_scalar, but these are other weights")
+        of_cache = {name: entry for name, entry in entries if entry.role == "cache_scale"}
+        return cls({name: entry for name, entry in entries if entry.format}, of_cache)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self  # transformers copies the config that carries this
+
+    def marks(self) -> dict[str, Tensor]:
+        untied = (name for name, entry in self.entries.items() if entry.same_as is None)
+        return {
+            name: torch.zeros(1, dtype=self.entries[name].dtype, device="cpu") for name in untied
+        }
 
     def entry(self, model: Module, name: str) -> Entry | None:
         """A model may have been saved with another head, or with none."""
@@ -97,19 +134,21 @@ class Restoring:
         for name, p in list(model.named_parameters(remove_duplicate=False)):
             path, _, attribute = name.rpartition(".")
             entry, layer = self.entry(model, name), model.get_submodule(path)
-            if entry is not None:
+            if entry is not None and entry.format:
                 if not isinstance(p, Float8Tensor) and not p.is_meta:  # it came by way of the disk
                     setattr(layer, attribute, p := Parameter(entry.load_as(p.device, p.dtype)))
                 p.requires_grad_(False)
-                inputs = entry.activations, entry.input_scale() if entry.input_scale else None
-                make_quantized((path, layer, attribute), entry.format, entry.block, *inputs)
+                scale = entry.input_scale() if entry.input_scale else None
+                install((path, layer, attribute), p, entry, scale)
             elif isinstance(p, Float8Tensor):  # tied to a float8 weight by this model's class only
                 make_quantized((path, layer, attribute), p.qdata.dtype, p.block)
+        cache_scales.carry(model, {name: entry.load() for name, entry in self._of_cache.items()})
+        support_save_pretrained(model)
 
 
 class _Collected:
     def __init__(self) -> None:
-        self.header: dict[str, Any] = {}
+        self.header: Json = {}
         self.tensors: dict[str, Tensor] = {}
 
     def add(self, tensors: dict[str, Tensor]) -> None:
@@ -122,7 +161,7 @@ def stored(entries: Entries) -> tuple[dict[str, Tensor], dict[str, str]]:
     Under each float8 weight's own name goes one element. A loader that has our quantizer replaces
     it. One that has not stops at its shape, where it would have left a missing weight random.
     """
-    sink: Any = _Collected()
+    sink = _Collected()
     native.write(entries, sink)
     marks = {name: torch.zeros(1) for name, e in entries.items() if e.format and not e.same_as}
     return sink.tensors | marks, {key: json.dumps(value) for key, value in sink.header.items()}

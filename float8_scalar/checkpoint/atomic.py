@@ -5,11 +5,11 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from float8_scalar.checkpoint.files import OWN_STEM, USUAL_STEM, previous_of
+from float8_scalar.checkpoint.file_names import OWN_STEM, SIDE_CONFIGS, USUAL_STEM, previous_of
 
 STAGING = ".float8-partial-"
 # The files that the new checkpoint supersedes. Any other file in the folder is the user's.
@@ -18,6 +18,17 @@ _WEIGHTS = re.compile(rf"({USUAL_STEM}|{OWN_STEM})(-\d+-of-\d+)?\.safetensors(\.
 
 def is_weights(name: str) -> bool:
     return _WEIGHTS.fullmatch(name) is not None
+
+
+def _is_superseded(name: str) -> bool:
+    return is_weights(name) or name in SIDE_CONFIGS
+
+
+def _check_writable(paths: Iterable[Path]) -> None:
+    """A rename asks only the folder's permission, and root needs none, so the modes decide."""
+    for path in paths:
+        if os.path.lexists(path) and not path.lstat().st_mode & 0o222:
+            raise PermissionError(f"{path}: it is read-only; make it writable, or save elsewhere")
 
 
 @contextmanager
@@ -37,6 +48,7 @@ def replacing_file(path: Path) -> Iterator[Path]:
     path = path.resolve()
     if path.is_dir():
         raise IsADirectoryError(f"{path}: it is a folder, but its name asks for one file")
+    _check_writable([path])
     with _staging(path.parent) as staging:
         yield staging / path.name
         _sync(staging / path.name)
@@ -56,21 +68,28 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     if occupied and os.path.ismount(path):
         raise OSError(f"{path}: a mount point cannot be replaced safely; save to a folder in it")
     in_place = path.is_dir() and not occupied
+    _check_writable([path, *(p for p in path.glob("*") if _is_superseded(p.name))])
     with _staging(path if in_place else path.parent) as staging:
         yield staging
         # The file that readers start from comes last, after the config and the shards.
-        files = sorted(staging.iterdir(), key=lambda p: (is_weights(p.name), "-of-" not in p.name))
-        for file in files:
-            _sync(file)
+        made = sorted(
+            staging.rglob("*"),
+            key=lambda p: (p.parent == staging, is_weights(p.name), "-of-" not in p.name),
+        )
+        for each in made:
+            _sync(each)
+        files = [each.relative_to(staging) for each in made if each.is_file()]
+        _check_writable(path / file for file in files)
         if in_place:
             for file in files:
-                os.replace(file, path / file.name)
+                (path / file).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(staging / file, path / file)
         elif occupied:
             _carry_over(path, staging)
             _sync(staging)
             _swap(staging, path)
-            gone = {p.name for p in staging.iterdir() if is_weights(p.name)}
-            _rescue(staging, path, gone | {file.name for file in files})
+            gone = {p.name for p in staging.iterdir() if _is_superseded(p.name)}
+            _rescue(staging, path, gone | set(map(str, files)))
         else:
             _sync(staging)
             staging.rename(path)
@@ -81,13 +100,13 @@ def _carry_over(old: Path, new: Path) -> None:
     def superseded(folder: str, names: list[str]) -> list[str]:
         if os.path.ismount(folder):  # removing the old folder would empty it
             raise OSError(f"{old}: {folder} is a mount point; save to a folder without one")
-        if Path(folder) != old:
-            return []
-        gone = [n for n in names if is_weights(n) or (new / n).exists()]
+        here = Path(folder).relative_to(old)
+        is_top = here == Path()
+        gone = [n for n in names if (is_top and _is_superseded(n)) or (new / here / n).is_file()]
         for name in gone:
-            if (old / name).is_dir() and not (old / name).is_symlink():
+            if (old / here / name).is_dir() and not (old / here / name).is_symlink():
                 raise IsADirectoryError(f"{old}: {name} is a folder, and would be lost; move it")
-        return gone + [n for n in names if n.startswith(STAGING)]
+        return gone + [n for n in names if is_top and n.startswith(STAGING)]
 
     shutil.copytree(old, new, True, superseded, _link_or_copy, dirs_exist_ok=True)
 

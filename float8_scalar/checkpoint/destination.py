@@ -6,7 +6,13 @@ from pathlib import Path
 
 from float8_scalar.checkpoint import layouts
 from float8_scalar.checkpoint.atomic import STAGING, is_weights
-from float8_scalar.checkpoint.files import CONFIG, INDEX_SUFFIX, PICKLE_SUFFIXES, SUFFIX, shards_of
+from float8_scalar.checkpoint.file_names import (
+    CONFIG,
+    INDEX_SUFFIX,
+    PICKLE_SUFFIXES,
+    SUFFIX,
+    shards_of,
+)
 from float8_scalar.checkpoint.source import Source
 
 _REMEDY = "which would be lost; save to another place, or delete its weights first"

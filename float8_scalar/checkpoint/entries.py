@@ -19,9 +19,11 @@ from float8_scalar.nn.stacks import routers, stacks_of
 from float8_scalar.tensor import Float8Tensor, new, scaled
 
 # An "own_linear" is a subclass of nn.Linear. "experts" are stacked as (experts, out, in).
+# A "cache_scale" is no tensor of the model.
 Role = Literal[
-    "linear", "own_linear", "conv1d", "embedding", "experts", "transposed_experts", "other"
-]
+    "linear", "own_linear", "conv1d", "embedding", "experts", "transposed_experts", "cache_scale",
+    "other",
+]  # fmt: skip
 
 _TABLES = ("emb", "wte", "wpe", "shared", "relative_attention_bias", "token")
 _CONV1D = ("c_attn", "c_proj", "c_fc", "q_attn")
@@ -40,10 +42,18 @@ class Entry(NamedTuple):
     role: Role = "other"
     pow2: bool = False  # whether the scales are powers of two
     alias: str | None = None  # its name in a transformers model, which may not be that in a file
+    input_rule: str | None = None  # how dynamic input scales are chosen, if not as usual
+    input_bound: float | None = None  # the magnitude at which the input is clipped
+    obstacle: str | None = None  # what the files ask of the layer that none here does: "has ..."
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def weight_only(self) -> "Entry":
+        return self._replace(
+            activations=False, input_scale=None, input_rule=None, input_bound=None, obstacle=None
+        )
 
     def load_as(self, device: torch.device | str | None, dtype: torch.dtype | None) -> Tensor:
         """`dtype` applies to floating-point values only."""
@@ -60,6 +70,17 @@ def regridded(t: Float8Tensor, block: Block) -> Float8Tensor:
     assert grid is not None
     scale = refine(scale, t.shape, old, grid).clone(memory_format=torch.contiguous_format)
     return new(Scaled(qdata.contiguous(), scale, grid), t.dtype, t._base_state.pow2)
+
+
+def on_blocks(entry: Entry, block: Block) -> Entry:
+    """`entry` with its scales repeated, unless it starts inside a block."""
+
+    def repeated() -> Tensor:
+        t = entry.load()
+        assert isinstance(t, Float8Tensor)
+        return t if any(t.block_offset) else regridded(t, block)
+
+    return entry if entry.block == block else entry._replace(block=block, load=repeated)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """`load`."""
 
 import os
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +40,8 @@ def load(
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
-        ValueError: The checkpoint is damaged, or does not fit `into`, which is then unchanged.
+        ValueError: The checkpoint is damaged, does not fit `into`, or treats inputs as no layer
+            here can. `into` is then unchanged.
 
     Example:
         >>> f8.save(f8.quantize_(nn.Sequential(nn.Linear(8, 4))), "model.safetensors")
@@ -60,15 +60,14 @@ def load(
     # The results must serve autograd too, wherever this is called from.
     with torch.inference_mode(False), torch.no_grad():
         if into is None:
-            return _state_dict(_with_tied_head(source, entries), device, dtype)
-        if not activations:
-            entries = {
-                n: e._replace(activations=False, input_scale=None) for n, e in entries.items()
-            }
-        return fill(unwrapped(into), source, entries, device, dtype, strict)
+            weights = {name: e for name, e in entries.items() if e.role != "cache_scale"}
+            return _state_dict(_with_tied_head(source, weights), device, dtype)
+        return fill(unwrapped(into), source, entries, device, dtype, activations, strict)
 
 
-def _state_dict(entries: Entries, device: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
+def _state_dict(
+    entries: Entries, device: torch.device | str | None, dtype: torch.dtype | None
+) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for name, entry in entries.items():
         tied = entry.same_as is not None

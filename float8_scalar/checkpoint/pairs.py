@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Block, grid_of, scale_shape
-from float8_scalar.checkpoint.entries import Entries, Entry, sibling
+from float8_scalar.checkpoint.cache_scales import is_cache_scale
+from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, on_blocks, sibling
 from float8_scalar.checkpoint.source import EXPONENTS, Source
 from float8_scalar.formats import FORMATS, HIGH_PRECISION
 from float8_scalar.tensor import Float8Tensor
 
 _INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", "qscale_act")
-# Calibration of things that stay in high precision here, such as the key-value cache.
-_UNUSED = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "output_scale")
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight")
 
 
@@ -44,14 +41,43 @@ def read_pairs(
                 key, f"{key!r} is float8, but its scale {scale_keys(key)[0]!r} is missing"
             )
         made[key] = make(key, scale_key)
-        inputs = [k for k in (sibling(key, a) for a in _INPUT_SCALES) if k in source.tensors]
+        names = [f"{key}_{each}" for each in _INPUT_SCALES]  # as stacked experts name them
+        names += [sibling(key, each) for each in _INPUT_SCALES]
+        inputs = [name for name in names if name in source.tensors]
         used |= {scale_key, *inputs}
-        if inputs and made[key].activations and source.tensors[inputs[0]].shape in ((), (1,)):
-            made[key] = made[key]._replace(input_scale=partial(source.read_scale, inputs[0]))
-    kept = [k for k in source.tensors if k not in used and k.rpartition(".")[2] not in _UNUSED]
-    entries = {key: made.get(key) or source.plain(key) for key in kept}
+        if inputs and made[key].activations:
+            made[key] = _calibrated(source, key, made[key], inputs[0])
+    entries = {
+        key: made.get(key) or _plain(source, key) for key in source.tensors if key not in used
+    }
     check_no_stray_scale(source, entries)
     return entries
+
+
+def _plain(source: Source, key: str) -> Entry:
+    return source.plain(key)._replace(role="cache_scale" if is_cache_scale(key) else "other")
+
+
+def _calibrated(source: Source, key: str, entry: Entry, input_key: str) -> Entry:
+    count = math.prod(source.tensors[input_key].shape)
+    if len(entry.shape) > 2 and key != sibling(key, "weight"):
+        return entry._replace(obstacle="has calibrated inputs, and experts here scale on the fly")
+    if count != 1 and not _part_heights(source, key, count):
+        return entry._replace(obstacle=f"has {count} input scales, and a layer here has one")
+    # The parts of a fused layer share their input, and vLLM gives it the largest of their scales.
+    return entry._replace(input_scale=lambda: source.read_scale(input_key).max())
+
+
+def merely_cast(source: Source, key: str) -> Entry:
+    """A float8 tensor with no scale. Vectors, such as biases, become plain."""
+    stored = source.tensors[key]
+
+    def load() -> Tensor:
+        data = source.read(key)
+        return Float8Tensor(data, 1.0, source.dtype) if data.ndim > 1 else data.to(source.dtype)
+
+    format = stored.dtype if len(stored.shape) > 1 else None
+    return Entry(stored.shape, source.dtype, load, stored.nbytes, format)
 
 
 def check_no_stray_scale(source: Source, entries: Entries) -> None:
@@ -70,10 +96,12 @@ def pair(
     activations: bool = False,
     dtype: torch.dtype | None = None,
     scale_as: tuple[int, ...] | None = None,
+    pow2: bool = False,
 ) -> Entry:
     """The block is the first of `blocks` that fits the scale; without any, the shapes must tell.
 
-    `scale_as` is the shape to read the scale in, for a layout that stores it in another.
+    `scale_as` is the shape to read the scale in, for a layout that stores it in another. `pow2`
+    says that the scales are powers of two, as exponents always are.
     """
     data, scale = source.tensors[key], source.tensors[scale_key]
     scale = scale._replace(shape=scale_as or scale.shape)
@@ -81,6 +109,10 @@ def pair(
         raise source.fault(scale_key, f"the scale {scale_key!r} has the dtype {scale.dtype}")
     candidates = blocks or _evident_blocks(data.shape, scale.shape)
     fitting = [b for b in candidates if _fits(data.shape, scale.shape, b)]
+    heights = None
+    if not fitting and len(scale.shape) == 1:
+        heights = _part_heights(source, key, scale.shape[0])
+        fitting = [(1, None)] if heights else []
     if not fitting:
         needs = "one scale, or one per row or column, unless config.json gives its block size"
         if blocks and len(blocks[0] or ()) <= len(data.shape):
@@ -94,15 +126,48 @@ def pair(
     block, dtype = fitting[0], dtype or source.dtype
     grid = grid_of(block, len(data.shape))
 
+    pow2 = pow2 or scale.dtype in EXPONENTS
+
     def load() -> Tensor:
-        values = source.read_scale(scale_key).reshape(scale_shape(data.shape, grid))
+        values = source.read_scale(scale_key)
+        if heights:
+            values = values.repeat_interleave(torch.tensor(heights, device=values.device))
+        values = values.reshape(scale_shape(data.shape, grid))
         t = Float8Tensor(source.read(key), values, dtype, block)
-        t._base_state.pow2 = scale.dtype in EXPONENTS
+        t._base_state.pow2 = pow2
         return t
 
     size = data.nbytes + scale.nbytes
-    pow2 = scale.dtype in EXPONENTS
     return Entry(data.shape, dtype, load, size, data.dtype, block, activations, pow2=pow2)
+
+
+def with_inputs_cut(entry: Entry, width: int | None) -> Entry:
+    """For a layer whose input has a dynamic scale for every `width` features, or for each token.
+    Layers here cut inputs as their weight is cut, so its scales are repeated where that helps."""
+    rows, columns = (entry.block or (None, None))[-2:]
+    entry = entry._replace(activations=True)
+    if len(entry.shape) != 2 or (entry.block is not None and columns == width):
+        return entry
+    if columns is not None and (width is None or columns % width):
+        cut = "per token" if width is None else f"in groups of {width}"
+        return entry._replace(obstacle=f"has inputs that are scaled {cut}, unlike its blocks")
+    return on_blocks(entry, (rows or 1, width))
+
+
+def _part_heights(source: Source, key: str, count: int) -> list[int] | None:
+    """The rows of each part, if `key` is a fused layer of `count` parts that lie end to end."""
+    shape, layer = source.tensors[key].shape, layer_of(key).rpartition(".")[2]
+    shares = [1, 1] if layer in ("gate_up_proj", "w13") else []
+    if layer in ("qkv_proj", "W_pack"):
+        heads = source.setting("num_attention_heads")
+        shared = source.setting("num_key_value_heads") or heads
+        shares = (
+            [heads, shared, shared] if isinstance(heads, int) and isinstance(shared, int) else []
+        )
+    if len(shape) != 2 or len(shares) != count or min(shares, default=0) < 1:
+        return None
+    unit, rest = divmod(shape[0], sum(shares))
+    return None if rest else [unit * share for share in shares]
 
 
 def _evident_blocks(data: tuple[int, ...], scale: tuple[int, ...]) -> list[Block]:
@@ -120,7 +185,7 @@ def _fits(data: tuple[int, ...], scale: tuple[int, ...], block: Block) -> bool:
     return (*scale, *[1] * (len(data) - len(scale))) == expected  # last sizes of 1 may be left out
 
 
-def block_size(source: Source, setting: str, value: Any) -> tuple[int, int]:
+def block_size(source: Source, setting: str, value: object) -> tuple[int, int]:
     """Two extents from the config, where a hand may have written 128.0 or "128"."""
     if isinstance(value, list) and len(value) == 2:
         first, second = (str(extent).strip().removesuffix(".0") for extent in value)

@@ -4,57 +4,79 @@ the files hold apart. This applies its own table of those changes to entries, in
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from float8_scalar.blocks import common_block, grid_of, scale_shape
-from float8_scalar.checkpoint import readers
+from float8_scalar.blocks import Block, common_block, grid_of, scale_shape
+from float8_scalar.checkpoint import vllm_rules
 from float8_scalar.checkpoint.entries import Entries, Entry, regridded
+from float8_scalar.nn.stacks import stacked_experts
 from float8_scalar.tensor import Float8Tensor
 
-# For each name: its new name, and the converter and its pattern if the values change too.
-Routes = dict[str, tuple[str, Any, str | None]]
+if TYPE_CHECKING:
+    from transformers.core_model_loading import WeightConverter, WeightTransform
+
+# A new name, and the converter and its pattern if the values change too.
+Route = tuple[str, "WeightConverter | None", str | None]
+Routes = dict[str, Route]
+Transforms = list["WeightTransform"]
 
 
-def _transforms(model: Any, legacy: bool) -> list[Any]:
-    if not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
+def _is_of_transformers(model: Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
+def _transforms(model: Module, legacy: bool) -> Transforms:
+    if not _is_of_transformers(model):
         return []
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     return get_model_conversion_mapping(model, add_legacy=legacy)
 
 
-def _llama4_transforms(model: Module) -> list[Any]:
-    """compressed-tensors holds these experts as linear layers, which transformers then builds."""
-    if not any("Llama4TextExperts" in type(module).__name__ for module in model.modules()):
+def _is_llama4(experts: Module) -> bool:
+    return "Llama4TextExperts" in type(experts).__name__
+
+
+def _experts_as_layers(model: Module) -> Transforms:
+    """llm-compressor gives every family's experts the same names, as linear layers. Transposed
+    stacks other than Llama 4's interleave gate and up, and have no such form."""
+    found = stacked_experts(model) if _is_of_transformers(model) else []
+    is_llama4 = any(_is_llama4(module) for _, module, _ in found)
+    are_halves = all(
+        getattr(module, "is_concatenated", True) and not stacks[0].transposed
+        for _, module, stacks in found
+    )
+    if not found or not (is_llama4 or are_halves):
         return []
     from transformers import core_model_loading as core
 
-    stack, join, turn = core.MergeModulelist(0), core.Concatenate(1), core.Transpose(1, 2)
+    stack, join = core.MergeModulelist(0), core.Concatenate(1)
+    turn = [core.Transpose(1, 2)] if is_llama4 else []
     gate, up, down = (f"experts.*.{part}_proj.weight" for part in ("gate", "up", "down"))
     return [
-        core.WeightConverter([gate, up], "experts.gate_up_proj", [stack, join, turn]),
-        core.WeightConverter(down, "experts.down_proj", [stack, turn]),
+        core.WeightConverter([gate, up], "experts.gate_up_proj", [stack, join, *turn]),
+        core.WeightConverter(down, "experts.down_proj", [stack, *turn]),
     ]
 
 
-def _in_order(name: str) -> list[Any]:
+def _in_order(name: str) -> list[int | str]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
 
 
-def _renamed(name: str, transforms: list[Any]) -> str:
+def _renamed(name: str, transforms: Transforms) -> str:
     for transform in transforms:
         if not hasattr(transform, "operations"):
             name = transform.rename_source_key(name)[0]
     return name
 
 
-def _route(name: str, transforms: list[Any]) -> tuple[str, Any, str | None]:
+def _route(name: str, transforms: Transforms) -> Route:
     for transform in transforms:
         if hasattr(transform, "operations"):
             new, pattern = transform.rename_source_key(name)
@@ -63,11 +85,11 @@ def _route(name: str, transforms: list[Any]) -> tuple[str, Any, str | None]:
     return name, None, None
 
 
-def routes_into(model: Module, own: Mapping[str, Any], entries: Entries) -> Routes:
+def routes_into(model: Module, own: Mapping[str, Tensor], entries: Entries) -> Routes:
     """Where each entry goes among `own`, the model's tensors."""
     if all(name in own and own[name].shape == e.shape for name, e in entries.items()):
         return {name: (name, None, None) for name in entries}
-    transforms, routes = _transforms(model, legacy=True) + _llama4_transforms(model), {}
+    transforms, routes = _transforms(model, legacy=True) + _experts_as_layers(model), {}
     prefix = getattr(model, "base_model_prefix", "") + "."  # GPT-2's files leave it out
     for name in sorted(entries, key=_in_order):
         new, converter, pattern = _route(_renamed(name, transforms), transforms)
@@ -76,7 +98,7 @@ def routes_into(model: Module, own: Mapping[str, Any], entries: Entries) -> Rout
     return routes
 
 
-def as_in_model(model: Module, own: Mapping[str, Any], entries: Entries) -> Entries:
+def as_in_model(model: Module, own: Mapping[str, Tensor], entries: Entries) -> Entries:
     return _converted(model, entries, routes_into(model, own, entries), [])
 
 
@@ -89,20 +111,21 @@ def as_in_files(model: Module, entries: Entries, layout: str) -> Entries:
 
 def as_in_layout(model: Module, entries: Entries, layout: str) -> Entries:
     """What `layout` changes in the names of a model's files."""
-    own = _llama4_transforms(model) if layout == "compressed-tensors" else []
-    return _undone(model, entries, own)
+    # transformers builds Llama 4's experts as linear layers for compressed-tensors.
+    is_apart = layout == "compressed-tensors" and any(map(_is_llama4, model.modules()))
+    return _undone(model, entries, _experts_as_layers(model) if is_apart else [])
 
 
-def _undone(model: Module, entries: Entries, kept: list[Any]) -> Entries:
+def _undone(model: Module, entries: Entries, kept: Transforms) -> Entries:
     transforms, routes = [each.reverse_transform() for each in reversed(kept)], {}
     for name in sorted(entries, key=_in_order):
         route = _route(name, transforms)
-        converts = route[1] and not readers.stays_stacked(name, entries, route[0])
+        converts = route[1] and not vllm_rules.stays_stacked(name, entries, route[0])
         routes[name] = route if converts else (_renamed(name, transforms), None, None)
     return _converted(model, entries, routes, transforms)
 
 
-def _converted(model: Module, entries: Entries, routes: Routes, after: list[Any]) -> Entries:
+def _converted(model: Module, entries: Entries, routes: Routes, after: Transforms) -> Entries:
     groups: dict[str, _Conversion] = {}
     for name, (new, converter, pattern) in routes.items():
         if converter is not None:
@@ -127,12 +150,12 @@ def _converted(model: Module, entries: Entries, routes: Routes, after: list[Any]
 class _Conversion:
     """One run of a converter. It only moves values, so float8 tensors stay as they are."""
 
-    def __init__(self, model: Any, name: str, converter: Any) -> None:
+    def __init__(self, model: Module, name: str, converter: "WeightConverter") -> None:
         self.model, self.name, self.converter = model, name, converter
         self.sources: list[tuple[str, str | None, Entry]] = []
         self.unread: dict[str, Tensor] = {}
 
-    def _run(self, load: Any) -> dict[str, Tensor]:
+    def _run(self, load: Callable[[Entry], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
         for name, pattern, entry in self.sources:
             converter.add_tensor(self.name, name, pattern, partial(load, entry))
@@ -155,16 +178,23 @@ class _Conversion:
                 f"{self.name!r} ({error}); the checkpoint is incomplete, or another model's"
             ) from None
         first, size, made = sources[0], sum(entry.nbytes for entry in sources), {}
+        obstacle = next((entry.obstacle for entry in sources if entry.obstacle), None)
+        if len(sources) > 1 and any(entry.input_scale for entry in sources):
+            obstacle = (
+                "has a calibrated input scale for each part, and experts here scale on the fly"
+            )
+        elif len({(entry.activations, entry.input_rule) for entry in sources}) > 1:
+            obstacle = "has parts that treat their inputs differently"
         for name, t in results.items():
-            is_float8 = isinstance(t, Float8Tensor)
             was_stack = first.role.endswith("experts") and t.ndim == 2
             made[name] = first._replace(
                 shape=tuple(t.shape),
                 load=partial(self._load, name),
-                format=t.qdata.dtype if is_float8 else None,  # type: ignore[attr-defined]
+                format=t.qdata.dtype if isinstance(t, Float8Tensor) else None,
                 block=_block(t),
                 pow2=all(entry.pow2 for entry in sources),
                 input_scale=first.input_scale if len(sources) == 1 else None,
+                obstacle=obstacle,
                 same_as=None,
                 nbytes=size // len(results),
                 role="linear" if was_stack else first.role,
@@ -172,7 +202,7 @@ class _Conversion:
         return made
 
 
-def _block(t: Any) -> Any:
+def _block(t: Tensor) -> Block:
     return t.block if isinstance(t, Float8Tensor) and any(t.block or ()) else None
 
 
@@ -184,7 +214,7 @@ def _placeholder(entry: Entry) -> Tensor:
     return Float8Tensor(t, scale, entry.dtype, entry.block)
 
 
-def _aligned(t: Any) -> Tensor:
+def _aligned(t: Tensor) -> Tensor:
     """A half that starts inside a block gets smaller blocks, as no layout has offsets."""
     if not isinstance(t, Float8Tensor) or not any(t.block_offset):
         return t

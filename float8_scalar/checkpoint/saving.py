@@ -4,16 +4,14 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from float8_scalar.checkpoint import atomic, destination, shards
-from float8_scalar.checkpoint.configs import read_json, write_json
+from float8_scalar.checkpoint import atomic, cache_scales, destination, shards
 from float8_scalar.checkpoint.entries import (
     Entries,
     Entry,
@@ -22,16 +20,24 @@ from float8_scalar.checkpoint.entries import (
     guess_role,
     layer_of,
     roles_in,
-    sibling,
 )
-from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
-from float8_scalar.checkpoint.layouts import Layout, writable
+from float8_scalar.checkpoint.file_names import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
+from float8_scalar.checkpoint.json_files import Json, read_json, write_json
+from float8_scalar.checkpoint.layer_inputs import (
+    input_settings,
+    with_input_scales,
+    with_input_settings,
+)
+from float8_scalar.checkpoint.layout import Layout
+from float8_scalar.checkpoint.layouts import writable
 from float8_scalar.checkpoint.renaming import as_in_files
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
-from float8_scalar.inference.modules import QuantizedExperts, QuantizedLinear
+from float8_scalar.inference.pretrained import QUANTIZATION_KEYS
 from float8_scalar.inference.ties import identity
 from float8_scalar.nn.dispatched import offloaded
-from float8_scalar.nn.stacks import stacks_of
+from float8_scalar.nn.experts import Float8Experts
+from float8_scalar.nn.layers import listed
+from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -51,7 +57,9 @@ def save(
 
     Raises:
         FileExistsError: `path` holds weights that are not a float8 checkpoint. Nothing changes.
-        ValueError: The format is unknown, or cannot express a tensor's scales.
+        PermissionError: What would be replaced is read-only. Nothing changes.
+        ValueError: The format is unknown, or vLLM would not compute from it what the model
+            computes. Nothing is written.
 
     Example:
         >>> f8.save({"weight": f8.quantize(torch.randn(4, 8), block=(1, None))}, "w.safetensors")
@@ -67,23 +75,35 @@ def save(
         )
     model = unwrapped(model) if isinstance(model, Module) else model
     entries = model_entries(model) if isinstance(model, Module) else state_entries(model)
-    if isinstance(model, Module) and not writable()[format].standalone:
-        entries = as_in_files(model, entries, format)
+    if not writable()[format].standalone:
+        if isinstance(model, Module):
+            _check_is_served(model)
+            entries = as_in_files(model, entries, format)
+        else:
+            entries = with_input_scales(entries, {})
     path = Path(path).expanduser()
     destination.check_replaceable(path)
     with torch.no_grad():
         write(writable()[format], entries, path, _configs(model))
 
 
+def _check_is_served(model: Module) -> None:
+    if names := [n for n, m in named_layers(model) if isinstance(m, Float8Layer | Float8Experts)]:
+        raise ValueError(
+            f"{listed(names)}: a training recipe rounds their products, which no export records; "
+            'call f8.quantize_ or f8.revert first, or use the format "native"'
+        )
+
+
 def write(
     layout: Layout,
     entries: Entries,
     path: Path,
-    configs: dict[str, dict[str, Any]],
-    copies: Sequence[Path] = (),
+    configs: dict[str, Json],
+    copies: Mapping[Path, Path] | None = None,
     shard_bytes: int | None = None,
 ) -> None:
-    """`configs` are JSON files by name, and `copies` other files, for a folder."""
+    """`configs` are JSON files by name, and `copies` other files by their place in the folder."""
     assert layout.write is not None
     if path.suffix == SUFFIX and not layout.standalone:
         raise ValueError(f"{path}: {layout.name} needs a {CONFIG}, so name a folder, not a file")
@@ -102,8 +122,9 @@ def write(
             sink = shards.Shards(folder, stem, shard_bytes or shards.SHARD_BYTES)
             quantization = layout.write(entries, sink)
             sink.close()
-            for original in copies:
-                shutil.copyfile(original, folder / original.name)
+            for place, original in (copies or {}).items():
+                (folder / place).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(original, folder / place)
             for name, config in _with_quantization(configs, quantization).items():
                 if not _holds(path / name, config):
                     destination.check_config_is_ours(path)
@@ -113,7 +134,7 @@ def write(
         raise type(error)(f"{path}: not saved: {cause}") from error
 
 
-def _holds(file: Path, config: dict[str, Any]) -> bool:
+def _holds(file: Path, config: Json) -> bool:
     """Such a file is left as the user wrote it."""
     try:
         return read_json(file) == config
@@ -121,24 +142,31 @@ def _holds(file: Path, config: dict[str, Any]) -> bool:
         return False
 
 
-def _with_quantization(configs: dict[str, Any], quantization: Any) -> dict[str, Any]:
-    stale = ("quantization_config", "compression_config")
-    config = {key: value for key, value in configs.get(CONFIG, {}).items() if key not in stale}
+def _unquantized(config: Json) -> Json:
+    """A multimodal model's parts may each describe the weights that it was loaded from."""
+    return {
+        key: _unquantized(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTIZATION_KEYS
+    }
+
+
+def _with_quantization(configs: dict[str, Json], quantization: Json | None) -> dict[str, Json]:
+    config = _unquantized(configs.get(CONFIG, {}))
     if quantization is not None:
         config["quantization_config"] = quantization
     return configs | {CONFIG: config} if config or CONFIG in configs else configs
 
 
-def _configs(model: Any) -> dict[str, dict[str, Any]]:
-    if hasattr(model, "register_to_config"):  # diffusers
-        return {CONFIG: json.loads(model.to_json_string())}
-    found = {}
-    for attribute in ("config", "generation_config"):
-        config: Any = getattr(model, attribute, None)
-        if hasattr(config, "to_json_string"):
-            found[attribute + ".json"] = json.loads(config.to_json_string())
-    if CONFIG in found and hasattr(model, "save_pretrained"):
-        found[CONFIG] |= {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}
+def _configs(model: object) -> dict[str, Json]:
+    is_of_diffusers = hasattr(model, "register_to_config")
+    holders = {CONFIG: model if is_of_diffusers else getattr(model, "config", None)}
+    holders["generation_config.json"] = getattr(model, "generation_config", None)
+    texts = {name: getattr(each, "to_json_string", None) for name, each in holders.items()}
+    found = {name: json.loads(text()) for name, text in texts.items() if text is not None}
+    if CONFIG in found and hasattr(model, "save_pretrained") and not is_of_diffusers:
+        dtype = dtype_name(model.dtype)  # type: ignore[attr-defined]
+        found[CONFIG] |= {"architectures": [type(model).__name__], "dtype": dtype}
     return found
 
 
@@ -149,31 +177,10 @@ def model_entries(model: Module) -> Entries:
             state[name] = place[0][place[1]]
     roles = roles_in(model)
     entries = {n: e._replace(role=roles.get(n, "other")) for n, e in state_entries(state).items()}
-    return with_input_settings(entries, input_settings(model))
+    return with_input_settings(entries, input_settings(model)) | cache_scales.carried(model)
 
 
-def input_settings(model: Module) -> dict[str, bool]:
-    """By the name of a weight, whether its layer quantizes inputs."""
-    settings: dict[str, bool] = {}
-    for name, layer in named_layers(model):
-        if isinstance(layer, QuantizedLinear | QuantizedExperts):
-            weights = [stack.weight for stack in stacks_of(layer, name)] or ["weight"]
-            settings |= {f"{name}.{each}".lstrip("."): layer.activations for each in weights}
-    return settings
-
-
-def with_input_settings(entries: Entries, settings: Mapping[str, bool]) -> Entries:
-    """Move each setting, and the layer's calibrated scale, to the entry of the weight."""
-    for name, setting in settings.items():
-        if name in entries:
-            scale = entries.pop(sibling(name, "input_scale"), None)
-            entries[name] = entries[name]._replace(
-                activations=setting, input_scale=scale.load if scale else None
-            )
-    return entries
-
-
-def state_entries(state: Mapping[str, Any]) -> Entries:
+def state_entries(state: Mapping[str, Tensor]) -> Entries:
     entries: Entries = {}
     first: dict[Hashable, str] = {}
     for name, t in state.items():
@@ -186,7 +193,7 @@ def state_entries(state: Mapping[str, Any]) -> Entries:
     return entries
 
 
-def _check_storable(name: object, t: Any) -> None:
+def _check_storable(name: object, t: object) -> None:
     if not isinstance(name, str) or not isinstance(t, Tensor):
         raise TypeError(
             f"{name!r} maps to a {type(t).__name__}; accepted is a flat mapping of names to "

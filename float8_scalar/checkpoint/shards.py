@@ -2,20 +2,28 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from torch import Tensor
 
-from float8_scalar.checkpoint.configs import write_json
 from float8_scalar.checkpoint.entries import dtype_name
-from float8_scalar.checkpoint.files import INDEX_SUFFIX, SUFFIX
+from float8_scalar.checkpoint.file_names import INDEX_SUFFIX, SUFFIX
+from float8_scalar.checkpoint.json_files import Json, write_json
 
 SHARD_BYTES = 2**30
 
 
+class Sink(Protocol):
+    """What a layout writes to."""
+
+    header: Json
+
+    def add(self, tensors: dict[str, Tensor]) -> None: ...
+
+
 class Shards:
     def __init__(self, folder: Path, stem: str, limit: float) -> None:
-        self.header: dict[str, Any] = {}  # stored, as JSON, with the shard being filled
+        self.header: Json = {}  # stored, as JSON, with the shard being filled
         self._folder, self._stem, self._limit = folder, stem, limit
         self._pending: dict[str, Tensor] = {}
         self._storages: set[int] = set()

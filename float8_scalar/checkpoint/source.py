@@ -7,22 +7,28 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from float8_scalar.checkpoint.configs import read_json
-from float8_scalar.checkpoint.entries import Entry, dtype_name
-from float8_scalar.checkpoint.files import (
+from float8_scalar.checkpoint.entries import Entry, dtype_name, layer_of
+from float8_scalar.checkpoint.file_names import (
     CONFIG,
     INDEX_SUFFIX,
+    MISTRAL_CONFIG,
+    MISTRAL_STEM,
     NO_PICKLES,
+    USUAL_STEM,
     shards_of,
     starting_file,
     why_absent,
 )
+from float8_scalar.checkpoint.json_files import Json, read_json
 from float8_scalar.formats import HIGH_PRECISION
+
+if TYPE_CHECKING:
+    from safetensors import safe_open
 
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _DTYPES = {
@@ -96,7 +102,7 @@ class Source:
         """False if a save got in the way. Once they are open, files outlive their replacement."""
         self.tensors: dict[str, Stored] = {}
         self.metadata: dict[Path, dict[str, str]] = {}
-        self._handles: dict[Path, Any] = {}
+        self._handles: dict[Path, safe_open] = {}
         self._stamps = {file: _stamp(file) for file in (self.path, self.folder / CONFIG)}
         try:
             self._open_all()
@@ -112,24 +118,34 @@ class Source:
     def _open_all(self) -> None:
         start = starting_file(self.path) if self.path.is_dir() else self.path
         self._stamps.setdefault(start, _stamp(start))
-        self._config: dict[str, Any] | Exception = {}
+        self._config_file = self.folder / CONFIG
+        if start.name.startswith(MISTRAL_STEM) and (self.folder / MISTRAL_CONFIG).is_file():
+            self._config_file = self.folder / MISTRAL_CONFIG  # config.json is for other files
+        self._config: Json | Exception = {}
         try:
-            if (self.folder / CONFIG).is_file():
-                self._config = read_json(self.folder / CONFIG)
+            if self._config_file.is_file():
+                self._config = read_json(self._config_file)
         except (OSError, ValueError) as error:
             self._config = error  # it matters only to a layout that asks for the config
-        promised = shards_of(start) if start.name.endswith(INDEX_SUFFIX) else {}
+        index = start
+        if len(self._shards) > 1:
+            index = next(self.folder.glob(f"{USUAL_STEM}{INDEX_SUFFIX}"), start)
+        promised = shards_of(index) if index.name.endswith(INDEX_SUFFIX) else {}
+        promised = {k: f for k, f in promised.items() if not self._shards or f in self._shards}
         self.files = self._shards or sorted(set(promised.values())) or [start]
+        held: dict[str, dict[Path, Stored]] = {}
         for file in self.files:
             if not file.is_file():
                 raise FileNotFoundError(f"{file}: this shard is missing; copy or download it again")
             self._stamps.setdefault(file, _stamp(file))
-            self._open(file)
+            for key, stored in self._open(file).items():
+                held.setdefault(key, {})[file] = stored
         for key, file in promised.items():
-            if key not in self.tensors:
-                raise ValueError(f"{file}: {key!r} is missing, though {start.name} lists it here")
+            if key not in held:
+                raise ValueError(f"{file}: {key!r} is missing, though {index.name} lists it here")
+        self.tensors = _as_indexed(held, promised)
 
-    def _open(self, file: Path) -> None:
+    def _open(self, file: Path) -> dict[str, Stored]:
         from safetensors import SafetensorError, safe_open
 
         try:
@@ -138,16 +154,16 @@ class Source:
         except SafetensorError as error:
             raise ValueError(f"{file}: {_diagnosis(file, error)}") from None
         self.metadata[file] = handle.metadata() or {}
+        tensors = {}
         for key in handle.offset_keys():
             header = handle.get_slice(key)
-            if key in self.tensors:
-                raise ValueError(f"{file}: {key!r} is in {self.tensors[key].file.name} as well")
             if header.get_dtype() not in _DTYPES:
                 raise ValueError(f"{file}: {key!r} has the unsupported dtype {header.get_dtype()}")
             shape = tuple(header.get_shape())
             if not is_possible(shape):
                 raise ValueError(f"{file}: {key!r} {impossible(shape)}")
-            self.tensors[key] = Stored(file, shape, _DTYPES[header.get_dtype()])
+            tensors[key] = Stored(file, shape, _DTYPES[header.get_dtype()])
+        return tensors
 
     def read(self, key: str) -> Tensor:
         from safetensors import SafetensorError
@@ -189,7 +205,7 @@ class Source:
         )
 
     def config_fault(self, cause: str) -> ValueError:
-        return ValueError(f"{self.folder / CONFIG}: {cause}")
+        return ValueError(f"{self._config_file}: {cause}")
 
     def header(self, key: str) -> str | None:
         """A value from the metadata of any of the files."""
@@ -200,19 +216,19 @@ class Source:
         return {k: v for found in reversed(self.metadata.values()) for k, v in found.items()}
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Json:
         if isinstance(self._config, Exception):
             raise self._config
         return self._config
 
-    def setting(self, *keys: str) -> Any:
+    def setting(self, *keys: str) -> object:
         """The first of `keys` in the config, or in that of a multimodal model's text part."""
         sections = (self.config, self.config.get("text_config"))
         found = (s.get(key) for s in sections if isinstance(s, dict) for key in keys)
         return next((value for value in found if value is not None), None)
 
     @cached_property
-    def quantization(self) -> dict[str, Any]:
+    def quantization(self) -> Json:
         found = self.setting("quantization_config", "compression_config") or {}
         if not isinstance(found, dict):
             raise self.config_fault(f"quantization_config is {found!r}; accepted is an object")
@@ -234,6 +250,19 @@ class Source:
                 sizes[stored.dtype] += stored.nbytes
         named = (dtype for dtype in HIGH_PRECISION if dtype_name(dtype) == declared)
         return next(named, sizes.most_common(1)[0][0])
+
+
+def _as_indexed(held: dict[str, dict[Path, Stored]], index: dict[str, Path]) -> dict[str, Stored]:
+    """The index decides between a shard and an overlay that replaces some of its tensors. What it
+    no longer lists of a replaced layer, such as a scale, has gone with the old weight."""
+    tensors, replaced = {}, set()
+    for key, copies in held.items():
+        first, *others = copies
+        if others and index.get(key) not in copies:
+            raise ValueError(f"{others[0]}: {key!r} is in {first.name} as well")
+        tensors[key] = copies[index[key] if others else first]
+        replaced |= {(file, layer_of(key)) for file in copies if file != tensors[key].file}
+    return {k: t for k, t in tensors.items() if k in index or (t.file, layer_of(k)) not in replaced}
 
 
 def _diagnosis(file: Path, error: Exception) -> str:

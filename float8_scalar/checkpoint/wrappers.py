@@ -1,8 +1,8 @@
 """A model's state by its own names, whatever compilers and wrappers hold it or its parts."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from torch import Tensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,7 +17,7 @@ def _holder(module: Module) -> str | None:
     return next((name for name in names if name and module._modules.get(name) is not None), None)
 
 
-def unwrapped(module: Any) -> Any:
+def unwrapped(module: Module) -> Module:
     while (name := _holder(module)) is not None:
         module = getattr(module, name)
     return module
@@ -32,18 +32,18 @@ def named_layers(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]
             yield from named_layers(child, f"{prefix}.{name}".lstrip("."))
 
 
-def state_of(model: Module, keep_vars: bool = False) -> dict[str, Any]:
+def state_of(model: Module, keep_vars: bool = False) -> dict[str, Tensor]:
     """`state_dict`, with no wrapper in any name."""
     model = unwrapped(model)
     state = model.state_dict(keep_vars=keep_vars)
     return {_own_name(model, key): value for key, value in state.items()}
 
 
-def _own_name(model: Any, key: str) -> str:
+def _own_name(model: Module | None, key: str) -> str:
     """Some wrappers leave their attribute out of a key by themselves."""
     kept = []
     for part in key.split("."):
-        while model is not None and (holder := _holder(model)) not in (None, part):
+        while model is not None and (holder := _holder(model)) and holder != part:
             model = model._modules[holder]
         if model is None or _holder(model) != part:
             kept.append(part)

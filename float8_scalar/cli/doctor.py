@@ -3,11 +3,11 @@
 import argparse
 import platform
 from importlib import metadata
-from typing import Any
 
 import torch
 
 from float8_scalar import kernels
+from float8_scalar.checkpoint.json_files import Json
 from float8_scalar.diagnostics.table import table
 
 _PACKAGES = (
@@ -27,13 +27,13 @@ def version_of(package: str) -> str | None:
         return None
 
 
-def _examine(device: str) -> dict[str, Any]:
+def _examine(device: str) -> Json:
     name = platform.machine() if device == "cpu" else torch.cuda.get_device_name(device)
     checks = [check._asdict() for check in kernels.check_device(device)]
     return {"device": device, "name": name, "checks": checks}
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Json:
     present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
     asked = "cuda:0" if args.device == "cuda" else args.device
     if asked is not None and asked not in present:
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def show(result: dict[str, Any]) -> str:
+def show(result: Json) -> str:
     versions = [(name, version or "not installed") for name, version in result["versions"].items()]
     sections = [table(("package", "version"), versions)]
     for device in result["devices"]:

@@ -1,12 +1,12 @@
 """Show a checkpoint's layout, granularities and sizes, from its headers."""
 
 import argparse
-from typing import Any
 
 from float8_scalar.checkpoint import layouts
 from float8_scalar.checkpoint.entries import Entry, dtype_name
+from float8_scalar.checkpoint.json_files import Json
 from float8_scalar.checkpoint.source import Source
-from float8_scalar.cli.text import block_name, size_name
+from float8_scalar.cli.notation import block_name, size_name
 from float8_scalar.diagnostics.table import printable, table
 
 _KIND = ("dtype", "block", "activations")
@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
 
 
-def _describe(name: str, entry: Entry) -> dict[str, Any]:
+def _describe(name: str, entry: Entry) -> Json:
     mode = "dynamic" if entry.input_scale is None else "static"
     return {
         "name": name,
@@ -31,11 +31,11 @@ def _describe(name: str, entry: Entry) -> dict[str, Any]:
     }
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Json:
     source = Source(args.path)
     layout, entries = layouts.read(source)
     tensors = [_describe(name, entry) for name, entry in entries.items()]
-    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+    groups: dict[tuple[str | None, ...], Json] = {}
     for tensor in tensors:
         kind = {key: tensor[key] for key in _KIND}
         group = groups.setdefault(
@@ -56,8 +56,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     } | ({"tensors": tensors} if args.tensors else {})
 
 
-def show(result: dict[str, Any]) -> str:
-    def kind(item: dict[str, Any]) -> list[str]:
+def show(result: Json) -> str:
+    def kind(item: Json) -> list[str]:
         return [item[key] or "-" for key in _KIND]
 
     title = f"{printable(result['path'])}: {result['layout']} layout"

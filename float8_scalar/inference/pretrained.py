@@ -1,18 +1,19 @@
-"""Hugging Face's `save_pretrained` for a model whose weights are float8."""
+"""Hugging Face's `save_pretrained` and `get_memory_footprint` for a model with float8 weights."""
 
+import inspect
 import warnings
 import weakref
-from collections.abc import Hashable, MutableMapping
-from typing import Any
+from collections.abc import Hashable, Mapping, MutableMapping
 
 from torch import Tensor
 from torch.nn import Module
 
-from float8_scalar.inference.modules import QuantizedLinear
 from float8_scalar.inference.ties import identity
+from float8_scalar.nn.layers import listed
 from float8_scalar.tensor import Float8Tensor
 
 METHOD = "float8_scalar"  # the `quant_method` of `Float8Config`
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 
 def _has_quantizer(model: Module) -> bool:
@@ -27,56 +28,114 @@ def forget_quantizer(model: Module) -> None:
             vars(module)["hf_quantizer"].remove_quantization_config(module)
 
 
-def support_save_pretrained(model: Module) -> None:
-    """Stand in for the method of each module that holds float8 weights, and of no other."""
-    for module in (each for each in model.modules() if hasattr(type(each), "save_pretrained")):
-        if _has_quantizer(module):
-            continue
-        if any(isinstance(p, Float8Tensor) for p in module.parameters()):
-            vars(module).setdefault("save_pretrained", SavePretrained(module))
-        elif isinstance(vars(module).get("save_pretrained"), SavePretrained):
-            del vars(module)["save_pretrained"]
+def drop_quantization_config(config: object) -> None:
+    """From a config of transformers, and from those of its parts."""
+    for key in QUANTIZATION_KEYS:
+        vars(config).pop(key, None)
+    for part in (getattr(config, name, None) for name in getattr(config, "sub_configs", ())):
+        if part is not None:
+            drop_quantization_config(part)
 
 
-class SavePretrained:
-    """Stands for one model's method, which can store only plain tensors.
+def forget_other_quantization(model: Module) -> None:
+    """A model that was built from a checkpoint's config still has that checkpoint's
+    `quantization_config`, which would be saved beside tensors that it does not describe."""
+    if _has_quantizer(model):
+        return
+    if hasattr(config := vars(model).get("config"), "sub_configs"):
+        drop_quantization_config(config)
+    elif "quantization_config" in (frozen := vars(model).get("_internal_dict", ())):  # diffusers
+        kept = {key: value for key, value in frozen.items() if key not in QUANTIZATION_KEYS}
+        vars(model)["_internal_dict"] = type(frozen)(kept)
+    for child in model.children():
+        forget_other_quantization(child)
 
-    Pickled models refer to this class by name.
-    """
+
+class _StandIn:
+    """Stands for a method of one model. Pickled models refer to the subclasses by name."""
 
     def __init__(self, model: Module) -> None:
         self._model = weakref.ref(model)  # a cycle would keep a deleted model in memory
 
-    def __reduce__(self) -> Any:
-        return SavePretrained, (self._model(),)
+    def __reduce__(self) -> tuple[type, tuple[Module]]:
+        return type(self), (self.model,)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._model()
-        if model is None:
-            raise ReferenceError("the model was deleted; keep it in a variable while it is saved")
-        stock = type(model).save_pretrained
+    @property
+    def model(self) -> Module:
+        if (model := self._model()) is None:
+            raise ReferenceError("the model was deleted; keep it in a variable while it is used")
+        return model
+
+
+class MemoryFootprint(_StandIn):
+    """The stock method would count a float8 weight at the size of its value's dtype."""
+
+    def __call__(self, return_buffers: bool = True) -> int:
+        tensors = [*self.model.parameters(), *(self.model.buffers() if return_buffers else ())]
+        parts = ((t.qdata, t.scale) if isinstance(t, Float8Tensor) else (t,) for t in tensors)
+        return sum(each.numel() * each.element_size() for part in parts for each in part)
+
+
+class SavePretrained(_StandIn):
+    """The stock method stores only plain tensors, and with a quantizer ignores `state_dict`."""
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        model = self.model
+        stock = type(model).save_pretrained  # type: ignore[attr-defined]
         if hasattr(model, "peft_config"):  # only the adapters are saved
             return stock(model, *args, **kwargs)
-        if kwargs.get("state_dict") is not None:
-            kwargs["state_dict"] = dict(kwargs["state_dict"])
-            _dequantize(model, kwargs["state_dict"], "")
-        with model.register_state_dict_post_hook(_dequantize):
-            return stock(model, *args, **kwargs)
+        call = inspect.signature(stock).bind(model, *args, **kwargs)
+        given: Mapping[str, Tensor] | None = call.arguments.get("state_dict")
+        if given is not None:
+            call.arguments["state_dict"] = None
+        if not _has_quantizer(model):
+            _check_is_weight_only(model)
+            forget_other_quantization(model)
+
+        def prepare(_: Module, state: MutableMapping[str, Tensor], *__: object) -> None:
+            if given is not None:
+                state.clear()
+                state.update(given)
+            if not _has_quantizer(model):
+                _dequantize(state)
+
+        with model.register_state_dict_post_hook(prepare):
+            return stock(*call.args, **call.kwargs)
 
 
-def _dequantize(model: Module, state: MutableMapping[str, Any], prefix: str, *_: Any) -> None:
+_STAND_INS = {"save_pretrained": SavePretrained, "get_memory_footprint": MemoryFootprint}
+
+
+def support_save_pretrained(model: Module) -> None:
+    """Stand in for the methods of each module that holds float8 weights, and of no other."""
+    for module in (each for each in model.modules() if hasattr(type(each), "save_pretrained")):
+        is_float8 = any(isinstance(p, Float8Tensor) for p in module.parameters())
+        for name, kind in _STAND_INS.items():
+            if is_float8 and hasattr(type(module), name):
+                vars(module).setdefault(name, kind(module))
+            elif isinstance(vars(module).get(name), kind):
+                del vars(module)[name]
+
+
+def _check_is_weight_only(model: Module) -> None:
+    layers = ((name, m) for name, m in model.named_modules() if hasattr(m, "original_class"))
+    if names := [name for name, layer in layers if vars(layer).get("activations") is True]:
+        raise ValueError(
+            f"{listed(names)}: their inputs are quantized, which save_pretrained would not record; "
+            "use f8.save(model, path), or call f8.revert(model) to save the weights' values alone"
+        )
+
+
+def _dequantize(state: MutableMapping[str, Tensor]) -> None:
     dequantized: dict[Hashable, Tensor] = {}  # so that tied weights stay tied
     for name, t in list(state.items()):
         if isinstance(t, Float8Tensor):
             if identity(t) not in dequantized:
                 dequantized[identity(t)] = t.detach().cpu().dequantize()
             state[name] = dequantized[identity(t)]
-    for name, layer in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
-        if isinstance(layer, QuantizedLinear):
-            state.pop(f"{name}.input_scale", None)
     if dequantized:
         warnings.warn(
-            "save_pretrained writes float8 weights dequantized, at full size, and nothing about "
-            "quantised inputs; f8.save(model, path) keeps both",
+            "save_pretrained writes float8 weights dequantized, at full size; f8.save(model, path) "
+            "keeps them in float8",
             stacklevel=2,
         )

@@ -1,7 +1,9 @@
 """`Float8Config`, and the quantizer that diffusers finds by it."""
 
-from typing import Any
+from collections.abc import Sequence
 
+import torch
+from diffusers import ModelMixin
 from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import DiffusersQuantizer, auto
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
@@ -9,11 +11,18 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from float8_scalar.checkpoint.entries import layer_of
-from float8_scalar.checkpoint.saving import input_settings, state_entries, with_input_settings
+from float8_scalar.checkpoint.layer_inputs import input_settings, with_input_settings
+from float8_scalar.checkpoint.saving import state_entries
 from float8_scalar.inference import revert
 from float8_scalar.inference.pretrained import METHOD
 from float8_scalar.integrations.options import Options
-from float8_scalar.integrations.pretrained import KEY_SUFFIXES, Quantizing, Restoring, stored
+from float8_scalar.integrations.pretrained import (
+    KEY_SUFFIXES,
+    Quantizing,
+    Restoring,
+    check_holds_values,
+    stored,
+)
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -32,7 +41,8 @@ class Float8Config(Options, QuantizationConfigMixin):
 
     Raises:
         TypeError: An option has the wrong type.
-        ValueError: An option is unknown; or, on loading, the model lacks a listed module.
+        ValueError: An option is unknown; or, on loading, the model lacks a listed module, or the
+            checkpoint is float8 already.
 
     Example:
         >>> from diffusers import DiTTransformer2DModel as DiT
@@ -44,7 +54,7 @@ class Float8Config(Options, QuantizationConfigMixin):
     """
 
 
-def _note_inputs(model: Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+def _note_inputs(model: Module, state: object, prefix: str, metadata: dict[str, object]) -> None:
     """diffusers shows a quantizer the state dict only. Pickled models refer to this by name."""
     metadata[METHOD] = input_settings(model)
 
@@ -56,22 +66,26 @@ class Float8Quantizer(DiffusersQuantizer):
     _quantizing: Quantizing | None = None
     _restoring: Restoring | None = None
 
-    def maybe_update_loaded_keys(self, loaded_keys: Any, checkpoint_files: Any) -> Any:
+    def maybe_update_loaded_keys(
+        self, loaded_keys: list[str], checkpoint_files: Sequence[str]
+    ) -> list[str]:
         if self.pre_quantized:
-            self._restoring = Restoring(checkpoint_files)
+            self._restoring = Restoring.of_files(checkpoint_files)
+        else:
+            check_holds_values(checkpoint_files)
         return [key for key in loaded_keys if not key.endswith(KEY_SUFFIXES)]
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+    def _process_model_before_weight_loading(self, model: ModelMixin, **_: object) -> None:
         if not self.pre_quantized:
             self._quantizing = Quantizing(self.quantization_config, model, {})
 
-    def maybe_update_state_dict(self, state_dict: Any) -> Any:
+    def maybe_update_state_dict(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         entries = self._restoring.entries if self._restoring else {}
         kept = {name: t for name, t in state_dict.items() if not name.endswith(KEY_SUFFIXES)}
         return kept | {name: entries[name].load() for name in kept if name in entries}
 
     def check_if_quantized_param(
-        self, model: Any, t: Tensor, name: str, *_: Any, **__: Any
+        self, model: ModelMixin, t: Tensor, name: str, *_: object, **__: object
     ) -> bool:
         chosen = self._quantizing is not None and name in self._quantizing.places
         return chosen or isinstance(t, Float8Tensor)
@@ -80,13 +94,19 @@ class Float8Quantizer(DiffusersQuantizer):
         raise ValueError(f"{name} is {tuple(t.shape)} in the files, not {tuple(own.shape)}")
 
     def create_quantized_param(
-        self, model: Any, t: Tensor, name: str, device: Any, *_: Any, **__: Any
+        self,
+        model: ModelMixin,
+        t: Tensor,
+        name: str,
+        device: torch.device | str | int,
+        *_: object,
+        **__: object,
     ) -> None:
         t = t.to(device)
         weight = self._quantizing.rounded(name, t) if self._quantizing else Parameter(t, False)
         setattr(model.get_submodule(layer_of(name)), name.rpartition(".")[2], weight)
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+    def _process_model_after_weight_loading(self, model: ModelMixin, **_: object) -> ModelMixin:
         if self._quantizing is not None:
             self._quantizing.finish(model, keep_unloaded=False)
         if self._restoring is not None:
@@ -95,16 +115,18 @@ class Float8Quantizer(DiffusersQuantizer):
         model.register_state_dict_post_hook(_note_inputs)
         return model
 
-    def get_state_dict_and_metadata(self, state_dict: Any, safe_serialization: bool = False) -> Any:
+    def get_state_dict_and_metadata(
+        self, state_dict: dict[str, Tensor], safe_serialization: bool = False
+    ) -> tuple[dict[str, Tensor], dict[str, str]]:
         if not safe_serialization:
             raise ValueError("a float8 model is saved with safetensors; drop safe_serialization")
-        inputs = state_dict._metadata[""][METHOD]
+        inputs = vars(state_dict)["_metadata"][""][METHOD]
         return stored(with_input_settings(state_entries(state_dict), inputs))
 
-    def dequantize(self, model: Any) -> Any:
+    def dequantize(self, model: ModelMixin) -> ModelMixin:
         return revert(model)
 
-    def remove_quantization_config(self, model: Any) -> None:
+    def remove_quantization_config(self, model: ModelMixin) -> None:
         del model.hf_quantizer, model.quantization_method
         model.is_quantized = False
         kept = {key: value for key, value in model.config.items() if key != "quantization_config"}

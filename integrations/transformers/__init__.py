@@ -8,6 +8,7 @@ from float8_scalar.integrations.optional import require
 require("transformers", "transformers")
 
 from float8_scalar.integrations.transformers.cache import Float8Cache  # noqa: E402
+from float8_scalar.integrations.transformers.loading import from_pretrained  # noqa: E402
 from float8_scalar.integrations.transformers.quantizer import Float8Config  # noqa: E402
 
-__all__ = ["Float8Cache", "Float8Config"]
+__all__ = ["Float8Cache", "Float8Config", "from_pretrained"]

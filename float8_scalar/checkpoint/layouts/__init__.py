@@ -2,29 +2,14 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
 
-from float8_scalar.blocks import Block
 from float8_scalar.checkpoint.entries import Entries, layer_of
-from float8_scalar.checkpoint.shards import Shards
+from float8_scalar.checkpoint.layout import BY_CONFIG, BY_HEADER, BY_NAMES, Layout
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.formats import FORMATS
 
-# What a layout is recognised by, most telling first.
-BY_HEADER, BY_CONFIG, BY_NAMES = range(3)
-
-
-class Layout(NamedTuple):
-    name: str
-    evidence: int
-    matches: Callable[[Source], bool]
-    read: Callable[[Source], Entries]
-    # Stores the entries, and returns the `quantization_config` if the layout has one.
-    write: Callable[[Entries, Shards], dict[str, Any] | None] | None = None
-    standalone: bool = False  # whether it needs no config.json, and transformers cannot read it
-    block: Block = (1, None)  # the command line's default
+__all__ = ["BY_CONFIG", "BY_HEADER", "BY_NAMES", "Layout", "layouts", "read", "writable"]
 
 
 @cache
@@ -39,7 +24,7 @@ def writable() -> dict[str, Layout]:
 
 
 def read(source: Source) -> tuple[Layout, Entries]:
-    """Checks all that the headers and the config tell, and loads no weight."""
+    """Checks all that the headers and the config tell, and loads no weight that has a scale."""
     layout = next((layout for layout in layouts() if layout.matches(source)), None)
     if layout is None:
         known = f"known layouts are {', '.join(sorted(each.name for each in layouts()))}"

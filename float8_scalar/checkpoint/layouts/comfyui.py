@@ -1,17 +1,15 @@
 """ComfyUI's single files: `scale_weight` with a `scaled_fp8` marker, or `weight_scale`."""
 
 import json
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
-from float8_scalar.checkpoint.layouts import BY_NAMES, Layout
-from float8_scalar.checkpoint.pairs import pair, read_pairs
+from float8_scalar.checkpoint.json_files import Json
+from float8_scalar.checkpoint.layout import BY_NAMES, Layout
+from float8_scalar.checkpoint.pairs import merely_cast, pair, read_pairs
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.formats import FORMATS
-from float8_scalar.tensor import Float8Tensor
 
 _HEADER, _MARKERS = "_quantization_metadata", ("scaled_fp8", "comfy_quant")
 _FORMATS = ("float8_e4m3fn", "float8_e5m2")
@@ -26,7 +24,7 @@ def matches(source: Source) -> bool:
     return source.method is None and bool(named or source.header(_HEADER) is not None)
 
 
-def _layers(source: Source) -> dict[str, Any]:
+def _layers(source: Source) -> dict[str, Json]:
     """The settings of each layer that the file declares to be quantized."""
     try:
         keys = _named(source, "comfy_quant")
@@ -47,32 +45,27 @@ def _scale_keys(key: str) -> list[str]:
 
 
 def _is_calibrated(source: Source, key: str) -> bool:
-    # ComfyUI gives an e5m2 layer e5m2 inputs, whose scale would saturate the e4m3 ones here.
-    if source.tensors[key].dtype != torch.float8_e4m3fn:
-        return False
     if (old := sibling(key, "scale_input")) in source.tensors:
         return bool((source.read(old) != 1).any())  # 1 is a placeholder
     return sibling(key, "input_scale") in source.tensors
 
 
-def _merely_cast(source: Source, key: str) -> Entry:
-    stored = source.tensors[key]
-
-    def load() -> Tensor:
-        data = source.read(key)
-        return Float8Tensor(data, 1.0, source.dtype) if data.ndim > 1 else data.to(source.dtype)
-
-    format = stored.dtype if len(stored.shape) > 1 else None
-    return Entry(stored.shape, source.dtype, load, stored.nbytes, format)
+def _in_runs(source: Source, key: str, scale_key: str) -> Entry | None:
+    """Trainers such as musubi-tuner store (rows, runs, 1): a scale for each run of a row."""
+    shape, scales = source.tensors[key].shape, source.tensors[scale_key].shape
+    if len(shape) != 2 or len(scales) != 3 or scales[2] != 1 or 0 in (*shape, *scales):
+        return None
+    width, rest = divmod(shape[1], scales[1])
+    return None if rest else pair(source, key, scale_key, [(1, width), None], scale_as=scales[:2])
 
 
-def _unscaled(source: Source, layers: dict[str, Any], markers: list[str]) -> Entries:
+def _unscaled(source: Source, layers: dict[str, Json], markers: list[str]) -> Entries:
     """A file that marks its scaled layers may hold other tensors that were merely cast."""
     if not markers and not layers:
         return {}
     taken = {*markers, *(f"{name}.weight" for name in layers)}
     return {
-        key: _merely_cast(source, key)
+        key: merely_cast(source, key)
         for key, stored in source.tensors.items()
         if stored.dtype in FORMATS
         and key not in taken
@@ -89,7 +82,12 @@ def read(source: Source) -> Entries:
     def make(key: str, scale_key: str) -> Entry:
         settings = layers.get(layer_of(key), {})
         full = key.startswith(exempt) or settings.get("full_precision_matrix_mult")
-        return pair(source, key, scale_key, activations=not full and _is_calibrated(source, key))
+        entry = _in_runs(source, key, scale_key) or pair(source, key, scale_key)
+        if full or not _is_calibrated(source, key):
+            return entry
+        if entry.format != torch.float8_e4m3fn:  # ComfyUI gives inputs the format of the weight
+            return entry._replace(obstacle="has e5m2 inputs, and those here are e4m3")
+        return entry._replace(activations=True)
 
     return read_pairs(source, _scale_keys, make, markers, _unscaled(source, layers, markers))
 

@@ -3,26 +3,27 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Block
-from float8_scalar.checkpoint import readers
+from float8_scalar.checkpoint import vllm_rules
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
-from float8_scalar.checkpoint.exporting import exported, on_blocks, warn_of_readers, write_pairs
-from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
-from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs
-from float8_scalar.checkpoint.shards import Shards
+from float8_scalar.checkpoint.exporting import exported, write_pairs
+from float8_scalar.checkpoint.json_files import Json
+from float8_scalar.checkpoint.layout import BY_CONFIG, Layout
+from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs, with_inputs_cut
+from float8_scalar.checkpoint.shards import Sink
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.tensor import Float8Tensor
 
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _EXPONENTS = {"scale_dtype": "torch.uint8"}  # with groups of 32, this means MX scales
+_FOLDED = ("weight_input", "weight_output")  # rotations there are part of the stored weights
 
 
-def _block(source: Source, weights: dict[str, Any]) -> Block:
+def _block(source: Source, weights: Json) -> Block:
     strategy = str(weights.get("strategy") or "").lower()
     size, structure = weights.get("group_size"), weights.get("block_structure")
     if strategy == "block":
@@ -37,11 +38,20 @@ def _block(source: Source, weights: dict[str, Any]) -> Block:
     raise source.config_fault(f"strategy is {strategy!r}; accepted: tensor, channel, group, block")
 
 
-def _groups(source: Source) -> list[dict[str, Any]]:
+def _rotates_at_run_time(transforms: Json) -> bool:
+    steps = (step for group in transforms["config_groups"].values() for step in group["apply"])
+    return any(step["location"] not in _FOLDED for step in steps)
+
+
+def _groups(source: Source) -> list[Json]:
     config = source.quantization
-    sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
-    if sparse or config.get("transform_config"):
-        raise source.config_fault("its weights are sparse or rotated, which is not supported")
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise source.config_fault("its weights are sparse, which is not supported")
+    if config.get("transform_config") and _rotates_at_run_time(config["transform_config"]):
+        raise source.config_fault(
+            "its activations are rotated as the model runs, which is not supported; accepted are "
+            "rotations that are folded into the weights"
+        )
     groups = [group for group in config["config_groups"].values() if group.get("weights")]
     for group in groups:
         weights = group["weights"]
@@ -72,6 +82,20 @@ def _closeness(source: Source, targets: Iterable[str]) -> Callable[[str], int]:
     return rank
 
 
+def _with_inputs(entry: Entry, inputs: Json | None) -> Entry:
+    if not inputs:
+        return entry
+    if (str(inputs.get("type")).lower(), inputs.get("num_bits", 8)) != ("float", 8):
+        kind = f"{inputs.get('type', 'int')}{inputs.get('num_bits', 8)}"
+        return entry._replace(obstacle=f"has {kind} inputs, and those here are float8")
+    strategy = str(inputs.get("strategy")).lower()
+    is_tiled = entry.block is not None and None not in entry.block and entry.block[0] != 1
+    # Beside tiles, vLLM cuts inputs as the tiles are cut, whatever the config says.
+    if inputs.get("dynamic") and strategy in ("token", "group") and not is_tiled:
+        return with_inputs_cut(entry, inputs["group_size"] if strategy == "group" else None)
+    return entry._replace(activations=True)
+
+
 def read(source: Source) -> Entries:
     groups = _groups(source)
     rankers = [_closeness(source, group["targets"]) for group in groups]
@@ -82,8 +106,8 @@ def read(source: Source) -> Entries:
         best = [group for group, rank in zip(groups, ranks, strict=True) if rank == max(ranks)]
         blocks = [_block(source, group["weights"]) for group in best]
         entry = pair(source, key, scale_key, blocks)
-        inputs = best[blocks.index(entry.block) if blocks else 0].get("input_activations") or {}
-        return entry._replace(activations=str(inputs.get("type")).lower() == "float")
+        group = best[blocks.index(entry.block) if entry.block in blocks else 0]
+        return _with_inputs(entry, group.get("input_activations"))
 
     zeros = [key for key in source.tensors if key.endswith("_zero_point")]  # all symmetric
     for key in source.tensors:
@@ -92,27 +116,18 @@ def read(source: Source) -> Entries:
     return read_pairs(source, lambda key: [key + "_scale"], make, zeros)
 
 
-def _scheme(name: str, entry: Entry) -> dict[str, Any]:
-    rows, columns = entry.block or (None, None)
-    weights: dict[str, Any] = {"strategy": "block", "block_structure": [rows, columns]}
-    inputs: dict[str, Any] = {"strategy": "token", "dynamic": True}
-    if entry.block is None:
-        weights, inputs = {"strategy": "tensor"}, {"strategy": "tensor", "dynamic": True}
-    elif entry.block == (1, None):
-        weights = {"strategy": "channel"}
-    elif rows is None or columns is None:
-        raise ValueError(
-            f'compressed-tensors has no block {entry.block}, as {name!r} has; use "native"'
-        )
-    elif entry.shape[1] % columns == 0:  # its groups cannot be ragged
-        inputs = {"strategy": "group", "group_size": columns, "dynamic": True}
-        weights = {"strategy": "group", "group_size": columns} if rows == 1 else weights
-        inputs |= _EXPONENTS if columns == 32 else {}
-    if entry.input_scale is not None:
-        inputs = {"strategy": "tensor", "dynamic": False}
+def _scheme(entry: Entry) -> Json:
+    weights: Json = {"strategy": "channel"}
+    inputs: Json = {"strategy": "token", "dynamic": True}
     format = "float-quantized" if entry.activations else "naive-quantized"
-    if readers.is_mx(entry):
-        weights, format = weights | _EXPONENTS, "mxfp8-quantized"
+    if entry.block == vllm_rules.TILE:
+        weights = {"strategy": "block", "block_structure": list(entry.block)}
+        inputs = {"strategy": "group", "group_size": entry.block[1], "dynamic": True}
+    elif entry.block == vllm_rules.MX:
+        weights = {"strategy": "group", "group_size": entry.block[1], **_EXPONENTS}
+        inputs, format = weights | {"dynamic": True}, "mxfp8-quantized"
+    elif entry.input_scale is not None:
+        inputs = {"strategy": "tensor", "dynamic": False}
     return {
         "weights": _FLOAT8 | weights | {"dynamic": False},
         "input_activations": _FLOAT8 | inputs if entry.activations else None,
@@ -121,8 +136,8 @@ def _scheme(name: str, entry: Entry) -> dict[str, Any]:
 
 
 def _parts(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
-    scale = t.scale.float().reshape(t.scale.shape if entry.block else (1,))
-    if readers.is_mx(entry):
+    scale = t.scale.float()
+    if entry.block == vllm_rules.MX:
         exponents = scale.to(torch.float8_e8m0fnu)
         if not torch.equal(exponents.float(), scale):
             raise ValueError(f'the scales of {name!r} do not fit MX exponents; use "native"')
@@ -133,20 +148,12 @@ def _parts(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
     return tensors
 
 
-def write(entries: Entries, shards: Shards) -> dict[str, Any]:
+def write(entries: Entries, shards: Sink) -> Json:
     kept, ignored = exported(entries, "compressed-tensors")
-    for names in readers.fused_groups(kept):
-        if readers.is_tiled(kept[names[0]]):
-            tile = readers.common_tile(kept[name] for name in names)
-            kept |= {name: on_blocks(kept[name], tile) for name in names}
     layers: dict[str, list[str]] = {}
     for name, entry in kept.items():
         known_as = dict.fromkeys(map(layer_of, (name, entry.alias or name)))
-        layers.setdefault(json.dumps(_scheme(name, entry)), []).extend(known_as)
-    warn_of_readers(kept, "compressed-tensors")
-    # vLLM asks about stacked experts by the names that they would have apart.
-    stacks = {layer_of(n) for n, e in entries.items() if e.role.endswith("experts")}
-    ignored += [rf"re:{re.escape(name)}\.\d+\." for name in sorted(stacks)]
+        layers.setdefault(json.dumps(_scheme(entry)), []).extend(known_as)
     groups = [
         {
             "targets": list(dict.fromkeys(names)) if len(layers) > 1 else ["Linear"],
@@ -155,13 +162,16 @@ def write(entries: Entries, shards: Shards) -> dict[str, Any]:
         for scheme, names in layers.items()
     ]
     formats = {group["format"] for group in groups}
+    has_cache_scales = any(entry.role == "cache_scale" for entry in entries.values())
+    cache = _FLOAT8 | {"strategy": "tensor", "dynamic": False}
     write_pairs(entries, kept, shards, _parts)
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": ignored,
+        "ignore": ignored + vllm_rules.ignored_experts(entries, kept),
+        **({"kv_cache_scheme": cache} if has_cache_scales else {}),
     }
 
 

@@ -1,22 +1,22 @@
 """`quant_method: "fp8"`, of Hugging Face, DeepSeek and vLLM. `weight_scale_inv` multiplies."""
 
-import warnings
-from typing import Any
-
 from torch import Tensor
 
 from float8_scalar.blocks import Block
-from float8_scalar.checkpoint import readers
 from float8_scalar.checkpoint.entries import Entries, Entry, sibling
-from float8_scalar.checkpoint.exporting import exported, on_blocks, warn_of_readers, write_pairs
-from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
+from float8_scalar.checkpoint.exporting import exported, write_pairs
+from float8_scalar.checkpoint.json_files import Json
+from float8_scalar.checkpoint.layout import BY_CONFIG, Layout
 from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs
-from float8_scalar.checkpoint.shards import Shards
+from float8_scalar.checkpoint.shards import Sink
 from float8_scalar.checkpoint.source import Source
+from float8_scalar.checkpoint.vllm_rules import MX, TILE, transformers_misreads
 from float8_scalar.tensor import Float8Tensor
 
-_DEFAULT_BLOCK = (128, 128)
-_WEIGHT_ONLY = "weight_only"  # not part of the layout; other readers ignore it
+_WEIGHT_ONLY = "weight_only"  # not part of the layout; release 0.1.0 wrote it
+_POWERS_OF_TWO = "ue8m0"  # the `scale_fmt` of weights' and inputs' scales alike
+# A `scale_fmt` that vLLM takes for plain floats, and at which transformers stops and shows it.
+_RAGGED = "float, on ragged blocks that transformers misreads: use float8_scalar's from_pretrained"
 
 
 def matches(source: Source) -> bool:
@@ -26,8 +26,8 @@ def matches(source: Source) -> bool:
 
 
 def _scale_keys(key: str) -> list[str]:
-    renamed = [sibling(key, "scale"), sibling(key, "qscale_weight")]
-    return [key + "_scale_inv", key + "_scale", *(renamed if key.endswith("weight") else [])]
+    renamed = [sibling(key, "scale")] if key.endswith("weight") else []
+    return [key + "_scale_inv", key + "_scale", *renamed]
 
 
 def read(source: Source) -> Entries:
@@ -36,8 +36,9 @@ def read(source: Source) -> Entries:
     if config.get("weight_block_size") is not None:
         blocks = [block_size(source, "weight_block_size", config["weight_block_size"])]
     elif config and "weight_block_size" not in config:
-        blocks = [None, (1, 32) if source.method == "mxfp8" else _DEFAULT_BLOCK, (1, None)]
+        blocks = [None, MX if source.method == "mxfp8" else TILE, (1, None)]
     activations = bool(config) and not config.get(_WEIGHT_ONLY)
+    rule = "pow2" if activations and config.get("scale_fmt") == _POWERS_OF_TWO else None
 
     def make(key: str, scale_key: str) -> Entry:
         shape, scales, own = source.tensors[key].shape, source.tensors[scale_key].shape, blocks
@@ -45,58 +46,43 @@ def read(source: Source) -> Entries:
             own = [None]
         elif not blocks and len(shape) == 3 and scales[1:] == (2, 1) and shape[1] % 2 == 0:
             own = [(shape[1] // 2 or 1, None)]  # stacked experts: a gate's scale, then an up's
-        return pair(source, key, scale_key, own, activations)
+        entry = pair(source, key, scale_key, own, activations, pow2=rule is not None)
+        return entry._replace(input_rule=rule)
 
-    # Stacked experts are no layers, so their inputs stay in high precision here.
-    per_expert = [key for key in source.tensors if key.endswith("_proj_activation_scale")]
-    return read_pairs(source, _scale_keys, make, per_expert)
+    return read_pairs(source, _scale_keys, make)
 
 
-def _common_block(kept: Entries) -> tuple[int, int] | None:
-    blocks = {entry.block for entry in kept.values()}
-    if blocks == {None} and not readers.wants_tiles(kept):
-        return None
-    if any(block is not None and None in block for block in blocks):
+def _scale_format(kept: Entries) -> Json:
+    rules = {entry.input_rule for entry in kept.values()}
+    ragged = [name for name, entry in kept.items() if transformers_misreads(entry)]
+    if rules == {None}:
+        return {"scale_fmt": _RAGGED} if ragged else {}
+    if rules != {"pow2"} or not all(entry.pow2 for entry in kept.values()):
         raise ValueError(
-            "fp8 needs one block for all weights, either None or two sizes such as (128, 128), "
-            f'and these have {", ".join(sorted(map(str, blocks)))}; use "compressed-tensors"'
+            f"fp8 needs all scales to be powers of two ({_POWERS_OF_TWO}) if any input's is; use "
+            'the format "native"'
         )
-    block = readers.common_tile(kept.values())
-    even = readers.even_tile(block, kept)
-    if even != block:
-        warnings.warn(
-            f"transformers misreads ragged blocks, so the {block} blocks are written as {even}, "
-            "with the same values",
-            stacklevel=6,
-        )
-    return even
+    if ragged:
+        raise ValueError(f'transformers would misread the ragged {ragged[0]!r}; use "native"')
+    return {"scale_fmt": _POWERS_OF_TWO}
 
 
-def write(entries: Entries, shards: Shards) -> dict[str, Any]:
+def _scales_of(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
+    return {name + "_scale_inv": t.scale.float()}
+
+
+def write(entries: Entries, shards: Sink) -> Json:
     kept, ignored = exported(entries, "fp8")
-    block = _common_block(kept)
-    kept = {name: on_blocks(entry, block) for name, entry in kept.items()}
-    modes = {(entry.activations, entry.input_scale is not None) for entry in kept.values()}
-    if len(modes) > 1:
-        raise ValueError('fp8 needs all layers to treat inputs alike; use "compressed-tensors"')
-    ((activations, static),) = modes
-    warn_of_readers(kept, "fp8")
-
-    def scales_of(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
-        tensors = {name + "_scale_inv": t.scale.float().reshape(t.scale.shape if block else ())}
-        if entry.input_scale is not None:
-            tensors[sibling(name, "activation_scale")] = entry.input_scale().reshape(())
-        return tensors
-
-    write_pairs(entries, kept, shards, scales_of)
+    scale_format = _scale_format(kept)
+    write_pairs(entries, kept, shards, _scales_of)
     return {
         "quant_method": "fp8",
-        "activation_scheme": "static" if static else "dynamic",
-        "weight_block_size": block and list(block),
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(TILE),
         "modules_to_not_convert": ignored,  # for transformers
         "ignored_layers": ignored,  # for vLLM
-        _WEIGHT_ONLY: not activations,
+        **scale_format,
     }
 
 
-LAYOUT = Layout("fp8", BY_CONFIG, matches, read, write, block=_DEFAULT_BLOCK)
+LAYOUT = Layout("fp8", BY_CONFIG, matches, read, write, block=TILE)

@@ -1,12 +1,10 @@
 """NVIDIA ModelOpt, described in config.json or in its own hf_quant_config.json."""
 
-from typing import Any
-
 from float8_scalar.blocks import Block
-from float8_scalar.checkpoint.configs import read_json
-from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
-from float8_scalar.checkpoint.files import MODELOPT_CONFIG
-from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
+from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
+from float8_scalar.checkpoint.file_names import MODELOPT_CONFIG
+from float8_scalar.checkpoint.json_files import Json, read_json
+from float8_scalar.checkpoint.layout import BY_CONFIG, Layout
 from float8_scalar.checkpoint.pairs import pair, read_pairs
 from float8_scalar.checkpoint.source import Source
 
@@ -14,7 +12,8 @@ from float8_scalar.checkpoint.source import Source
 _VARIANTS: dict[str, tuple[Block, bool]] = {
     "FP8": (None, True),
     "FP8_PER_CHANNEL_PER_TOKEN": ((1, None), True),
-    "FP8_PB_WO": ((128, 128), False),
+    "W8A16_FP8": (None, False),
+    "FP8_PB_WO": ((128, 128), True),  # vLLM quantizes its inputs, whatever the name says
     "FP8_BLOCK_SCALES": ((128, 128), True),
     "MXFP8": ((1, 32), True),
 }
@@ -27,7 +26,7 @@ def matches(source: Source) -> bool:
     return "quant_algo" in source.quantization or (source.folder / MODELOPT_CONFIG).is_file()
 
 
-def _settings(source: Source) -> dict[str, Any]:
+def _settings(source: Source) -> Json:
     side = source.folder / MODELOPT_CONFIG
     found = source.quantization.get("quantization", source.quantization)
     if side.is_file():
@@ -36,7 +35,7 @@ def _settings(source: Source) -> dict[str, Any]:
     return found
 
 
-def _variant(source: Source, settings: dict[str, Any]) -> tuple[Block, bool]:
+def _variant(source: Source, settings: Json) -> tuple[Block, bool]:
     algorithm = settings.get("quant_algo")
     if (name := str(algorithm).strip().upper()) not in _VARIANTS:
         known = ", ".join([*_VARIANTS, f"and a {_MIXED} of these"])
@@ -61,13 +60,24 @@ def read(source: Source) -> Entries:
         block, activations = variants[layer]
         scales = source.tensors[scale_key].shape
         if len(source.tensors[key].shape) == 3 and block is None:
-            return pair(source, key, scale_key, [None, (None, None)])
+            return pair(source, key, scale_key, [None, (None, None)], activations)
+        if len(scales) == 2 and block == (1, None) and _is_transposed(source, key):
+            shape = scales[0], 1, scales[1]
+            return pair(source, key, scale_key, [(None, 1)], activations, scale_as=shape)
         squeezed = scales[::2] if len(scales) == 4 else None  # blocks are (rows, 1, columns, 1)
         return pair(source, key, scale_key, [block], activations, scale_as=squeezed)
 
-    unused = [k for k in source.tensors if k.endswith(("_proj_input_scale", ".k_bias", ".v_bias"))]
     suffixes = ("_scale", "_weight_scale", "_scale_inv")
-    return read_pairs(source, lambda key: [key + each for each in suffixes], make, unused)
+    return read_pairs(source, lambda key: [key + each for each in suffixes], make)
+
+
+def _is_transposed(source: Source, key: str) -> bool:
+    """Whether `key` is experts of (experts, in, out). A square stack cannot tell, but a gate and an
+    up projection side by side do."""
+    up, down = (source.tensors.get(sibling(key, each)) for each in ("gate_up_proj", "down_proj"))
+    if len(source.tensors[key].shape) != 3:
+        return False
+    return up is None or down is None or up.shape[2] == 2 * down.shape[1]
 
 
 LAYOUT = Layout("modelopt", BY_CONFIG, matches, read)

@@ -3,16 +3,17 @@
 import json
 import math
 import weakref
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid, block_of, scale_shape
 from float8_scalar.checkpoint.entries import Entries, Entry, dtype_name
-from float8_scalar.checkpoint.layouts import BY_HEADER, Layout
-from float8_scalar.checkpoint.shards import Shards
+from float8_scalar.checkpoint.json_files import Json
+from float8_scalar.checkpoint.layout import BY_HEADER, Layout
+from float8_scalar.checkpoint.shards import Sink
 from float8_scalar.checkpoint.source import Source, impossible, is_possible
 from float8_scalar.formats import FORMATS, HIGH_PRECISION, scale_dtype
 from float8_scalar.kernels import Scaled
@@ -25,16 +26,20 @@ HEADER, VERSION = "float8_scalar", 1
 _DTYPES = {dtype_name(dtype): dtype for dtype in HIGH_PRECISION}
 # Overlapping windows can have more scales than their base has elements, but not without limit.
 _SCALES_PER_ELEMENT = 1024
-Record = dict[str, Any]
+Record = Json
+_Written = weakref.WeakKeyDictionary[BaseState, Record]
+_Loaded = weakref.WeakValueDictionary[tuple[str, torch.dtype], BaseState]
 
 
-def write(entries: Entries, shards: Shards) -> None:
-    bases: weakref.WeakKeyDictionary[BaseState, Record] = weakref.WeakKeyDictionary()
+def write(entries: Entries, shards: Sink) -> None:
+    bases = _Written()
     shards.header[HEADER] = {"version": VERSION, "tensors": {}}
     for name, entry in entries.items():
         record: Record = {}
         tensors: dict[str, Tensor] = {}
-        if entry.same_as is not None:
+        if entry.role == "cache_scale":
+            record["cache_scale"], tensors[name + ":cache_scale"] = True, entry.load()
+        elif entry.same_as is not None:
             record["same_as"] = entry.same_as
         elif isinstance(t := entry.load(), Float8Tensor):
             record, tensors = _flatten(name, t, bases)
@@ -42,6 +47,10 @@ def write(entries: Entries, shards: Shards) -> None:
             tensors[name] = t
         if entry.activations:
             record["activations"] = "dynamic" if entry.input_scale is None else "static"
+        if entry.input_rule is not None:
+            record["input_rule"] = entry.input_rule
+        if entry.input_bound is not None:
+            record["input_bound"] = entry.input_bound
         if entry.input_scale is not None:
             tensors[name + ":input_scale"] = entry.input_scale()
         if tensors:
@@ -50,7 +59,7 @@ def write(entries: Entries, shards: Shards) -> None:
         shards.header[HEADER]["tensors"][name] = record
 
 
-def _flatten(name: str, t: Float8Tensor, bases: Any) -> tuple[Record, dict[str, Tensor]]:
+def _flatten(name: str, t: Float8Tensor, bases: _Written) -> tuple[Record, dict[str, Tensor]]:
     """A view is stored as its base and its place in it."""
     base = t._base_state.data
     # A compiled graph may return a view without its base, and an empty view covers no block.
@@ -79,13 +88,14 @@ def _flatten(name: str, t: Float8Tensor, bases: Any) -> tuple[Record, dict[str, 
 
 def read(source: Source) -> Entries:
     entries: Entries = {}
-    bases: weakref.WeakValueDictionary[tuple[str, torch.dtype], BaseState] = (
-        weakref.WeakValueDictionary()
-    )
+    bases = _Loaded()
     for name, record in _records(source).items():
         if "same_as" in record:
             first = record["same_as"]
             entry = entries[first]._replace(same_as=first, nbytes=0)
+        elif "cache_scale" in record:
+            entry = source.plain(source.required(name + ":cache_scale"))
+            entry = entry._replace(role="cache_scale")
         elif "root" in record:
             entry = _float8_entry(source, name, record, bases)
         else:
@@ -93,7 +103,15 @@ def read(source: Source) -> Entries:
         input_scale = None
         if record.get("activations") == "static":
             input_scale = partial(source.read_scale, source.required(name + ":input_scale"))
-        entries[name] = entry._replace(activations="activations" in record, input_scale=input_scale)
+        rule, bound = record.get("input_rule"), record.get("input_bound")
+        if rule not in (None, "pow2") or not (bound is None or bound > 0):
+            raise TypeError(f"{rule} and {bound} are not a rule and a bound for inputs")
+        entries[name] = entry._replace(
+            activations="activations" in record,
+            input_scale=input_scale,
+            input_rule=rule,
+            input_bound=bound,
+        )
     for key in source.tensors:
         if key not in entries and key.rpartition(":")[0] not in entries:
             cause = f"{key!r} is not in the {HEADER} header; edit with f8.load and f8.save"
@@ -117,13 +135,13 @@ def _records(source: Source) -> dict[str, Record]:
     return records
 
 
-def _naturals(*values: Any) -> tuple[int, ...]:
+def _naturals(*values: int) -> tuple[int, ...]:
     if not all(type(value) is int and 0 <= value < 2**62 for value in values):
         raise TypeError(f"{values} are not sizes")
     return values
 
 
-def _grid(axes: Any, rank: int) -> Grid:
+def _grid(axes: Sequence[tuple[int | None, int]] | None, rank: int) -> Grid:
     if axes is None:
         return None
     for block, offset in axes:
@@ -135,13 +153,13 @@ def _grid(axes: Any, rank: int) -> Grid:
     return tuple((block, offset) for block, offset in axes)
 
 
-def _geometry(size: Any, stride: Any, offset: Any) -> Geometry:
+def _geometry(size: Sequence[int], stride: Sequence[int], offset: int) -> Geometry:
     if len(size) != len(stride):
         raise TypeError(f"{stride} are not strides for the size {size}")
     return Geometry(_naturals(*size), _naturals(*stride), *_naturals(offset))
 
 
-def _float8_entry(source: Source, name: str, record: Record, bases: Any) -> Entry:
+def _float8_entry(source: Source, name: str, record: Record, bases: _Loaded) -> Entry:
     keys = [source.required(f"{record['root']}:{part}") for part in ("qdata", "scale")]
     data, scale = (source.tensors[key] for key in keys)
     dtype, count = _DTYPES[record["dtype"]], math.prod(data.shape)

@@ -1,7 +1,7 @@
 """A checkpoint that is not quantized."""
 
 from float8_scalar.checkpoint.entries import Entries
-from float8_scalar.checkpoint.layouts import BY_NAMES, Layout
+from float8_scalar.checkpoint.layout import BY_NAMES, Layout
 from float8_scalar.checkpoint.pairs import check_no_stray_scale
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.formats import FORMATS

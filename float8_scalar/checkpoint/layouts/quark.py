@@ -1,20 +1,19 @@
 """`quant_method: "quark"`, of AMD."""
 
 from fnmatch import fnmatchcase
-from typing import Any
 
 from float8_scalar.blocks import Block
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
-from float8_scalar.checkpoint.layouts import BY_CONFIG, Layout
-from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs
+from float8_scalar.checkpoint.layout import BY_CONFIG, Layout
+from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs, with_inputs_cut
 from float8_scalar.checkpoint.source import Source
 
 _FORMATS = ("fp8_e4m3", "fp8_e5m2")
 
 
-def _block(source: Source, weight: Any) -> Block:
+def _block(source: Source, weight: object) -> Block:
     dtype = weight.get("dtype") if isinstance(weight, dict) else "in several stages"
-    if dtype not in _FORMATS:
+    if not isinstance(weight, dict) or dtype not in _FORMATS:
         raise source.config_fault(f"unknown layout: Quark's weights are {dtype}, not {_FORMATS}")
     scheme = weight.get("qscheme")
     if scheme == "per_tensor":
@@ -44,15 +43,16 @@ def read(source: Source) -> Entries:
         layer = layer_of(key)
         named = (each for pattern, each in by_name.items() if fnmatchcase(layer, pattern))
         settings = by_name.get(layer) or next(named, default)
-        # The scale of an e5m2 input would saturate the e4m3 ones here.
-        inputs = (settings.get("input_tensors") or {}).get("dtype") == "fp8_e4m3"
-        return pair(source, key, scale_key, [_block(source, settings["weight"])], inputs)
+        entry = pair(source, key, scale_key, [_block(source, settings["weight"])])
+        inputs = settings.get("input_tensors")
+        if inputs and inputs["dtype"] != "fp8_e4m3":
+            return entry._replace(obstacle=f"has {inputs['dtype']} inputs, and those here are e4m3")
+        if inputs and inputs.get("is_dynamic") and inputs.get("qscheme") == "per_channel":
+            return with_inputs_cut(entry, None)
+        return entry._replace(activations=bool(inputs))
 
     zeros = [key for key in source.tensors if key.endswith("_zero_point")]  # float8 is symmetric
-    unused = [key for key in source.tensors if key.endswith(".prob_output_scale")]
-    return read_pairs(
-        source, lambda key: [key + "_scale", key + "_scale_inv"], make, zeros + unused
-    )
+    return read_pairs(source, lambda key: [key + "_scale", key + "_scale_inv"], make, zeros)
 
 
 LAYOUT = Layout("quark", BY_CONFIG, lambda source: source.method == "quark", read)

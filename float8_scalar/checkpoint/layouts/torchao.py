@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from float8_scalar.checkpoint.entries import Entries, Entry, dtype_name, sibling
-from float8_scalar.checkpoint.layouts import BY_HEADER, Layout
+from float8_scalar.checkpoint.layout import BY_HEADER, Layout
 from float8_scalar.checkpoint.pairs import pair
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.formats import FORMATS, HIGH_PRECISION
@@ -41,7 +41,14 @@ def _entry(source: Source, name: str) -> Entry:
         blocks = [block if any(block) else None]
     declared = (fields.get("dtype") or {}).get("_data")
     dtype = next((d for d in HIGH_PRECISION if dtype_name(d) == declared), None)
-    return pair(source, key, scale_key, blocks, bool(fields.get("act_quant_kwargs")), dtype)
+    inputs = fields.get("act_quant_kwargs")
+    entry = pair(source, key, scale_key, blocks, bool(inputs), dtype)
+    bounds = (
+        [inputs["_data"].get(each) for each in ("hp_value_lb", "hp_value_ub")] if inputs else []
+    )
+    if bounds and bounds[0] is not None:
+        return entry._replace(obstacle="has a lower bound on its input scales (hp_value_lb)")
+    return entry._replace(input_bound=bounds[1]) if bounds else entry
 
 
 def read(source: Source) -> Entries:

@@ -1,61 +1,21 @@
-"""Finding a model's files, and what its tensors are for, without loading it."""
+"""Finding what a checkpoint's tensors are for, without loading the model."""
 
-import re
 import warnings
-from pathlib import Path
-from typing import Any
 
 import torch
+from torch.nn import Module
 
 from float8_scalar.checkpoint.entries import Entries, Entry, Role, guess_role, layer_of, roles_in
-from float8_scalar.checkpoint.files import INDEX_SUFFIX, MODELOPT_CONFIG, SUFFIX, shards_of
+from float8_scalar.checkpoint.fitting import unused_by
+from float8_scalar.checkpoint.json_files import Json
 from float8_scalar.checkpoint.renaming import as_in_layout, routes_into
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.inference.ties import identity
 
-# Tokenizers, templates, licences and a model's own code. No weights in another format.
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*")
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # for a model that transformers lacks
 
 
-def locate(name: str) -> Path:
-    """A local path as it is; else the download of a Hugging Face model."""
-    path = Path(name).expanduser()
-    looks_local = path.suffix == SUFFIX or (len(path.parts) > 1 and path.parent.is_dir())
-    if path.exists() or looks_local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        return path
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise ImportError(
-            f"{name} is not a file or folder; to download models, pip install huggingface_hub"
-        ) from None
-    try:
-        folder = Path(
-            snapshot_download(name, allow_patterns=list(_COMPANIONS), ignore_patterns="*/*")
-        )
-        # Some repositories hold the weights twice, under different names.
-        index = folder / ("model" + INDEX_SUFFIX)
-        shards = (
-            {p.relative_to(folder).as_posix() for p in shards_of(index).values()}
-            if index.exists()
-            else ()
-        )
-        return Path(snapshot_download(name, allow_patterns=[*shards, "model" + SUFFIX]))
-    except Exception as error:  # the hub's client raises those of its HTTP library too
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise OSError(
-            f"{name} is not a file or folder, and downloading it failed: {cause}"
-        ) from None
-
-
-def companions(source: Source) -> list[Path]:
-    found = {p for pattern in _COMPANIONS for p in source.path.glob(pattern) if p.is_file()}
-    stale = (".index.json", MODELOPT_CONFIG)  # these describe the source's weights
-    return sorted(p for p in found if not p.name.endswith(stale) and p.name[0] != ".")
-
-
-def _skeleton(config: dict[str, Any]) -> Any:
+def _skeleton(config: Json) -> Module | None:
     """The model on the meta device, if transformers has its class. No downloaded code is run."""
     if not config.get("architectures"):
         return None
@@ -69,14 +29,15 @@ def _skeleton(config: dict[str, Any]) -> Any:
         return None
 
 
-def with_roles(source: Source, entries: Entries, layout: str) -> tuple[Entries, set[str]]:
-    """The entries with their roles, and the names of the output layers among them.
+def with_roles(source: Source, entries: Entries, layout: str) -> tuple[Entries, set[str], set[str]]:
+    """The entries with their roles, the output layers among them, and those that the model is
+    meant to lack.
 
     A layer that is tied to another, and so is in no file, is added as such.
     """
     model = _skeleton(source.config)
     heads, entries = {"lm_head.weight", "embed_out.weight"}, dict(entries)
-    known = set()
+    known, unused = set(), set()
     if model is not None:
         own, roles = model.state_dict(keep_vars=True), roles_in(model)
         for name, (alias, _, _) in routes_into(model, own, entries).items():
@@ -93,21 +54,25 @@ def with_roles(source: Source, entries: Entries, layout: str) -> tuple[Entries, 
                 known.add(name)
         entries = as_in_layout(model, entries, layout)
         known |= {name for name, entry in entries.items() if entry.alias}
-        head = model.get_output_embeddings()
+        unused = set(filter(unused_by(model), entries.keys() - known))
+        head = model.get_output_embeddings()  # type: ignore[operator]
         heads |= {f"{name}.weight" for name, module in model.named_modules() if module is head}
         heads |= {name for name, entry in entries.items() if entry.alias in heads}
     guessed = {
         name: entry._replace(role=guess_role(name, entry.shape))
         for name, entry in entries.items()
-        if name not in known and layer_of(name).rpartition(".")[2] not in _ROUTERS
+        if name not in known
+        and entry.role != "cache_scale"
+        and layer_of(name).rpartition(".")[2] not in _ROUTERS
     }
-    if names := [name for name, e in guessed.items() if e.role in ("linear", "experts")]:
+    linear = (name for name, e in guessed.items() if e.role in ("linear", "experts"))
+    if names := [name for name in linear if name not in unused]:
         warnings.warn(
             f"{len(names)} weight(s), such as {names[0]}, are taken for linear layers by name "
             "and shape, as transformers does not describe them; --skip any that is not one",
             stacklevel=1,
         )
-    return entries | guessed, heads
+    return entries | guessed, heads, unused
 
 
 def _role_in_file(entry: Entry, role: Role, shape: tuple[int, ...]) -> Role:

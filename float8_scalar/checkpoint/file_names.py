@@ -2,10 +2,13 @@
 
 from pathlib import Path, PureWindowsPath
 
-from float8_scalar.checkpoint.configs import read_json
+from float8_scalar.checkpoint.json_files import read_json
 
 SUFFIX, INDEX_SUFFIX, CONFIG = ".safetensors", ".safetensors.index.json", "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+# Files beside config.json that say how one checkpoint's weights are quantized.
+SIDE_CONFIGS = (MODELOPT_CONFIG, "quantization_map.json", "quanto_qmap.json")
+MISTRAL_STEM, MISTRAL_CONFIG = "consolidated", "params.json"
 # Under the usual name, transformers would accept a layout that it does not know, and leave the
 # weights random.
 USUAL_STEM, OWN_STEM = "model", "float8"
