@@ -16,7 +16,7 @@ _NAME = re.compile(
     r"(.*\.)?((k|v|kv|q|prob|output|prob_output)_scale|[kv]_proj\.[kv]_bias"
     r"|(k|v|q|kv)_fake_quantizer\.qscale_act)"
 )
-_OF_KEYS_OR_VALUES = re.compile(r"(.*\.)?(?:([kv])_proj\.(?:\2|output)_scale|(kv?|v)_scale)")
+_OF_KEYS_OR_VALUES = re.compile(r"(.*?\.)??(?:([kv])_proj\.(?:\2|output)_scale|(kv?|v)_scale)")
 
 
 def is_cache_scale(key: str) -> bool:

@@ -170,9 +170,11 @@ def _configs(model: object) -> dict[str, Json]:
     return found
 
 
-def model_entries(model: Module) -> Entries:
-    state, away, layers = state_of(model), offloaded(model), dict(named_layers(model))
-    for name in state if away else ():
+def model_entries(model: Module, given: Mapping[str, Tensor] | None = None) -> Entries:
+    """`given` is a state dict to take in place of the model's own."""
+    state = state_of(model) if given is None else dict(given)
+    away, layers = offloaded(model), dict(named_layers(model))
+    for name in state if away and given is None else ():
         if place := away.get((layers[layer_of(name)], name.rpartition(".")[2])):
             state[name] = place[0][place[1]]
     roles = roles_in(model)

@@ -13,7 +13,10 @@ from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
 
 ROW, TILE, MX = (1, None), (128, 128), (1, 32)
 # vLLM builds these without a scale, or with none that it applies.
-_OUTPUT_LAYERS = ("lm_head", "embed_out", "score")
+_HEADS = re.compile(
+    r"(.*\.)?(lm_head|embed_out|score|classifier|pooler|cls\.predictions)\..*"
+    r"|head\.dense\.weight|(.*\.)?multi_modal_projector\.linear\.weight"
+)
 # vLLM runs each of these sets as one product, in this order, and likewise a layer's experts.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -26,8 +29,6 @@ _FUSED = (
     ("in_proj_b", "in_proj_a"),
 )
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.\w+\.weight")
-# Layers that are fused in the files already, and that vLLM cuts into their parts.
-_HALVES, _THIRDS = ("gate_up_proj",), ("qkv_proj", "query_key_value", "Wqkv", "W_pack")
 
 
 def is_expert(name: str) -> bool:
@@ -98,7 +99,7 @@ def served_block(name: str, entry: Entry, layout: str) -> Block:
             raise refusal("vLLM scales inputs per token, not per tensor", f"use block={ROW}")
         if entry.input_rule is not None:
             raise refusal("vLLM has no such input scales beside rows", "pass activations=False")
-        return ROW  # vLLM would round fused layers again, to one scale
+        return None if entry.block is None and is_static else ROW
     if entry.block == MX and layout != "fp8":
         # transformers reads exponents into bfloat16, whatever the model.
         is_mx = entry.pow2 and entry.dtype == torch.bfloat16 and entry.shape[1] % MX[1] == 0
@@ -131,22 +132,26 @@ def unfit(entries: Entries, layout: str) -> dict[str, str]:
             reasons[name] = "transformers applies no scales to experts that its files hold stacked"
         elif not entry.role.endswith("linear") or name in tied or entry.same_as:
             reasons[name] = f"{layout} holds only untied nn.Linear weights in float8"
-        elif _is_one_of(name, _OUTPUT_LAYERS) or _is_one_of(entry.alias or name, _OUTPUT_LAYERS):
-            reasons[name] = "vLLM applies no scale to an output layer"
+        elif _HEADS.fullmatch(name) or _HEADS.fullmatch(entry.alias or name):
+            reasons[name] = "vLLM applies no scale to an output layer or a head"
         elif entry.role == "own_linear" and layout == "fp8":
             reasons[name] = "transformers applies no fp8 scale to a subclass of nn.Linear"
         else:
             blocks[name] = served_block(name, entry, layout)
     groups = fused_groups(entries)
+    is_llama4 = any(".feed_forward.shared_expert." in name for name in entries)
     inner = {name for names in groups for name in names[:-1]}
     for name in (name for name, block in blocks.items() if block == TILE):
         rows, columns = entries[name].shape
-        parts = 2 if _is_one_of(name, _HALVES) else 1
-        is_cut = name in inner or parts > 1 or _is_one_of(name, _THIRDS)
-        if is_cut and rows % (parts * TILE[0]):
-            reasons[name] = "vLLM cannot fuse layers that end inside a block, as rows never do"
+        cuts = [rows] if name in inner else _cuts(name, entries)
+        if is_llama4 and layout != "fp8" and _is_one_of(name, ("q_proj", "k_proj")):
+            reasons[name] = f"vLLM reorders the scales of Llama 4's heads, so it needs block={ROW}"
+        elif any(cut % TILE[0] for cut in cuts):
+            reasons[name] = f"vLLM cannot fuse layers that end inside a block, unless block={ROW}"
         elif entries[name].activations and columns % TILE[1]:
-            reasons[name] = "vLLM cannot scale inputs that end inside a block, as rows never do"
+            reasons[name] = f"vLLM cannot cut inputs that end inside a block, unless block={ROW}"
+    for name in (name for names in groups for name in names if blocks.get(name, ROW) is None):
+        reasons[name] = f"vLLM rounds fused layers again, to one scale, unless block={ROW}"
     if layout == "fp8":
         ignored = tuple(ignored_layers(entries, set(float8) - reasons.keys()))
         for name in float8:
@@ -166,6 +171,18 @@ def unfit(entries: Entries, layout: str) -> dict[str, str]:
             reason = "vLLM fuses these with layers that are quantized otherwise"
             reasons |= {n: reason for n in names if entries[n].format and n not in reasons}
     return reasons
+
+
+def _cuts(name: str, entries: Entries) -> list[int]:
+    """The rows at which vLLM cuts a layer that is fused in the files already."""
+    rows, columns = entries[name].shape
+    if _is_one_of(name, ("gate_up_proj",)):
+        return [rows // 2]
+    if not _is_one_of(name, ("qkv_proj", "query_key_value", "Wqkv", "W_pack")):
+        return []
+    output = entries.get(sibling(layer_of(name), "o_proj.weight"))
+    queries = output.shape[1] if output else columns
+    return [queries, (rows + queries) // 2]
 
 
 def _is_one_of(name: str, layers: tuple[str, ...]) -> bool:

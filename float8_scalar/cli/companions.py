@@ -62,7 +62,7 @@ def companions(source: Source, dest: Path) -> tuple[dict[Path, Path], list[str]]
     apart = {each.name for each in folders if _is_another_copy(each, source)}
     has_mistrals = any(place.name.startswith(MISTRAL_STEM) for place in files)
     replaced = (CONFIG, *SIDE_CONFIGS, f"*{INDEX_SUFFIX}")
-    copies, left = {}, {}
+    copies, left = {}, set()
     for place in files:
         file, is_top = source.path / place, len(place.parts) == 1
         if file in source.files or (is_top and _matches(place, replaced)):
@@ -72,10 +72,10 @@ def companions(source: Source, dest: Path) -> tuple[dict[Path, Path], list[str]]
         is_other = _matches(place, OTHER_COPIES) or place.parts[0] in apart
         describes_other = place == Path(MISTRAL_CONFIG) and has_mistrals
         if is_other or describes_other or (is_top and _matches(place, _WEIGHTS)):
-            left[place.parts[0]] = None
+            left.add(place.parts[0])
         else:
             copies[place] = file
-    return copies, list(left)
+    return copies, sorted(left)
 
 
 def check_no_adapter(source: Source, copies: dict[Path, Path], layout: str) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 import weakref
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, MutableMapping
 
 from torch import Tensor
 from torch.nn import Module
@@ -51,67 +51,62 @@ def forget_other_quantization(model: Module) -> None:
         forget_other_quantization(child)
 
 
-class _StandIn:
-    """Stands for a method of one model. Pickled models refer to the subclasses by name."""
+class MemoryFootprint:
+    """Stands for one model's method, which counts a float8 weight at the size of its value's dtype.
+
+    Pickled models refer to this class by name.
+    """
 
     def __init__(self, model: Module) -> None:
-        self._model = weakref.ref(model)  # a cycle would keep a deleted model in memory
-
-    def __reduce__(self) -> tuple[type, tuple[Module]]:
-        return type(self), (self.model,)
-
-    @property
-    def model(self) -> Module:
-        if (model := self._model()) is None:
-            raise ReferenceError("the model was deleted; keep it in a variable while it is used")
-        return model
-
-
-class MemoryFootprint(_StandIn):
-    """The stock method would count a float8 weight at the size of its value's dtype."""
+        # It shares the model's contents. To hold the model would keep a deleted one in memory.
+        self._contents = Module()
+        for name in ("_modules", "_parameters", "_buffers"):
+            vars(self._contents)[name] = vars(model)[name]
 
     def __call__(self, return_buffers: bool = True) -> int:
-        tensors = [*self.model.parameters(), *(self.model.buffers() if return_buffers else ())]
+        model = self._contents
+        tensors = [*model.parameters(), *(model.buffers() if return_buffers else ())]
         parts = ((t.qdata, t.scale) if isinstance(t, Float8Tensor) else (t,) for t in tensors)
         return sum(each.numel() * each.element_size() for part in parts for each in part)
 
 
-class SavePretrained(_StandIn):
-    """The stock method stores only plain tensors, and with a quantizer ignores `state_dict`."""
+class SavePretrained:
+    """Stands for one model's method, which can store only plain tensors.
+
+    Pickled models refer to this class by name.
+    """
+
+    def __init__(self, model: Module) -> None:
+        self._model = weakref.ref(model)  # a cycle would keep a deleted model in memory
+
+    def __reduce__(self) -> tuple[type, tuple[Module | None]]:
+        return SavePretrained, (self._model(),)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        model = self.model
+        model = self._model()
+        if model is None:
+            raise ReferenceError("the model was deleted; keep it in a variable while it is saved")
         stock = type(model).save_pretrained  # type: ignore[attr-defined]
         if hasattr(model, "peft_config"):  # only the adapters are saved
             return stock(model, *args, **kwargs)
+        _check_is_weight_only(model)
+        forget_other_quantization(model)
         call = inspect.signature(stock).bind(model, *args, **kwargs)
-        given: Mapping[str, Tensor] | None = call.arguments.get("state_dict")
-        if given is not None:
-            call.arguments["state_dict"] = None
-        if not _has_quantizer(model):
-            _check_is_weight_only(model)
-            forget_other_quantization(model)
-
-        def prepare(_: Module, state: MutableMapping[str, Tensor], *__: object) -> None:
-            if given is not None:
-                state.clear()
-                state.update(given)
-            if not _has_quantizer(model):
-                _dequantize(state)
-
-        with model.register_state_dict_post_hook(prepare):
+        if call.arguments.get("state_dict") is not None:
+            call.arguments["state_dict"] = dict(call.arguments["state_dict"])
+            _dequantize(model, call.arguments["state_dict"])
+        with model.register_state_dict_post_hook(_dequantize):
             return stock(*call.args, **call.kwargs)
-
-
-_STAND_INS = {"save_pretrained": SavePretrained, "get_memory_footprint": MemoryFootprint}
 
 
 def support_save_pretrained(model: Module) -> None:
     """Stand in for the methods of each module that holds float8 weights, and of no other."""
+    stand_ins = {"save_pretrained": SavePretrained, "get_memory_footprint": MemoryFootprint}
     for module in (each for each in model.modules() if hasattr(type(each), "save_pretrained")):
         is_float8 = any(isinstance(p, Float8Tensor) for p in module.parameters())
-        for name, kind in _STAND_INS.items():
-            if is_float8 and hasattr(type(module), name):
+        for name, kind in stand_ins.items():
+            has_own_way = kind is SavePretrained and _has_quantizer(module)
+            if is_float8 and hasattr(type(module), name) and not has_own_way:
                 vars(module).setdefault(name, kind(module))
             elif isinstance(vars(module).get(name), kind):
                 del vars(module)[name]
@@ -126,7 +121,7 @@ def _check_is_weight_only(model: Module) -> None:
         )
 
 
-def _dequantize(state: MutableMapping[str, Tensor]) -> None:
+def _dequantize(model: Module, state: MutableMapping[str, Tensor], *_: object) -> None:
     dequantized: dict[Hashable, Tensor] = {}  # so that tied weights stay tied
     for name, t in list(state.items()):
         if isinstance(t, Float8Tensor):

@@ -1,6 +1,7 @@
 """`Float8Config`, and the quantizer that transformers finds by it."""
 
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
@@ -114,7 +115,7 @@ class Float8Quantizer(HfQuantizer):
             ties = model.all_tied_weights_keys
             self._quantizing = Quantizing(self.quantization_config, model, ties)
             return
-        self._restoring = vars(self.quantization_config).pop("restoring", None)
+        self._restoring = self.quantization_config.__dict__.pop("restoring", None)
         if self._restoring is not None:
             return
         if not checkpoint_files:
@@ -188,7 +189,9 @@ class Float8Quantizer(HfQuantizer):
             return None, {}
         model._weight_conversions = []  # they would cut the bytes apart from their scales
         unsaved = model._keys_to_ignore_on_save or ()
-        return stored({n: e for n, e in model_entries(model).items() if n not in unsaved})
+        # `save_pretrained` overwrites its `state_dict` with this result, and does not pass it here.
+        entries = model_entries(model, sys._getframe(1).f_locals.get("state_dict"))
+        return stored({name: entry for name, entry in entries.items() if name not in unsaved})
 
     def dequantize(
         self, model: PreTrainedModel, dtype: torch.dtype | None = None

@@ -19,7 +19,7 @@ def state(seed, block):
     return {f"{n}.weight": f8.quantize(varied(64, 64, seed=seed), block=block) for n in "ab"}
 
 
-OLD, NEW = state(0, (32, 32)), state(1, (16, 16))
+OLD, NEW = state(0, (128, 128)), state(1, (1, None))
 
 
 def holds(path, expected):
@@ -49,7 +49,9 @@ def save_but_die_at(step, path, layout):
     return status != 0
 
 
-@pytest.mark.parametrize(("name", "layout"), [("a.safetensors", "native"), ("a", "fp8")])
+@pytest.mark.parametrize(
+    ("name", "layout"), [("a.safetensors", "native"), ("a", "compressed-tensors")]
+)
 def test_a_kill_at_any_step_leaves_a_whole_checkpoint(tmp_path, monkeypatch, name, layout):
     monkeypatch.setattr(shards, "SHARD_BYTES", 1)
     outcomes = []
@@ -80,7 +82,7 @@ def test_other_files_stay_and_old_shards_go(tmp_path, monkeypatch, can_exchange)
     folder = tmp_path / "a"
     with monkeypatch.context() as patch:
         patch.setattr(shards, "SHARD_BYTES", 1)
-        f8.save(OLD, folder, "fp8")
+        f8.save(OLD, folder, "compressed-tensors")
     (folder / "logs").mkdir()
     for name in ("tokenizer.json", "adapter.safetensors", "logs/model.safetensors"):
         (folder / name).write_text("mine")

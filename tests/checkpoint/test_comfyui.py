@@ -46,15 +46,23 @@ def load(tmp_path):
         (new(), None, 0.5),
         (new(full_precision_matrix_mult=True), None, None),
         (new(full_precision_matrix_mult=True), {"a": {"format": "float8_e4m3fn"}}, 0.5),
-        (new(format="float8_e5m2") | {"a.weight": BYTES.to(E5M2)}, None, None),
     ],
-    ids=["old", "old, full", "placeholder", "new", "new, full", "the header wins", "e5m2"],
+    ids=["old", "old, full", "placeholder", "new", "new, full", "the header wins"],
 )
 def test_which_layers_quantise_their_input(load, tensors, layers, input_scale):
     model = nn.ModuleDict({"a": nn.Linear(8, 6, bias=False)})
     load(tensors, layers, into=model)
     assert_same(model.a.weight, tensors["a.weight"].float() * SCALE)
     assert (model.a.activations, model.a.input_scale) == (bool(input_scale), input_scale)
+
+
+def test_e5m2_inputs_are_refused_or_left_unrounded_on_request(load):
+    model = nn.ModuleDict({"a": nn.Linear(8, 6, bias=False)})
+    tensors = new(format="float8_e5m2") | {"a.weight": BYTES.to(E5M2)}
+    with pytest.raises(ValueError, match=r"e5m2 inputs.*activations=False"):
+        load(tensors, into=model)
+    load(tensors, into=model, activations=False)
+    assert_same(model.a.weight, BYTES.to(E5M2).float() * SCALE)
 
 
 @pytest.mark.parametrize("scaled", [old(), new()], ids=["old", "new"])

@@ -16,7 +16,7 @@ from float8_scalar.cli import main
 
 def state(value, count=3):
     weight = torch.full((8, 8), value)
-    return {f"l{i}.weight": f8.quantize(weight, block=(4, 4)) for i in range(count)}
+    return {f"l{i}.weight": f8.quantize(weight, block=(1, None)) for i in range(count)}
 
 
 def contents(folder):
@@ -45,7 +45,7 @@ OCCUPANTS = {
 
 
 @pytest.mark.parametrize("occupant", OCCUPANTS)
-@pytest.mark.parametrize("layout", ["native", "fp8"])
+@pytest.mark.parametrize("layout", ["native", "compressed-tensors"])
 def test_other_weights_and_their_config_are_left(tmp_path, occupant, layout):
     OCCUPANTS[occupant](tmp_path)
     before = contents(tmp_path)
@@ -99,7 +99,7 @@ def test_overwrite_replaces_a_checkpoint_and_not_the_users_files(tmp_path):
     assert main(command) == 0 and (tmp_path / "dest/README.md").read_text() == "dest"
 
 
-@pytest.mark.parametrize("layout", ["native", "fp8"])
+@pytest.mark.parametrize("layout", ["native", "compressed-tensors"])
 @pytest.mark.parametrize(("method", "call"), [("_open", 0), ("_open", 2), ("read", 0), ("read", 3)])
 def test_a_load_during_a_save_gives_one_checkpoint(tmp_path, monkeypatch, layout, method, call):
     monkeypatch.setattr(shards, "SHARD_BYTES", 1)
@@ -109,12 +109,16 @@ def test_a_load_during_a_save_gives_one_checkpoint(tmp_path, monkeypatch, layout
     def interrupted(self, *args):
         calls.append(args)
         if len(calls) == call + 1:
-            f8.save({k: f8.quantize(v + 0) for k, v in state(2.0).items()}, path, layout)
+            f8.save(
+                {k: f8.quantize(v + 0, block=(128, 128)) for k, v in state(2.0).items()},
+                path,
+                layout,
+            )
         return original(self, *args)
 
     monkeypatch.setattr(source.Source, method, interrupted)
     found = {(round(t[0, 0].item()), t.block) for t in f8.load(path).values()}
-    assert found == ({(2, None)} if method == "_open" else {(1, (4, 4))})
+    assert found == ({(2, (128, 128))} if method == "_open" else {(1, (1, None))})
 
 
 def test_a_file_that_is_rewritten_in_place_is_refused(tmp_path):

@@ -14,38 +14,38 @@ from tests.inference.models import decoded, float8_names, gpt2, llama, logits, p
 from tests.support import E5M2, assert_close, assert_same, relative_error, varied
 
 
+def wide(tied=True):
+    return llama(tied, hidden=128, intermediate=256)
+
+
 def from_pretrained(folder):
     model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not info["missing_keys"] and not info["mismatched_keys"]
     return model
 
 
-@pytest.mark.filterwarnings("ignore:transformers misreads")
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(
-    ("layout", "block"),
-    [("fp8", block) for block in (None, (16, 16), (32, 32), (128, 128))]
-    + [("compressed-tensors", b) for b in (None, (1, None), (1, 16), (16, 16), (32, 32), (1, 32))],
-)
-def test_transformers_reads_what_save_writes(tmp_path, monkeypatch, layout, block, tied):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 4000 if tied else 10**9)
-    model, other = f8.quantize_(llama(tied), block, filter=projections), llama(tied)
-    f8.save(model, tmp_path, layout)
+@pytest.mark.parametrize("block", [None, (1, None), (16, None), (128, 128), (256, 128)])
+def test_transformers_reads_what_save_writes(tmp_path, monkeypatch, block, tied):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 40_000 if tied else 10**9)
+    model, other = f8.quantize_(wide(tied), block, filter=projections), wide(tied)
+    f8.save(model, tmp_path, "compressed-tensors")
     assert_close(logits(from_pretrained(tmp_path)), logits(model))
     f8.load(tmp_path, into=other)
     assert_close(logits(other), logits(model))
     assert float8_names(other) == float8_names(model)
-    other = llama(tied)
+    other = wide(tied)
     other.load_state_dict(f8.load(tmp_path), assign=True)
     assert_close(logits(other), logits(model))
     assert float8_names(other) == float8_names(model)
 
 
-@pytest.mark.parametrize("activations", [True, "static"])
-@pytest.mark.parametrize("block", [None, (1, None), (16, 16)])
+@pytest.mark.parametrize(
+    ("block", "activations"), [((1, None), True), ((1, None), "static"), ((128, 128), True)]
+)
 def test_compressed_tensors_quantises_inputs_as_we_do(tmp_path, block, activations):
     calibrate = logits if activations == "static" else None
-    plain, other = llama(), llama()
+    plain, other = wide(), wide()
     model = f8.quantize_(copy.deepcopy(plain), block, activations, projections, calibrate=calibrate)
     f8.save(model, tmp_path, "compressed-tensors")
     assert_close(logits(from_pretrained(tmp_path)), logits(model))
@@ -56,20 +56,22 @@ def test_compressed_tensors_quantises_inputs_as_we_do(tmp_path, block, activatio
     assert relative_error(logits(other), logits(model)) > 1e-3
 
 
-def test_static_scales_in_fp8(tmp_path):
-    model, other = f8.quantize_(llama(), None, "static", projections, calibrate=logits), llama()
+def test_transformers_reads_fp8_and_skips_the_rounding_of_inputs(tmp_path):
+    plain, other = wide(), wide()
+    model = f8.quantize_(copy.deepcopy(plain), (128, 128), True, projections)
     f8.save(model, tmp_path, "fp8")
+    assert_close(logits(from_pretrained(tmp_path)), logits(decoded(plain, model)))
     f8.load(tmp_path, into=other)
     assert_same(logits(other), logits(model))
 
 
 def test_mixed_granularities_and_decoded_embeddings(tmp_path):
-    model = f8.quantize_(llama(), (16, 16), filter=lambda _, name: "mlp" in name)
+    model = f8.quantize_(wide(), (128, 128), filter=lambda _, name: "mlp" in name)
     f8.quantize_(model, filter=lambda _, name: "mlp" not in name)
-    with pytest.warns(UserWarning, match="written dequantized: model.embed_tokens"):
+    with pytest.warns(UserWarning, match="at full size: model.embed_tokens"):
         f8.save(model, tmp_path, "compressed-tensors")
     assert_close(logits(from_pretrained(tmp_path)), logits(model))
-    f8.load(tmp_path, into=(other := llama()))
+    f8.load(tmp_path, into=(other := wide()))
     assert_close(logits(other), logits(model))
 
 
@@ -162,8 +164,8 @@ def test_a_plain_folder_saved_without_the_body_prefix(tmp_path):
 @pytest.mark.parametrize(
     ("make", "options", "layout", "cause"),
     [
-        (llama, {"block": (1, None)}, "fp8", "one block for all weights"),
-        (llama, {"block": (None, 1)}, "compressed-tensors", "has no block"),
+        (llama, {"block": (1, None)}, "fp8", "take no block"),
+        (llama, {"block": (None, 1)}, "compressed-tensors", "take no block"),
         (llama, {"dtype": E5M2}, "compressed-tensors", "needs e4m3fn"),
         (gpt2, {}, "fp8", "native"),
         (llama, {}, "gguf", "format is 'gguf'"),

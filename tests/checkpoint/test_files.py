@@ -75,27 +75,22 @@ def test_stacked_experts(tmp_path):
     assert_same(f8.load(tmp_path)["e.up"][1], BYTES.float() * BY_BLOCK * 3)
 
 
-CLEAN = json.dumps({"dtype": "float16", "by": "é // ,}", "quantization_config": FP8}, indent=1)
-BY_HAND = """{ // edited
-  "torch_dtype": "float16", /* was "bfloat16" */ "use_cache": True, "url": "http://a/#b,]",
-  "quantization_config": {"quant_method": " fp8", "weight_block_size": ["128", 128.0,],},
-}"""
+CLEAN = json.dumps({"dtype": "float16", "by": "é", "quantization_config": FP8}, indent=1)
 
 
-@pytest.mark.parametrize(
-    "raw",
-    [
-        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\\u00e9", "é").encode("cp1252"),
-        BY_HAND.encode(),
-    ],
-    ids=["bom", "utf-16", "cp1252", "by hand"],
-)
-def test_configs_as_people_save_them(tmp_path, raw):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_encodings_of_json(tmp_path, encoding):
     write(tmp_path, {"a.weight_scale_inv": GRID})
-    (tmp_path / "config.json").write_bytes(raw)
+    (tmp_path / "config.json").write_bytes(CLEAN.replace("\n", "\r\n").encode(encoding))
     assert_same(f8.load(tmp_path)["a.weight"], (BYTES.float() * BY_BLOCK).half())
+
+
+@pytest.mark.parametrize("line", ['"a": 1 // note', '"a": [1,]', '"a": True', '"a": "é"'])
+def test_a_config_that_is_not_json_is_refused_by_its_line(tmp_path, line):
+    write(tmp_path, {"a.weight_scale_inv": GRID})
+    (tmp_path / "config.json").write_bytes(f'{{\n"b": 0,\n{line}\n}}'.encode("cp1252"))
+    with pytest.raises(ValueError, match=r"config\.json: .*line 3"):
+        f8.load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -109,11 +104,12 @@ def test_configs_as_people_save_them(tmp_path, raw):
         ({"a.weight_scale_inv": GRID.int()}, FP8, "dtype torch.int32"),
         ({"a.weight_scale_inv": GRID, "b.weight_scale_inv": ONE}, FP8, "weight that is missing"),
         ({"a.weight_scale_inv": GRID}, FP8 | {"weight_block_size": [0, 1]}, "config.json: weight_"),
-        ({}, None, "unknown layout"),
+        ({"a.weight_step": ONE}, None, "unknown layout"),
+        ({"a.factor": ONE}, None, "unknown layout"),
         ({"a.weight_scale": ONE}, {"quant_method": "awq"}, "config.json: unknown layout.*awq"),
         ({"a.weight_scale": ROWS}, compressed(type="int"), "config.json: .*'int'"),
         ({"a.weight_scale": ROWS}, compressed(symmetric=False), "'symmetric': False"),
-        ({"a.weight_scale": ONE}, compressed() | {"transform_config": {"a": 1}}, "rotated"),
+        ({"a.weight_scale": ONE}, compressed() | {"transform_config": {"a": 1}}, "malformed"),
         ({"a.weight_scale": ONE}, compressed() | {"config_groups": 3}, "malformed"),
     ],
 )
@@ -168,14 +164,10 @@ def test_pickles_are_not_loaded(tmp_path):
             f8.load(path)
 
 
-def test_broken_config_and_absent_files(tmp_path):
+def test_absent_files(tmp_path):
     with pytest.raises(FileNotFoundError, match="nothing: there is no such"):
         f8.load(tmp_path / "nothing")
     with pytest.raises(FileNotFoundError, match="holds no"):
-        f8.load(tmp_path)
-    write(tmp_path, {"a.weight_scale_inv": GRID})
-    (tmp_path / "config.json").write_text('{\n// note\n"a" 1}')
-    with pytest.raises(ValueError, match=r"config\.json: it is not JSON .*line 3"):
         f8.load(tmp_path)
 
 

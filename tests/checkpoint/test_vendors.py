@@ -39,7 +39,8 @@ def check(folder, value, inputs):
     [
         ("FP8", (None, None), torch.squeeze, "static"),
         ("FP8_PER_CHANNEL_PER_TOKEN", (1, None), torch.flatten, "dynamic"),
-        ("fp8_pb_wo", (128, 128), lambda s: s[:, None, :, None], False),
+        ("fp8_pb_wo", (128, 128), lambda s: s[:, None, :, None], "dynamic"),
+        ("W8A16_FP8", (None, None), torch.squeeze, False),
         ("MXFP8", (1, 32), lambda s: (s.log2() + 127).byte(), "dynamic"),
     ],
 )

@@ -13,15 +13,20 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.cli import main
-from tests.inference.models import float8_names, gpt2, llama, logits, projections
+from tests.inference import models
+from tests.inference.models import decoded, float8_names, gpt2, logits, projections
 from tests.support import assert_close, assert_same, relative_error, varied
+
+
+def llama():
+    return models.llama(hidden=128, intermediate=128)
 
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     """Runs a command beside the model folder `source`, and returns its status and output."""
     monkeypatch.chdir(tmp_path)
-    llama().save_pretrained("source", max_shard_size="20KB")
+    llama().save_pretrained("source", max_shard_size="200KB")
     (tmp_path / "source" / "tokenizer.json").write_text("{}")
 
     def run(command):
@@ -39,9 +44,9 @@ def run(capsys, tmp_path, monkeypatch):
     ("arguments", "options"),
     [
         ("", {}),
-        ("--activations --shard-size 4kB", {"activations": True}),
-        ("--format fp8", {"block": (128, 128)}),
-        ("--format fp8 --block 32x32 --scale mse", {"block": (32, 32), "scale": "mse"}),
+        ("--activations --shard-size 40kB", {"activations": True}),
+        ("--format fp8", {"block": (128, 128), "activations": True}),
+        ("--block 128x128 --scale mse", {"block": (128, 128), "scale": "mse"}),
     ],
 )
 def test_quantize_agrees_with_transformers_and_the_library(run, tmp_path, arguments, options):
@@ -51,7 +56,9 @@ def test_quantize_agrees_with_transformers_and_the_library(run, tmp_path, argume
     f8.load("dest", into=(ours := llama()))
     assert status == 0 and (tmp_path / "dest" / "tokenizer.json").exists()
     assert_close(logits(ours), logits(expected))
-    assert_close(logits(AutoModelForCausalLM.from_pretrained("dest")), logits(expected))
+    # Without a GPU, transformers does not round the inputs of fp8 layers.
+    theirs = decoded(plain, expected) if "fp8" in arguments else expected
+    assert_close(logits(AutoModelForCausalLM.from_pretrained("dest")), logits(theirs))
     report = json.loads(out)
     assert report["dest_bytes"] == sum(
         p.stat().st_size for p in tmp_path.glob("dest/*.safetensors")
@@ -81,7 +88,7 @@ def test_skip_and_overwrite(run):
 
 
 def test_float8_weights_change_layout_without_rounding(run):
-    run("quantize source first --format fp8 --block 16x16")
+    run("quantize source first --format fp8")
     assert run("quantize first second")[0] == 0
     first, second = f8.load("first"), f8.load("second")
     assert first.keys() == second.keys()
@@ -116,17 +123,17 @@ def test_a_model_name_is_downloaded(run, monkeypatch):
 
 
 def test_inspect(run):
-    run("quantize source dest --block 16x16 --activations")
+    run("quantize source dest --block 128x128 --activations")
     report = json.loads(run("inspect dest --json")[1])
-    elements = 4 * 32 * 32 + 3 * 32 * 48
+    elements = 7 * 128 * 128
     assert report["layout"] == "compressed-tensors"
     assert report["groups"][0] == {
         "dtype": "float8_e4m3fn",
-        "block": "16x16",
+        "block": "128x128",
         "activations": "dynamic",
         "tensors": 7,
         "elements": elements,
-        "bytes": elements + 4 * elements // 256,
+        "bytes": elements + 4 * 7,
     }
     f8.save({"a\x1b[2J\nb": torch.ones(2)}, "odd")
     assert "a\\x1b[2J\\nb" in run("inspect odd --tensors")[1]
@@ -155,7 +162,9 @@ def test_doctor(run, monkeypatch):
         ("quantize source dest --shard-size big", "500MB"),
         ("quantize source dest --skip typo", "matches no tensor"),
         ("quantize source dest --embeddings", "--format native"),
-        ("quantize source dest --format fp8 --block row", "one block for all"),
+        ("quantize source dest --format fp8 --block row", "take no block"),
+        ("quantize source dest --block 16x16", "take no block"),
+        ("quantize source dest --block tensor --activations", "per token"),
         ("quantize source dest.safetensors", "name a folder"),
     ],
 )
@@ -178,10 +187,12 @@ def test_help_as_a_module():
     )
 
 
-def test_options_that_cannot_change_float8_weights_are_reported(run):
+@pytest.mark.parametrize("option", ["--block 128x128", "--scale mse", "--skip mlp"])
+def test_options_that_cannot_change_float8_weights_are_refused(run, tmp_path, option):
     run("quantize source dest")
-    status, _, err = run("quantize dest again --block 16x16")
-    assert status == 0 and "float8 already" in err
+    status, _, err = run(f"quantize dest again {option}")
+    assert status == 1 and "float8 already" in err and not (tmp_path / "again").exists()
+    assert run("quantize dest again --block row") == run("quantize dest again --overwrite")
 
 
 def test_the_version(run):

@@ -1,4 +1,4 @@
-"""What vLLM and transformers' float8 modules need of an export."""
+"""What vLLM and transformers need of an export. `make test-readers` asks vLLM itself."""
 
 import json
 import re
@@ -12,11 +12,12 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import float8_scalar as f8
 from float8_scalar.cli import main
+from tests.checkpoint.published import TILE, stored
+from tests.checkpoint.wide_families import WIDE_FAMILIES, wide, wide_deepseek, wide_moe
 from tests.huggingface.families import FAMILIES, from_pretrained, llama, output, qwen3_moe, text
 from tests.inference.models import float8_names, projections
 from tests.support import assert_close, relative_error
 
-WIDE = {"hidden_size": 128, "intermediate_size": 128}
 CT = "compressed-tensors"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -42,7 +43,7 @@ def with_fp8_modules(model, config):
 
 @pytest.mark.parametrize(("layout", "block"), [("fp8", (128, 128)), (CT, (1, None))])
 def test_the_usual_exports_of_a_mixture_need_no_warning(tmp_path, layout, block):
-    model = qwen3_moe(**WIDE, moe_intermediate_size=128, head_dim=64, num_experts=3)
+    model = wide_moe()
     options = {"block": block, "activations": True, "filter": no_tables}
     tensors, config, told = exported(model, tmp_path, layout, **options)
     scale = "weight_scale_inv" if layout == "fp8" else "weight_scale"
@@ -51,89 +52,171 @@ def test_the_usual_exports_of_a_mixture_need_no_warning(tmp_path, layout, block)
 
 
 def test_mixtral_keeps_the_names_of_its_files(tmp_path):
-    tensors, _, _ = exported(FAMILIES["mixtral"](), tmp_path, CT, filter=no_tables)
+    tensors, _, _ = exported(
+        FAMILIES["mixtral"](), tmp_path, CT, activations=True, filter=no_tables
+    )
     assert "model.layers.0.block_sparse_moe.experts.0.w3.weight_scale" in tensors
 
 
-def test_high_precision_experts_are_listed(tmp_path):
-    tensors, config, _ = exported(qwen3_moe(), tmp_path, "fp8", block=(16, 16))
-    assert with_fp8_modules(qwen3_moe(), config).state_dict().keys() == tensors.keys()
-    patterns = [
-        each[3:] for each in exported(qwen3_moe(), tmp_path, CT)[1]["ignore"] if ":" in each
-    ]
-    assert any(re.match(each, "model.layers.0.mlp.experts.0.gate_proj") for each in patterns)
+def test_high_precision_experts_are_listed_for_transformers(tmp_path):
+    tensors, config, _ = exported(wide_moe(), tmp_path, "fp8", block=TILE, activations=True)
+    assert with_fp8_modules(wide_moe(), config).state_dict().keys() == tensors.keys()
 
 
-@pytest.mark.parametrize("block", [None, (32, 32)])
-def test_experts_whose_halves_share_a_block(tmp_path, block):
-    model = qwen3_moe(moe_intermediate_size=48)
-    exported(model, tmp_path, "fp8", block=block, filter=no_tables)
-    assert_close(output(from_pretrained(model, tmp_path)), output(model))
-
-
-@pytest.mark.parametrize("layout", ["fp8", CT])
 @pytest.mark.parametrize(
-    ("filter", "plain"), [(None, "lm_head"), (lambda _, name: "v_proj" not in name, "q_proj")]
+    ("family", "in_vllm"),
+    [
+        ("qwen3_moe", "mlp.experts.0.gate_proj"),
+        ("mixtral", "block_sparse_moe.experts.0.w1"),
+        ("granite_moe", "block_sparse_moe.experts.0.w1"),
+        ("dbrx", "ffn.experts.0.gate_proj"),
+    ],
 )
-def test_what_vllm_would_not_scale_is_decoded(tmp_path, layout, filter, plain):
-    tensors, _, told = exported(model := llama(), tmp_path, layout, block=(16, 16), filter=filter)
+def test_high_precision_experts_are_listed_by_vllms_names(tmp_path, family, in_vllm):
+    _, config, _ = exported(FAMILIES[family](), tmp_path, CT, activations=True)
+    patterns = [each[3:] for each in config["ignore"] if each.startswith("re:")]
+    assert any(re.match(each, f"model.layers.0.{in_vllm}") for each in patterns)
+    assert not any(re.match(each, "model.layers.0.mlp.shared_experts.up_proj") for each in patterns)
+
+
+LEFT_OUT = [
+    (lambda *_: True, "lm_head"),
+    (lambda m, n: projections(m, n) and "v_proj" not in n, "q_proj"),
+]
+
+
+@pytest.mark.parametrize(("filter", "plain"), LEFT_OUT)
+def test_what_vllm_would_not_scale_is_decoded(tmp_path, filter, plain):
+    tensors, _, told = exported(model := llama(), tmp_path, CT, filter=filter)
     assert [t.dtype for name, t in tensors.items() if plain in name] == [torch.float32]
     assert re.search(rf"{plain}[^(]*\(vLLM", told)
     assert_close(output(from_pretrained(model, tmp_path)), output(model))
 
 
 @pytest.mark.parametrize("layout", ["fp8", CT])
-def test_an_output_layer_that_the_files_name_otherwise_is_decoded(tmp_path, layout):
+@pytest.mark.parametrize(("filter", "plain"), LEFT_OUT)
+def test_a_layer_that_rounds_its_inputs_is_never_decoded(tmp_path, layout, filter, plain):
+    with pytest.raises(ValueError, match=rf"{plain}.*inputs are quantized here.*filter"):
+        exported(wide(), tmp_path, layout, block=TILE, activations=True, filter=filter)
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_output_layer_that_the_files_name_otherwise_is_decoded(tmp_path):
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     heads = {"head_dim": 32, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16}
     (model := text("DeepseekV4", **experts | heads)).save_pretrained(tmp_path / "in")
-    assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "cli"), "--format", layout]) == 0
+    assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "cli")]) == 0
     assert_close(from_pretrained(model, tmp_path / "cli").lm_head.weight, model.lm_head.weight)
-    block = (16, 16) if layout == "fp8" else (1, None)
-    tensors, _, _ = exported(model, tmp_path / "out", layout, block=block, filter=None)
+    tensors, _, _ = exported(model, tmp_path / "out", CT, filter=lambda _, n: "experts" not in n)
     assert tensors["head.weight"].dtype == torch.float32
     assert_close(output(from_pretrained(model, tmp_path / "out")), output(model))
 
 
-def test_a_scale_per_tensor_becomes_the_blocks_that_both_readers_know(tmp_path):
-    tensors, config, _ = exported(model := llama(**WIDE), tmp_path, "fp8", block=None)
-    built = with_fp8_modules(llama(**WIDE), config).state_dict()
-    assert config["weight_block_size"] == [128, 128]
-    assert {n: t.shape for n, t in built.items()} == {n: t.shape for n, t in tensors.items()}
+def test_the_head_of_an_encoder_stays_in_high_precision(tmp_path):
+    tensors, _, _ = exported(FAMILIES["bert"](), tmp_path, CT, filter=lambda *_: True)
+    assert tensors["cls.predictions.transform.dense.weight"].dtype == torch.float32
+
+
+@pytest.mark.parametrize(("block", "strategy"), [(None, "channel"), ((256, 256), "block")])
+def test_scales_are_repeated_on_blocks_that_vllm_has(tmp_path, block, strategy):
+    _, config, told = exported(model := wide(), tmp_path, CT, block=block)
+    assert config["config_groups"]["group_0"]["weights"]["strategy"] == strategy and not told
     assert_close(output(from_pretrained(model, tmp_path)), output(model))
 
 
-STATIC = {"activations": "static", "calibrate": output}
+DYNAMIC, STATIC = {"activations": True}, {"activations": "static", "calibrate": output}
+MX, EXPERTS = {"block": (1, 32), "scale": "mx"}, {"filter": no_tables}
 
 
 @pytest.mark.parametrize(
-    ("make", "layout", "options", "caution"),
+    ("make", "layout", "options", "cause"),
     [
-        (llama, "fp8", {"block": None, **STATIC}, "name a scale per tensor differently"),
-        (llama, "fp8", {"block": (128, 128)}, "quantise the inputs of every fp8 layer"),
-        (llama, "fp8", {"block": (128, 128)}, "cannot fuse layers that end inside a block"),
-        (llama, "fp8", {"block": (16, 16), **STATIC}, "refuses static input scales"),
-        (llama, CT, {"block": None}, "rounds fused layers again"),
-        (llama, CT, {"block": (16, 32)}, "take blocks of (128, 128)"),
-        (qwen3_moe, CT, {"filter": no_tables}, "refuses float8 experts"),
-        (qwen3_moe, CT, {"filter": no_tables, "block": (16, 16)}, "cannot read experts"),
-        (FAMILIES["gpt_oss"], CT, {"filter": no_tables}, "its files hold stacked"),
+        (wide, "fp8", {"block": TILE}, "quantizes the inputs of every fp8 layer"),
+        (wide, "fp8", {"block": None, **STATIC}, "take no block None"),
+        (wide, "fp8", MX | DYNAMIC, "take no block (1, 32)"),
+        (wide, "fp8", {"block": (256, 256), **DYNAMIC}, "every 128 inputs"),
+        (wide, CT, {"block": TILE, **STATIC}, "every 128 inputs"),
+        (wide, CT, {"block": (64, 64)}, "take no block (64, 64)"),
+        (wide, CT, MX | DYNAMIC, "bfloat16"),
+        (lambda: wide().bfloat16(), CT, MX, "activations=True"),
+        (llama, CT, {"block": None, **DYNAMIC}, "per token, not per tensor"),
+        (llama, CT, {"block": None, **STATIC}, "rounds fused layers again"),
+        (lambda: wide(intermediate_size=192), "fp8", {"block": TILE, **DYNAMIC}, "inside a block"),
+        (
+            lambda: wide("Phi3", num_attention_heads=4, num_key_value_heads=1),
+            "fp8",
+            {"block": TILE, **DYNAMIC},
+            "cannot fuse layers that end inside a block",
+        ),
+        (WIDE_FAMILIES["llama4"], CT, {"block": TILE, **DYNAMIC}, "Llama 4's heads"),
+        (qwen3_moe, CT, EXPERTS, "inputs of experts on the fly"),
+        (FAMILIES["gpt_oss"], CT, EXPERTS | DYNAMIC, "its files hold stacked"),
+        (lambda: f8.convert(llama()), CT, {}, "lm_head: a training recipe"),
     ],
 )
-def test_what_no_form_can_mend_is_told(tmp_path, make, layout, options, caution):
-    assert caution in exported(make(), tmp_path, layout, **options)[2]
+def test_what_vllm_would_compute_otherwise_is_refused(tmp_path, make, layout, options, cause):
+    with pytest.raises(ValueError, match=re.escape(cause) + '.*"native"'):
+        exported(make(), tmp_path, layout, **options)
+    assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_mx_is_exported_as_it_runs(tmp_path, dtype):
-    model, options = llama().to(dtype), {"block": (1, 32), "scale": "mx", "activations": True}
-    tensors, _, told = exported(model, tmp_path, CT, **options)
-    scale = tensors["model.layers.0.mlp.up_proj.weight_scale"]
-    assert (scale.dtype == torch.uint8) == (dtype == torch.bfloat16) == ("vLLM" not in told)
-    f8.load(tmp_path, into=(ours := llama().to(dtype)))
+def test_fused_layers_with_different_input_scales_are_refused(tmp_path):
+    model = f8.quantize_(llama(), filter=projections, **STATIC)
+    model.model.layers[0].self_attn.k_proj.input_scale *= 2
+    with pytest.raises(ValueError, match="quantized otherwise"):
+        f8.save(model, tmp_path, CT)
+
+
+def test_a_state_dict_keeps_its_calibrated_scales(tmp_path):
+    model = f8.quantize_(llama(), filter=projections, **STATIC)
+    f8.save(model.state_dict(), tmp_path, CT)
+    f8.load(tmp_path, into=(other := llama()))
+    assert torch.equal(output(other), output(model))
+
+
+@pytest.mark.parametrize("how", ["wrapped", "injected", "state dict"])
+def test_an_adapter_is_refused(tmp_path, how):
+    import peft
+
+    model, lora = (
+        f8.quantize_(llama(), filter=projections),
+        peft.LoraConfig(target_modules=["o_proj"]),
+    )
+    model = (
+        model.add_adapter(lora) or model if how == "injected" else peft.get_peft_model(model, lora)
+    )
+    with pytest.raises(ValueError, match=r"PEFT adapter.*merge"):
+        f8.save(model.state_dict() if how == "state dict" else model, tmp_path, CT)
+    assert not any(tmp_path.iterdir())
+
+
+def test_mx_is_exported_as_it_runs(tmp_path):
+    tensors, _, told = exported(model := llama().bfloat16(), tmp_path, CT, **MX, **DYNAMIC)
+    assert tensors["model.layers.0.mlp.up_proj.weight_scale"].dtype == torch.uint8 and not told
+    f8.load(tmp_path, into=(ours := llama().bfloat16()))
     assert torch.equal(output(ours), output(model))
-    limit = 1e-3 if dtype == torch.float32 else 0.03
-    assert relative_error(output(from_pretrained(model, tmp_path)), output(model)) < limit
+    assert relative_error(output(from_pretrained(model, tmp_path)), output(model)) < 0.03
+
+
+def test_the_command_lines_export_of_experts_quantizes_inputs(tmp_path):
+    qwen3_moe().save_pretrained(tmp_path / "in")
+    assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out")]) == 0
+    (group,) = stored(tmp_path / "out")[1]["config_groups"].values()
+    assert group["input_activations"]["strategy"] == "token"
+
+
+@pytest.mark.parametrize(("rope", "error"), [(32, "ragged blocks"), (64, "scale grid|conversion")])
+def test_a_ragged_edge_keeps_blocks_of_128_and_stops_transformers(tmp_path, rope, error):
+    """It would take 288 rows for three blocks of 96. It cannot divide 320 rows by three."""
+    (plain := wide_deepseek(qk_rope_head_dim=rope)).save_pretrained(tmp_path / "in")
+    assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), "--format", "fp8"]) == 0
+    tensors, config = stored(tmp_path / "out")
+    assert config["weight_block_size"] == [128, 128]
+    assert tensors["model.layers.0.self_attn.kv_a_proj_with_mqa.weight_scale_inv"].shape == (3, 2)
+    with pytest.raises((ValueError, RuntimeError), match=error):
+        from_pretrained(plain, tmp_path / "out")
+    f8.load(tmp_path / "out", into=(ours := wide_deepseek(qk_rope_head_dim=rope)))
+    assert torch.equal(output(ours), output(f8.quantize_(plain, TILE, True, no_tables)))
 
 
 @pytest.mark.parametrize("skip", ["vision_tower", "model.vision_tower"])

@@ -117,7 +117,7 @@ def read(source: Source) -> Entries:
 
 
 def _scheme(entry: Entry) -> Json:
-    weights: Json = {"strategy": "channel"}
+    weights: Json = {"strategy": "channel" if entry.block else "tensor"}
     inputs: Json = {"strategy": "token", "dynamic": True}
     format = "float-quantized" if entry.activations else "naive-quantized"
     if entry.block == vllm_rules.TILE:
@@ -136,7 +136,7 @@ def _scheme(entry: Entry) -> Json:
 
 
 def _parts(name: str, t: Float8Tensor, entry: Entry) -> dict[str, Tensor]:
-    scale = t.scale.float()
+    scale = t.scale.float().reshape(t.scale.shape if entry.block else (1,))
     if entry.block == vllm_rules.MX:
         exponents = scale.to(torch.float8_e8m0fnu)
         if not torch.equal(exponents.float(), scale):

@@ -195,6 +195,7 @@ def _float8_entry(source: Source, name: str, record: Record, bases: _Loaded) -> 
             read = source.read_scale if record.get("finite", True) else source.read
             base = BaseState(Scaled(qdata, read(keys[1]), grid), pow2)
             bases[keys[0], dtype] = base
+        assert base.data is not None
         t = new(base.data, dtype, base.pow2)
         t._base_state = base
         if not view:
