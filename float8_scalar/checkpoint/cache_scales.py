@@ -23,6 +23,11 @@ def is_cache_scale(key: str) -> bool:
     return _NAME.fullmatch(key) is not None
 
 
+def is_of_cache(weight: str) -> bool:
+    """Whether to quantize this layer's output is how some tools ask for a float8 attention."""
+    return weight.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+
+
 def carry(model: Module, scales: Mapping[str, Tensor]) -> None:
     """These take the place of any that `model` carried."""
     vars(model).pop(_CARRIED, None)

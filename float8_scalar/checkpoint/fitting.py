@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from float8_scalar.checkpoint.entries import Entries, Entry, sibling
 from float8_scalar.checkpoint.layer_inputs import input_obstacle, with_input_scales
+from float8_scalar.checkpoint.layouts import native
 from float8_scalar.checkpoint.renaming import as_in_model, routes_into
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers, state_of
@@ -48,7 +49,9 @@ def fitted(model: Module, source: Source, entries: Entries, activations: bool, s
         entry = entries.get(name, entries[origin])
         tensors[name] = entry._replace(same_as=None if owner == name else owner)
         path, _, attribute = name.rpartition(".")
-        if obstacle := input_obstacle((path, modules[path], attribute), entry):
+        if obstacle := input_obstacle(
+            (path, modules[path], attribute), entry, native.matches(source)
+        ):
             remedy = "pass activations=False to run its weights with high-precision activations"
             raise source.fault(origin, f"{name!r} {obstacle}; {remedy}")
     return Fit(tensors, histories, cache)

@@ -74,13 +74,17 @@ def with_input_scales(entries: Entries, own: Mapping[str, Tensor]) -> Entries:
     return entries
 
 
-def input_obstacle(place: Place, entry: Entry) -> str | None:
-    """Why the layer cannot treat its inputs as `entry` says, if it cannot."""
+def input_obstacle(place: Place, entry: Entry, is_ours: bool) -> str | None:
+    """Why the layer cannot treat its inputs as `entry` says, if it cannot.
+
+    `is_ours` is for native files. Release 0.1.0's command line marked in them the inputs of layers
+    with a forward of their own, which no model has ever quantized.
+    """
     name, layer, _ = place
     is_stack = bool(stacks_of(layer, name))
     if not entry.activations or not (is_stack or isinstance(layer, Linear)):
         return entry.obstacle
-    if not can_round_inputs(layer, name):
+    if not is_ours and not can_round_inputs(layer, name):
         return "has quantized inputs, and its layer has a forward of its own"
     if is_stack and (entry.input_scale or entry.input_bound):
         return "has calibrated or bounded inputs, and experts here scale theirs on the fly"

@@ -118,20 +118,21 @@ class Source:
     def _open_all(self) -> None:
         start = starting_file(self.path) if self.path.is_dir() else self.path
         self._stamps.setdefault(start, _stamp(start))
-        self._config_file = self.folder / CONFIG
+        self.config_file = self.folder / CONFIG
         if start.name.startswith(MISTRAL_STEM) and (self.folder / MISTRAL_CONFIG).is_file():
-            self._config_file = self.folder / MISTRAL_CONFIG  # config.json is for other files
+            self.config_file = self.folder / MISTRAL_CONFIG  # config.json is for other files
         self._config: Json | Exception = {}
         try:
-            if self._config_file.is_file():
-                self._config = read_json(self._config_file)
+            if self.config_file.is_file():
+                self._config = read_json(self.config_file)
         except (OSError, ValueError) as error:
             self._config = error  # it matters only to a layout that asks for the config
         index = start
         if len(self._shards) > 1:
             index = next(self.folder.glob(f"{USUAL_STEM}{INDEX_SUFFIX}"), start)
         promised = shards_of(index) if index.name.endswith(INDEX_SUFFIX) else {}
-        promised = {k: f for k, f in promised.items() if not self._shards or f in self._shards}
+        if given := set(self._shards):
+            promised = {key: file for key, file in promised.items() if file in given}
         self.files = self._shards or sorted(set(promised.values())) or [start]
         held: dict[str, dict[Path, Stored]] = {}
         for file in self.files:
@@ -205,7 +206,7 @@ class Source:
         )
 
     def config_fault(self, cause: str) -> ValueError:
-        return ValueError(f"{self._config_file}: {cause}")
+        return ValueError(f"{self.config_file}: {cause}")
 
     def header(self, key: str) -> str | None:
         """A value from the metadata of any of the files."""

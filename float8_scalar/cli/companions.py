@@ -60,7 +60,9 @@ def companions(source: Source, dest: Path) -> tuple[dict[Path, Path], list[str]]
     files = _files(source.path)
     folders = {source.path / place.parts[0] for place in files if len(place.parts) > 1}
     apart = {each.name for each in folders if _is_another_copy(each, source)}
-    has_mistrals = any(place.name.startswith(MISTRAL_STEM) for place in files)
+    has_mistrals = source.config_file.name == CONFIG and any(
+        place.name.startswith(MISTRAL_STEM) for place in files
+    )
     replaced = (CONFIG, *SIDE_CONFIGS, f"*{INDEX_SUFFIX}")
     copies, left = {}, set()
     for place in files:
@@ -78,7 +80,12 @@ def companions(source: Source, dest: Path) -> tuple[dict[Path, Path], list[str]]
     return copies, sorted(left)
 
 
-def check_no_adapter(source: Source, copies: dict[Path, Path], layout: str) -> None:
+def check_exportable(source: Source, copies: dict[Path, Path], layout: str) -> None:
+    if source.config_file.name == MISTRAL_CONFIG:
+        raise ValueError(
+            f"{source.path}: it is in Mistral's own format, which no reader of {layout} knows; "
+            "convert the model's Hugging Face files, or pass --format native"
+        )
     if _ADAPTER in copies:
         raise ValueError(
             f"{source.path}: it holds an adapter, which vLLM would not apply to a {layout} export; "

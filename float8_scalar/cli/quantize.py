@@ -15,12 +15,11 @@ from float8_scalar.blocks import Block
 from float8_scalar.checkpoint import destination, layouts, vllm_rules
 from float8_scalar.checkpoint.entries import Entries, Entry
 from float8_scalar.checkpoint.exporting import by_reason
-from float8_scalar.checkpoint.file_names import CONFIG
 from float8_scalar.checkpoint.hub import locate
 from float8_scalar.checkpoint.json_files import Json
 from float8_scalar.checkpoint.saving import write
 from float8_scalar.checkpoint.source import Source
-from float8_scalar.cli.companions import check_no_adapter, companions, placeable
+from float8_scalar.cli.companions import check_exportable, companions, placeable
 from float8_scalar.cli.notation import block_name, parse_block, parse_size, size_name
 from float8_scalar.cli.roles import with_roles
 from float8_scalar.diagnostics.table import printable, table
@@ -202,7 +201,7 @@ def run(args: argparse.Namespace) -> Json:
     destination.check_spares(dest, [*source.files, *beside])
     copies, left_out = companions(source, dest)
     if not layout.standalone:
-        check_no_adapter(source, copies, layout.name)
+        check_exportable(source, copies, layout.name)
     copies = placeable(copies, dest)
     entries, heads, unused = with_roles(source, layouts.read(source)[1], layout.name)
     _check_float8_weights(source, entries, args)
@@ -213,7 +212,7 @@ def run(args: argparse.Namespace) -> Json:
     with tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress:
         conversion = _Conversion(args, source, progress.update)
         entries = {n: conversion.entry(n, e, planned.get(n, e)) for n, e in entries.items()}
-        configs = {CONFIG: source.config} if source.config else {}
+        configs = {source.config_file.name: source.config} if source.config else {}
         write(layout, entries, dest, configs, copies, args.shard_size)
     ranked = sorted(conversion.errors.items(), key=lambda item: -item[1])
     return {

@@ -139,6 +139,20 @@ def test_load_reads_what_torchao_writes(tmp_path, granularity):
     assert_close(logits(other), logits(model))
 
 
+def test_torchaos_bound_on_inputs_holds(tmp_path):
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+    from torchao.quantization import Float8Tensor, PerRow
+    from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+
+    inputs, x = QuantizeTensorToFloat8Kwargs(granularity=PerRow(), hp_value_ub=1.0), varied(4, 8)
+    weight = Float8Tensor.from_hp(varied(6, 8, seed=1), act_quant_kwargs=inputs)
+    tensors, metadata = flatten_tensor_state_dict({"0.weight": weight})
+    save_file(tensors, tmp_path / "model.safetensors", metadata)
+    f8.load(tmp_path, into=(model := torch.nn.Sequential(torch.nn.Linear(8, 6, bias=False))))
+    rounded = Float8Tensor.from_hp(x, hp_value_ub=1.0).dequantize()
+    assert_close(model(x), rounded @ weight.dequantize().T)
+
+
 def test_torchao_shards_that_each_list_their_own_tensors(tmp_path):
     from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
     from torchao.quantization import Float8Tensor

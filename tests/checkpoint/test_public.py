@@ -302,11 +302,18 @@ def int8_inputs(folder, model):
     return published(folder, model, pairs(model.state_dict(), ROW), config)
 
 
+def quantized_outputs(folder, model):
+    config = compressed({"strategy": "channel"})
+    config["config_groups"]["group_0"]["output_activations"] = FLOAT8 | {"dynamic": True}
+    return published(folder, model, pairs(model.state_dict(), ROW), config)
+
+
 @pytest.mark.parametrize(
     ("publish", "cause"),
     [
         (calibrated_experts, "calibrated input scale"),
         (int8_inputs, "int8 inputs"),
+        (quantized_outputs, "quantized outputs"),
         (lambda folder, model: quanto(folder, model, output_scale=0.1), "quantized outputs"),
     ],
 )
@@ -317,6 +324,16 @@ def test_inputs_that_no_layer_here_treats_so_are_refused(tmp_path, publish, caus
             load(source)
         assert_close(output(load(source, activations=False)), output(plain))
     assert main(["quantize", str(source), str(tmp_path / "out")]) == 1
+
+
+def test_the_inputs_of_a_layer_with_its_own_forward_are_not_left_unrounded(tmp_path):
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    f8.save(f8.quantize_(mlp(), activations=True), tmp_path, CT)
+    with pytest.raises(ValueError, match=r"forward of its own.*activations=False"):
+        loaded(tmp_path, nn.Sequential(Doubling(32, 32), nn.GELU(), nn.Linear(32, 32)))
 
 
 @pytest.mark.parametrize("names", ["k_scale v_scale", "k_proj.k_scale v_proj.output_scale"])

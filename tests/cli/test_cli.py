@@ -13,20 +13,19 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.cli import main
-from tests.inference import models
-from tests.inference.models import decoded, float8_names, gpt2, logits, projections
+from tests.inference.models import decoded, float8_names, gpt2, llama, logits, projections
 from tests.support import assert_close, assert_same, relative_error, varied
 
 
-def llama():
-    return models.llama(hidden=128, intermediate=128)
+def wide():
+    return llama(hidden=128, intermediate=128)
 
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     """Runs a command beside the model folder `source`, and returns its status and output."""
     monkeypatch.chdir(tmp_path)
-    llama().save_pretrained("source", max_shard_size="200KB")
+    llama().save_pretrained("source", max_shard_size="20KB")
     (tmp_path / "source" / "tokenizer.json").write_text("{}")
 
     def run(command):
@@ -41,19 +40,20 @@ def run(capsys, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "options"),
+    ("make", "arguments", "options"),
     [
-        ("", {}),
-        ("--activations --shard-size 40kB", {"activations": True}),
-        ("--format fp8", {"block": (128, 128), "activations": True}),
-        ("--block 128x128 --scale mse", {"block": (128, 128), "scale": "mse"}),
+        (llama, "", {}),
+        (llama, "--activations --shard-size 4kB", {"activations": True}),
+        (wide, "--format fp8", {"block": (128, 128), "activations": True}),
+        (wide, "--block 128x128 --scale mse", {"block": (128, 128), "scale": "mse"}),
     ],
 )
-def test_quantize_agrees_with_transformers_and_the_library(run, tmp_path, arguments, options):
+def test_quantize_agrees_with_transformers_and_the_library(run, tmp_path, make, arguments, options):
+    make().save_pretrained("source", max_shard_size="20KB")
     status, out, _ = run(f"quantize source dest --json {arguments}")
     plain, expected = (AutoModelForCausalLM.from_pretrained("source") for _ in range(2))
     f8.quantize_(expected, filter=projections, **options)
-    f8.load("dest", into=(ours := llama()))
+    f8.load("dest", into=(ours := make()))
     assert status == 0 and (tmp_path / "dest" / "tokenizer.json").exists()
     assert_close(logits(ours), logits(expected))
     # Without a GPU, transformers does not round the inputs of fp8 layers.
@@ -88,7 +88,8 @@ def test_skip_and_overwrite(run):
 
 
 def test_float8_weights_change_layout_without_rounding(run):
-    run("quantize source first --format fp8")
+    wide().save_pretrained("wide")
+    run("quantize wide first --format fp8")
     assert run("quantize first second")[0] == 0
     first, second = f8.load("first"), f8.load("second")
     assert first.keys() == second.keys()
@@ -123,17 +124,17 @@ def test_a_model_name_is_downloaded(run, monkeypatch):
 
 
 def test_inspect(run):
-    run("quantize source dest --block 128x128 --activations")
+    run("quantize source dest --block 16x16 --activations --format native")
     report = json.loads(run("inspect dest --json")[1])
-    elements = 7 * 128 * 128
-    assert report["layout"] == "compressed-tensors"
+    elements = 4 * 32 * 32 + 3 * 32 * 48
+    assert report["layout"] == "native"
     assert report["groups"][0] == {
         "dtype": "float8_e4m3fn",
-        "block": "128x128",
+        "block": "16x16",
         "activations": "dynamic",
         "tensors": 7,
         "elements": elements,
-        "bytes": elements + 4 * 7,
+        "bytes": elements + 4 * elements // 256,
     }
     f8.save({"a\x1b[2J\nb": torch.ones(2)}, "odd")
     assert "a\\x1b[2J\\nb" in run("inspect odd --tensors")[1]
@@ -165,6 +166,7 @@ def test_doctor(run, monkeypatch):
         ("quantize source dest --format fp8 --block row", "take no block"),
         ("quantize source dest --block 16x16", "take no block"),
         ("quantize source dest --block tensor --activations", "per token"),
+        ("quantize source dest --format fp8", "end inside a block"),
         ("quantize source dest.safetensors", "name a folder"),
     ],
 )
@@ -192,7 +194,16 @@ def test_options_that_cannot_change_float8_weights_are_refused(run, tmp_path, op
     run("quantize source dest")
     status, _, err = run(f"quantize dest again {option}")
     assert status == 1 and "float8 already" in err and not (tmp_path / "again").exists()
-    assert run("quantize dest again --block row") == run("quantize dest again --overwrite")
+    assert run("quantize dest again --block row")[::2] == (0, "")
+
+
+def test_mistrals_own_format_converts_only_to_native(run, tmp_path):
+    (folder := tmp_path / "mistral").mkdir()
+    save_file({"layers.0.attention.wo.weight": varied(8, 8)}, folder / "consolidated.safetensors")
+    (folder / "params.json").write_text('{"dim": 8}')
+    assert "Mistral's own format" in run("quantize mistral dest")[2]
+    assert run("quantize mistral dest --format native")[0] == 0
+    assert {p.name for p in tmp_path.glob("dest/*")} == {"float8.safetensors", "params.json"}
 
 
 def test_the_version(run):

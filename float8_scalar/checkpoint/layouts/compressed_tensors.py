@@ -9,6 +9,7 @@ from torch import Tensor
 
 from float8_scalar.blocks import Block
 from float8_scalar.checkpoint import vllm_rules
+from float8_scalar.checkpoint.cache_scales import is_of_cache
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
 from float8_scalar.checkpoint.exporting import exported, write_pairs
 from float8_scalar.checkpoint.json_files import Json
@@ -107,6 +108,8 @@ def read(source: Source) -> Entries:
         blocks = [_block(source, group["weights"]) for group in best]
         entry = pair(source, key, scale_key, blocks)
         group = best[blocks.index(entry.block) if entry.block in blocks else 0]
+        if group.get("output_activations") and not is_of_cache(key):
+            entry = entry._replace(obstacle="has quantized outputs")
         return _with_inputs(entry, group.get("input_activations"))
 
     zeros = [key for key in source.tensors if key.endswith("_zero_point")]  # all symmetric

@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 
 from float8_scalar.blocks import Block
+from float8_scalar.checkpoint.cache_scales import is_of_cache
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
 from float8_scalar.checkpoint.layout import BY_CONFIG, Layout
 from float8_scalar.checkpoint.pairs import block_size, pair, read_pairs, with_inputs_cut
@@ -44,6 +45,8 @@ def read(source: Source) -> Entries:
         named = (each for pattern, each in by_name.items() if fnmatchcase(layer, pattern))
         settings = by_name.get(layer) or next(named, default)
         entry = pair(source, key, scale_key, [_block(source, settings["weight"])])
+        if settings.get("output_tensors") and not is_of_cache(key):
+            entry = entry._replace(obstacle="has quantized outputs")
         inputs = settings.get("input_tensors")
         if inputs and inputs["dtype"] != "fp8_e4m3":
             return entry._replace(obstacle=f"has {inputs['dtype']} inputs, and those here are e4m3")
