@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from float8_scalar.blocks import Block, common_block, grid_of, scale_shape
-from float8_scalar.checkpoint import vllm_rules
 from float8_scalar.checkpoint.entries import Entries, Entry, regridded
 from float8_scalar.nn.stacks import stacked_experts
 from float8_scalar.tensor import Float8Tensor
@@ -120,8 +119,7 @@ def _undone(model: Module, entries: Entries, kept: Transforms) -> Entries:
     transforms, routes = [each.reverse_transform() for each in reversed(kept)], {}
     for name in sorted(entries, key=_in_order):
         route = _route(name, transforms)
-        converts = route[1] and not vllm_rules.stays_stacked(name, entries, route[0])
-        routes[name] = route if converts else (_renamed(name, transforms), None, None)
+        routes[name] = route if route[1] else (_renamed(name, transforms), None, None)
     return _converted(model, entries, routes, transforms)
 
 

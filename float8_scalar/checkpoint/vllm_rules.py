@@ -35,13 +35,6 @@ def is_expert(name: str) -> bool:
     return _EXPERT.fullmatch(name) is not None
 
 
-def stays_stacked(name: str, entries: Entries, name_apart: str) -> bool:
-    """Both readers take high-precision experts stacked, if they have the usual names."""
-    pair = [entries.get(sibling(name, each)) for each in ("gate_up_proj", "down_proj")]
-    plain = all(e is not None and e.role == "experts" and not e.format for e in pair)
-    return plain and name_apart.endswith("_proj.weight")
-
-
 def fused_groups(entries: Entries) -> list[list[str]]:
     groups: dict[object, dict[str, int]] = {}
     for name in entries:

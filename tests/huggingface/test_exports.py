@@ -60,7 +60,11 @@ def test_mixtral_keeps_the_names_of_its_files(tmp_path):
 
 def test_high_precision_experts_are_listed_for_transformers(tmp_path):
     tensors, config, _ = exported(wide_moe(), tmp_path, "fp8", block=TILE, activations=True)
-    assert with_fp8_modules(wide_moe(), config).state_dict().keys() == tensors.keys()
+    built = with_fp8_modules(wide_moe(), config).state_dict()
+    assert {name for name in built if "scale" in name} == {n for n in tensors if "scale" in n}
+    assert (
+        "model.layers.0.mlp.experts.3.up_proj.weight" in tensors
+    )  # vLLM's DeepSeek needs them apart
 
 
 @pytest.mark.parametrize(

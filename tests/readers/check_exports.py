@@ -20,7 +20,7 @@ from float8_scalar.cli import main
 from float8_scalar.integrations.transformers import from_pretrained
 from tests.checkpoint.published import FP8, ROWS, TILE, pairs, published
 from tests.checkpoint.wide_families import WIDE_FAMILIES, wide, wide_deepseek, wide_moe
-from tests.huggingface.families import FAMILIES, IDS, output
+from tests.huggingface.families import FAMILIES, IDS, output, typical_error
 from tests.inference.models import decoded
 from tests.support import relative_error
 
@@ -50,8 +50,8 @@ SERVED = {
     }.items()
     for block in blocks
 } | {("fp8", "tile", "dynamic"), ("fp8", "tall", "dynamic")}
-# One flipped code of an input moves the logits by about 1e-3. The smallest misreading that is
-# known, of experts whose inputs only vLLM rounds, moves them by 1e-2.
+# A last bit can flip the code of an input, and that flips more in each later layer, so the models
+# are shallow. The smallest known misreading, of experts whose inputs only vLLM rounds, is 1e-2.
 EXACT, ONE_CODE = 1e-5, 5e-3
 
 
@@ -126,8 +126,10 @@ def check(vllm, family, plain, model, folder):
     unrounded = output(decoded(plain, model))
     # It may round the inputs of some layers only, which is no further off than rounding none.
     slack = 1.5 * relative_error(unrounded, output(model))
-    noise = 0.02 if theirs.dtype == torch.bfloat16 else EXACT  # it reads MX only in bfloat16
-    assert relative_error(got, unrounded) < noise + slack
+    if theirs.dtype == torch.bfloat16:  # as it reads MX; that may send a token to another expert
+        assert typical_error(got, unrounded) < 0.02 + slack
+    else:
+        assert relative_error(got, unrounded) < EXACT + slack
 
 
 def test_every_family_is_here():
@@ -204,10 +206,21 @@ def test_ragged_blocks(vllm, make, flags, tmp_path):
     check(vllm, "", plain, model, tmp_path / "out")
 
 
+@pytest.mark.parametrize("flags", ["", "--activations", "--format fp8"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "llama4"])
+def test_the_command_line_skips_experts(vllm, family, flags, tmp_path):
+    (plain := plain_model(family)).save_pretrained(tmp_path / "in")
+    paths = str(tmp_path / "in"), str(tmp_path / "out")
+    assert main(["quantize", *paths, "--skip", "experts", *flags.split()]) == 0
+    f8.load(tmp_path / "out", into=(model := copy.deepcopy(plain)))
+    check(vllm, family, plain, model, tmp_path / "out")
+
+
 @pytest.mark.parametrize("layout", [CT, "fp8"])
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
 def test_the_experts_of_one_layer_are_left_out(vllm, family, layout, tmp_path):
-    plain = WIDE_FAMILIES[family](num_hidden_layers=2)
+    more = {"first_k_dense_replace": 0} if family == "deepseek_v3" else {}
+    plain = WIDE_FAMILIES[family](num_hidden_layers=2, **more)
     model = copy.deepcopy(plain)
     f8.quantize_(model, TILE, True, lambda m, name: no_tables(m, name) and "0.mlp" not in name)
     f8.save(model, tmp_path, layout)
