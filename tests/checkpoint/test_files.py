@@ -164,6 +164,12 @@ def test_pickles_are_not_loaded(tmp_path):
             f8.load(path)
 
 
+def test_a_native_file_needs_no_readable_config(tmp_path):
+    f8.save({"a": ONE}, tmp_path / "a.safetensors")
+    (tmp_path / "config.json").write_text("{")
+    assert_same(f8.load(tmp_path / "a.safetensors")["a"], ONE)
+
+
 def test_absent_files(tmp_path):
     with pytest.raises(FileNotFoundError, match="nothing: there is no such"):
         f8.load(tmp_path / "nothing")

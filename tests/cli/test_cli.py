@@ -75,7 +75,7 @@ def test_conv1d_and_embeddings_need_the_native_format(run):
     assert "Conv1D layers need --format native" in run("quantize gpt2 dest")[2]
     assert run("quantize gpt2 dest --format native --embeddings")[0] == 0
     f8.load("dest", into=(ours := gpt2()))
-    assert_same(logits(ours), logits(f8.quantize_(model)))
+    assert_same(logits(ours), logits(f8.quantize_(model, filter=lambda *_: True)))
 
 
 def test_skip_and_overwrite(run):

@@ -19,6 +19,10 @@ from tests.inference.models import float8_names
 from tests.support import E5M2, assert_close, assert_same
 
 
+def every_layer(module, name):
+    return True
+
+
 def loaded(plain, folder, config, **options):
     plain.save_pretrained(folder / "plain")
     return from_pretrained(plain, folder / "plain", quantization_config=config, **options)
@@ -48,7 +52,7 @@ def test_options_hold_and_outlast_a_save(make, kind, options, tmp_path):
 
 
 def test_skipped_modules_and_their_ties(tmp_path):
-    config = Float8Config(modules_to_not_convert=["lm_head", "layers.*.mlp"])
+    config = Float8Config(filter=every_layer, modules_to_not_convert=["lm_head", "layers.*.mlp"])
     with pytest.warns(UserWarning, match="embed_tokens.*tied to lm_head"):
         model = loaded(llama(tie_word_embeddings=True), tmp_path, config)
     assert {name.split(".")[3] for name in float8_names(model)} == {"self_attn"}
@@ -70,9 +74,11 @@ def test_one_high_precision_weight_is_alive_at_a_time(tmp_path, monkeypatch):
 
 
 def test_a_new_head_stays_trainable(tmp_path):
-    loaded(llama(), tmp_path, Float8Config()).save_pretrained(tmp_path / "float8")
+    loaded(llama(), tmp_path, Float8Config(filter=every_layer)).save_pretrained(tmp_path / "float8")
     kind = transformers.LlamaForSequenceClassification
-    fresh = kind.from_pretrained(tmp_path / "plain", quantization_config=Float8Config())
+    fresh = kind.from_pretrained(
+        tmp_path / "plain", quantization_config=Float8Config(filter=every_layer)
+    )
     for model in (fresh, kind.from_pretrained(tmp_path / "float8")):
         assert type(model.score.weight) is torch.nn.Parameter and model.score.weight.requires_grad
         assert len(float8_names(model)) == 8
@@ -88,7 +94,7 @@ def test_device_maps_and_generation(tmp_path):
     on_disk = {"device_map": SPLIT, "offload_folder": tmp_path / "offload"}
     assert_close(output(from_pretrained(model, tmp_path / "float8", **on_disk)), output(expected))
     with pytest.warns(UserWarning, match="it is offloaded"):
-        model = loaded(llama(), tmp_path, Float8Config(), **on_disk)
+        model = loaded(llama(), tmp_path, Float8Config(filter=every_layer), **on_disk)
     expected = f8.quantize_(llama(), filter=lambda _, name: "layers" not in name)
     assert_close(output(model), output(expected))
 

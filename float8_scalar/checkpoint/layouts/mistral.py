@@ -7,9 +7,8 @@ from float8_scalar.checkpoint.source import Source
 
 
 def matches(source: Source) -> bool:
-    return source.method in (None, "fp8") and any(
-        key.endswith(".qscale_weight") for key in source.tensors
-    )
+    is_named_so = any(key.endswith(".qscale_weight") for key in source.tensors)
+    return is_named_so and source.method in (None, "fp8")
 
 
 def read(source: Source) -> Entries:
