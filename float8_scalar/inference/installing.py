@@ -39,7 +39,6 @@ def make_quantized(
     block: Block,
     activations: bool = False,
     input_scale: Tensor | None = None,
-    input_rule: str | None = None,
 ) -> None:
     """Give the layer of a weight, which has this format and block, its quantized class."""
     name, attribute = place[0], place[2]
@@ -54,8 +53,6 @@ def make_quantized(
     ):
         original: type = type(layer)
         layer.__class__ = quantized_class(original)
-    if isinstance(layer, QuantizedExperts | QuantizedLinear):
-        layer.input_rule = input_rule
     if isinstance(layer, QuantizedExperts) and dtype is not None:
         transposed = any(stack.transposed for stack in stacks if stack.weight == attribute)
         matrix = block and (block[:-3:-1] if transposed else block[-2:])

@@ -19,7 +19,7 @@ from float8_scalar.nn.modules import Float8Layer
 from float8_scalar.nn.pickling import reduced
 from float8_scalar.tensor import Float8Tensor, maybe_dequantize
 
-SETTINGS = ("activations", "_weight_format", "_place", "input_rule")  # and `input_scale`
+SETTINGS = ("activations", "_weight_format", "_place")  # a layer gains these, and `input_scale`
 
 
 class QuantizedLayer(Module):
@@ -75,7 +75,6 @@ class QuantizedEmbedding(QuantizedLayer):
 
 class QuantizedExperts(QuantizedLayer):
     activations = False  # whether the inputs of the products are quantized
-    input_rule: str | None = None
     _weight_format: tuple[torch.dtype, Block]  # with the block in (out_features, in_features)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -85,8 +84,7 @@ class QuantizedExperts(QuantizedLayer):
         width = block[1] if block else None
         # An offload to disk leaves plain weights, and so does PEFT's adapter on a stack.
         dequantized = not _float8_in(self) or "parametrizations" in self._modules
-        rule = self.input_rule or input_rule(width)
-        with RoundedInputs(input_format(dtype), width, rule, dequantized):
+        with RoundedInputs(input_format(dtype), width, input_rule(width), dequantized):
             return super().forward(*args, **kwargs)
 
     def extra_repr(self) -> str:

@@ -36,15 +36,14 @@ class FrozenLayer(torch.nn.Module):
     bias: Tensor | None
     input_scale: Tensor | None  # calibrated; None where scales follow from each input
     activations = False  # whether the input is quantized, and the output's gradient
-    input_rule: str | None = None
     transposed = False  # the weight is (in_features, out_features)
     _weight_format: tuple[torch.dtype, Block] | None = None  # outlasts an offload to disk
     _place: tuple[int, int] | None = None  # among the siblings that share casts; set by `fuse`
 
     def forward(self, input: Tensor) -> Tensor:
         arguments = self._arguments(input)
-        if self.input_rule or not takes(*arguments):
-            return traced_linear(*arguments, self._weight_format, self.input_rule)
+        if not takes(*arguments):
+            return traced_linear(*arguments, weight_format=self._weight_format)
         if not torch.compiler.is_compiling():
             return frozen_linear(*arguments, place=self._place)
         if compat.is_exporting():

@@ -67,7 +67,6 @@ def traced_linear(
     activations: bool,
     scale: Tensor | None,
     weight_format: tuple[torch.dtype, Block] | None = None,
-    rule: str | None = None,
 ) -> Tensor:
     """The layer's product by torch's own ops, which every tracer and transform understands.
     `weight_format` is what a weight was, if an offload to disk has made it plain."""
@@ -75,9 +74,7 @@ def traced_linear(
     if not activations:
         return F.linear(x, matrix, bias)
     rows = x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
-    if rule is not None and scale is None and weight_format is not None:
-        rows = quantize(rows, *_dynamic_cast(*weight_format, transposed)[:2], rule)
-    elif weight_format is not None and type(weight) is torch.nn.Parameter:
+    if weight_format is not None and type(weight) is torch.nn.Parameter:
         rows = quantize(rows, *_cast_beside(x, *weight_format, scale, transposed))
     else:
         rows = quantize_input(rows, weight, scale, transposed)
