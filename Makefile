@@ -32,6 +32,15 @@ lock:
 test-install: $(VENV)/.has-torch
 	PYTHON=$(abspath $(BIN))/python tests/install.sh
 
+# Installs vLLM's Python code (0.6 GB), whose loader and models then read our exports on the CPU.
+.PHONY: test-readers
+test-readers: $(VENV)/.has-test $(VENV)/vllm/.installed
+	VLLM_TARGET=$(abspath $(VENV))/vllm OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/readers/check_exports.py
+
+$(VENV)/vllm/.installed: tests/readers/install.sh | $(VENV)/.has-torch
+	tests/readers/install.sh $(BIN)/python $(@D)
+	touch $@
+
 .PHONY: fuzz fuzz-floats fuzz-tensors
 fuzz: fuzz-floats fuzz-tensors
 

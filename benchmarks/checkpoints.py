@@ -33,11 +33,11 @@ def best(work: Callable[..., object], prepare: Callable[[], tuple[object, ...]] 
 
 
 def measure(layers: int, folder: Path) -> dict[str, float]:
-    model, times = f8.quantize_(build(layers), block=(16, 16)), {}
+    model, times = f8.quantize_(build(layers)), {}
     # With two schemes, a compressed-tensors config lists every layer by name.
     mixed = model.state_dict()
-    mixed["0.weight"] = f8.quantize(torch.ones(16, 16))
-    for layout, saved in (("native", model), ("fp8", model), ("compressed-tensors", mixed)):
+    mixed["0.weight"] = f8.quantize(torch.ones(16, 16), block=(128, 128))
+    for layout, saved in (("native", model), ("compressed-tensors", mixed)):
         path = folder / layout
         times[f"save, {layout}"] = best(f8.save, lambda a=(saved, path, layout): a)
         times[f"load, {layout}"] = best(f8.load, lambda p=path: (p,))

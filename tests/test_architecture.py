@@ -27,7 +27,7 @@ PUBLIC = {
     "Float8LinearRecipeName ScalingGranularity ScalingType _auto_filter_for_recipe from_torchao "
     "convert_to_float8_training precompute_float8_dynamic_scale_for_fsdp to_torchao",
     "float8_scalar.integrations.diffusers": "Float8Config",
-    "float8_scalar.integrations.transformers": "Float8Cache Float8Config",
+    "float8_scalar.integrations.transformers": "Float8Cache Float8Config from_pretrained",
     "float8_scalar.nn": "GatedMLP Linear grouped_mm",
     "float8_scalar.optim": "AdamW",
     "float8_scalar.passes": "explain tensorify_python_scalars",

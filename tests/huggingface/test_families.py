@@ -9,6 +9,7 @@ import float8_scalar as f8
 from float8_scalar.cli import main
 from float8_scalar.integrations import diffusers, transformers
 from float8_scalar.nn.stacks import routers
+from tests.checkpoint.wide_families import WIDE_FAMILIES
 from tests.huggingface.families import (
     FAMILIES,
     float8_share,
@@ -79,13 +80,11 @@ def test_from_pretrained_quantises_as_quantize_does_and_saves_float8(family, tmp
 
 
 @exportable
-@pytest.mark.parametrize(
-    ("layout", "block"), [("fp8", (16, 16)), ("compressed-tensors", (1, None))]
-)
-def test_transformers_reads_what_save_exports(family, layout, block, tmp_path):
+def test_transformers_reads_what_save_exports(family, tmp_path):
     plain = FAMILIES[family]()
-    model = f8.quantize_(copy.deepcopy(plain), block)
-    f8.save(model, tmp_path, layout)
+    # vLLM serves no weight-only experts; `make test-readers` covers those with quantized inputs.
+    model = f8.quantize_(copy.deepcopy(plain), filter=lambda _, name: not name.endswith("experts"))
+    f8.save(model, tmp_path, "compressed-tensors")
     assert_close(output(from_pretrained(plain, tmp_path)), output(model))
     f8.load(tmp_path, into=(ours := blank(plain)))
     assert_close(output(ours), output(model))
@@ -98,7 +97,7 @@ def test_transformers_reads_what_save_exports(family, layout, block, tmp_path):
     + [(family, "compressed-tensors") for family in ("mixtral", "llama4", "llava", "bert")],
 )
 def test_the_command_line(family, layout, tmp_path):
-    plain, out = FAMILIES[family](), tmp_path / "out"
+    plain, out = (WIDE_FAMILIES if layout == "fp8" else FAMILIES)[family](), tmp_path / "out"
     plain.save_pretrained(tmp_path / "in")
     flags = ["--embeddings"] if layout == "native" else []
     assert main(["quantize", str(tmp_path / "in"), str(out), "--format", layout, *flags]) == 0
@@ -107,5 +106,10 @@ def test_the_command_line(family, layout, tmp_path):
         assert float8_names(ours) == float8_names(f8.quantize_(plain))
         assert_close(output(ours), output(plain))
     else:
-        assert_close(output(from_pretrained(plain, out)), output(ours))
         assert 0 < typical_error(output(ours), output(plain)) < 0.2
+        # transformers may skip the rounding of inputs.
+        from_files = from_pretrained(plain, out)
+        for module in from_files.modules():
+            module.quantization_enabled = False
+        f8.load(out, into=ours, activations=False)
+        assert_close(output(from_files), output(ours))

@@ -8,8 +8,6 @@ import transformers
 
 import float8_scalar as f8
 
-IDS = torch.arange(8)[None]
-
 
 def build():
     torch.manual_seed(0)
@@ -35,7 +33,7 @@ def loaded(model, folder):
 )
 @pytest.mark.parametrize("give_state", [False, True])
 def test_save_pretrained_writes_the_values(remake, give_state, tmp_path):
-    model = f8.quantize_(build(), activations="static", calibrate=lambda m: m(IDS))
+    model = f8.quantize_(build(), filter=lambda *_: True)
     model = remake(model, tmp_path / "float8")
     with pytest.warns(UserWarning, match=r"f8\.save"):
         model.save_pretrained(
