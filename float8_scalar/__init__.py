@@ -16,12 +16,13 @@ from float8_scalar import nn, ops, optim, passes  # noqa: F401
 from float8_scalar.cast import Cast
 from float8_scalar.checkpoint import load, save
 from float8_scalar.diagnostics import describe, watch
-from float8_scalar.inference import quantize_, revert
 from float8_scalar.kernels import use_kernels
-from float8_scalar.nn.conversion import convert, large_enough
 from float8_scalar.nn.functional import linear
-from float8_scalar.nn.fusion import fuse
-from float8_scalar.nn.recipes import Recipe
+from float8_scalar.nn.fuse.fusing import fuse
+from float8_scalar.nn.walk.converting import convert, large_enough
+from float8_scalar.nn.walk.quantizing import quantize_
+from float8_scalar.nn.walk.reverting import revert
+from float8_scalar.recipe import Recipe
 from float8_scalar.tensor import Float8Tensor, quantize
 from float8_scalar.tensor.dispatch import strict
 

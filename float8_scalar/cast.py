@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -69,6 +69,12 @@ class Cast:
         """`block` as kernels read it: an (extent, offset) pair for each dimension."""
         return grid_of(self.block, 2)
 
+    @cached_property
+    def key(self) -> tuple[torch.dtype, Grid, str]:
+        """All that the choice of a kernel depends on."""
+        is_wide = isinstance(self.scale, Tensor) and self.scale.dtype != torch.float32
+        return self.dtype, self.grid, "fixed float64" if is_wide else self.scaling
+
 
 def _is_scale(scale: object) -> bool:
     if isinstance(scale, str):
@@ -80,7 +86,7 @@ def _is_scale(scale: object) -> bool:
     return isinstance(scale, (int, float)) and 0 < scale < math.inf
 
 
-def cast_on(dtype: torch.dtype, grid: Grid, scale: Any = "amax") -> Cast:
+def cast_on(dtype: torch.dtype, grid: Grid, scale: str | float | Tensor = "amax") -> Cast:
     """A `Cast` without the limits of a recipe's: at any rank, and with a scale for each block.
     The kernels check it against their input."""
     cast = object.__new__(Cast)
@@ -95,11 +101,15 @@ def _block_of(grid: Grid) -> Block:
     return block_of(grid)
 
 
-def with_scale(cast: Cast, scale: Any) -> Cast:
+def with_scale(cast: Cast, scale: str | float | Tensor) -> Cast:
     return cast_on(cast.dtype, cast.grid, scale)
 
 
-def for_transpose(cast: Any) -> Any:
+@overload
+def for_transpose(cast: Cast) -> Cast: ...
+@overload
+def for_transpose(cast: Cast | None) -> Cast | None: ...
+def for_transpose(cast: Cast | None) -> Cast | None:
     """The cast that rounds a matrix's transpose as `cast` rounds the matrix. None stays None."""
     if cast is None or cast.grid is None:
         return cast

@@ -8,10 +8,10 @@ import torch
 
 from float8_scalar.blocks import Block, check_block
 from float8_scalar.checkpoint.entries import dtype_name
-from float8_scalar.inference.pretrained import METHOD
-from float8_scalar.inference.quantizing import check_activations
-from float8_scalar.inference.weights import check_options
-from float8_scalar.nn.layers import Filter
+from float8_scalar.nn.walk.layers import Filter
+from float8_scalar.nn.walk.pretrained import METHOD
+from float8_scalar.nn.walk.quantizing import check_activations
+from float8_scalar.ptq.weights import check_options
 
 VERSION = 1
 

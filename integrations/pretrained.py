@@ -12,17 +12,17 @@ from float8_scalar.checkpoint import layouts
 from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
 from float8_scalar.checkpoint.layouts import native
 from float8_scalar.checkpoint.source import Source
-from float8_scalar.inference import quantize_
-from float8_scalar.inference.choosing import (
+from float8_scalar.integrations.options import Options
+from float8_scalar.nn.walk.choosing import (
     Notes,
     chosen_weights,
     is_transposed,
     names_part,
     warn_of,
 )
-from float8_scalar.inference.installing import make_quantized
-from float8_scalar.inference.weights import quantize_weight
-from float8_scalar.integrations.options import Options
+from float8_scalar.nn.walk.installing import make_quantized
+from float8_scalar.nn.walk.quantizing import quantize_
+from float8_scalar.ptq.weights import quantize_weight
 from float8_scalar.tensor import Float8Tensor
 
 KEY_SUFFIXES = (":qdata", ":scale", ":input_scale")  # how the native layout ends a weight's keys

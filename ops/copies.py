@@ -18,6 +18,15 @@ from float8_scalar.tensor.dtensors import refuse_scatter
 
 @rule(aten.clone.default, aten.alias_copy.default, aten.detach_copy.default, result="float8")
 def clone(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
+    return _as_copy_of(t, _cloned(t, **kwargs))
+
+
+def _as_copy_of(t: Float8Tensor, copy: Float8Tensor) -> Float8Tensor:
+    copy._base_state.is_parameter = t._base_state.is_parameter
+    return copy
+
+
+def _cloned(t: Float8Tensor, **kwargs: Any) -> Float8Tensor:
     copy, scale = like(t, t.qdata.clone(**kwargs), t.scale, t._grid), t.scale
     base = t._base_state.data
     if kwargs or not compat.is_functional(scale) or base is None or base.scale is not scale:
@@ -43,7 +52,7 @@ def to_copy(op: OpOverload, t: Float8Tensor, dtype: Any = None, **kwargs: Any) -
         scale = scale.clamp(-limit, limit)
     # The copy may still be under way, so the new scale is not read again on the host.
     scale = op(scale, dtype=scale_dtype(dtype or t.dtype), **kwargs)
-    return new(Scaled(qdata, scale, t._grid), dtype or t.dtype, t._base_state.pow2)
+    return _as_copy_of(t, new(Scaled(qdata, scale, t._grid), dtype or t.dtype, t._base_state.pow2))
 
 
 @rule(aten._pin_memory.default, result="float8")

@@ -1,22 +1,21 @@
 """Ops without a rule: dequantize, run the op, and write back what its schema says it changes."""
 
-import warnings
-from collections.abc import Collection
 from functools import cache
 from typing import Any
 
 import torch
 
 from float8_scalar import compat
-from float8_scalar.compat import OpOverload, callers, tree_leaves, tree_map_only
-from float8_scalar.ops.common import become
+from float8_scalar.compat import OpOverload, tree_leaves, tree_map_only
+from float8_scalar.ops.bits import Bits
+from float8_scalar.ops.common import aten, become
 from float8_scalar.ops.write_buffer import WriteBuffer, store
 from float8_scalar.tensor import Float8Tensor, dequantize_no_grad
 from float8_scalar.tensor.dispatch import check_may_dequantize, rule
+from float8_scalar.tensor.parameters import refuse_addition
 
 # The batch norm ops change these without their schemas saying so. So do all of c10d's collectives.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
-_UPDATES = ("add_", "sub_", "addmm_", "addcmul_", "addcdiv_", "lerp_")
 
 
 @rule(None, result="plain")
@@ -24,8 +23,8 @@ def fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if compat.is_composite(op):  # under inference_mode, ops such as `linear` arrive whole
         return op.decompose(*args, **kwargs)
     if _aliases_input(op) and isinstance(args[0], Float8Tensor):
-        if callers.accelerate_writes_to_disk():  # it hands bfloat16 to NumPy as int16
-            return op(dequantize_no_grad(args[0]), *args[1:])
+        if op is aten.view.dtype and (args[0].dtype, args[1]) == (torch.bfloat16, torch.int16):
+            return Bits(args[0])
         raise RuntimeError(
             f"{op} would share or reinterpret the memory of its input, which for a Float8Tensor "
             "holds no plain values; apply it to .dequantize(), or use .qdata for the bytes"
@@ -54,10 +53,6 @@ def _written(op: OpOverload) -> list[tuple[int, str]]:
 def run_dequantized(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(op)]
     targets = {id(t): t for t in tree_leaves(written) if isinstance(t, Float8Tensor)}
-    if targets:
-        callers.refuse_peft_write()
-    if targets and op.overloadpacket.__name__.removeprefix("_foreach_") in _UPDATES:
-        _warn_of_lost_updates(targets.values())
     by_storage: dict[int, list[Float8Tensor]] = {}
     for t in targets.values():
         by_storage.setdefault(compat.storage_id(t.qdata), []).append(t)
@@ -68,7 +63,10 @@ def run_dequantized(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     buffers = {key: WriteBuffer(group) for key, group in by_storage.items()}
     given = tree_leaves(args) if targets else ()
     read = {compat.storage_id(t.qdata) for t in given if isinstance(t, Float8Tensor)}
-    for key, group in by_storage.items():  # only `out` arguments are written and not positional
+    for key, group in by_storage.items():
+        if key in read and group[0]._base_state.is_parameter:
+            refuse_addition(op, _accumulates(op, args, kwargs))
+        # Only `out` arguments are written and not positional
         buffers[key].replaced = key not in read and not all(t._is_subview for t in group)
     views = {id(t): buffers[key].view(t) for key, group in by_storage.items() for t in group}
 
@@ -98,16 +96,9 @@ def run_dequantized(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     return tree_map_only(torch.Tensor, lambda x: originals.get(id(x), x), result)
 
 
-def _warn_of_lost_updates(targets: Collection[Float8Tensor]) -> None:
-    owners = [each for t in targets for each in (t, compat.view_base(t))]
-    reached = any(t._base_state.is_parameter for t in targets)
-    if reached or any(isinstance(owner, torch.nn.Parameter) for owner in owners):
-        warnings.warn(
-            "an update to a float8 parameter is rounded, so a change of under about 3% of a value "
-            "is lost, as most of an optimizer step or of a merged adapter is. Keep adapters "
-            "unmerged, or call f8.revert(model) first to get high-precision weights",
-            stacklevel=1,
-        )
+def _accumulates(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    given = dict(zip((each.name for each in compat.arguments(op)), args, strict=False)) | kwargs
+    return bool(given.get("accumulate")) or given.get("reduce") == "add"
 
 
 def _check_resize(op: OpOverload, t: Float8Tensor, shape: torch.Size) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from float8_scalar.blocks import is_refinement
-from float8_scalar.compat import OpOverload, callers
+from float8_scalar.compat import OpOverload
 from float8_scalar.kernels.scales import refine
 from float8_scalar.ops.arithmetic import block_factor, rescaled
 from float8_scalar.ops.common import aten, sibling
@@ -14,6 +14,7 @@ from float8_scalar.ops.rounding import rounded
 from float8_scalar.ops.write_buffer import store, whole_data
 from float8_scalar.tensor import Float8Tensor, dequantize_no_grad
 from float8_scalar.tensor.dispatch import RULES, rule
+from float8_scalar.tensor.parameters import refuse_update
 
 
 def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
@@ -34,10 +35,12 @@ def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Te
         scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
         store(t._base_state, data, source.qdata, scale.reshape(data.scale.shape).clone())
     elif not (t.is_meta and not source.is_meta):
-        callers.refuse_peft_write()
         values = dequantize_no_grad(source).to(t.device, t.dtype)
         # DDP, for one, copies a tensor's own values back into it. That must not round them again.
-        store(t._base_state, data, *rounded(data, values, t._base_state.pow2, replace=True)[:2])
+        result = rounded(data, values, t._base_state.pow2, replace=True)
+        if t._base_state.is_parameter and not isinstance(source, Float8Tensor):
+            refuse_update(data, values, result)
+        store(t._base_state, data, *result[:2])
     return t
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import float8_scalar as f8
-from float8_scalar.nn import pickling
+from float8_scalar.nn import classes
 from tests.support import assert_close, assert_same
 
 
@@ -47,7 +47,7 @@ def test_a_quantised_model_of_version_1_serves(saved):
 @pytest.mark.parametrize("change", [f8.convert, f8.quantize_])
 def test_a_newer_version_is_refused(change, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(pickling, "LAYER_VERSION", 2)
+        later.setattr(classes, "LAYER_VERSION", 3)
         data = pickle.dumps(change(fresh()))
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         pickle.loads(data)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import float8_scalar as f8
 from float8_scalar.integrations import thunder
 from float8_scalar.integrations.distributed import enable_float8_all_gather
-from float8_scalar.nn.recipes import NAMED
+from float8_scalar.recipe import NAMED
 from tests.support import relative_error, varied
 
 WIDTH = 40  # ragged for blocks of 32 and of 128

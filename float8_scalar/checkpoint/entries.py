@@ -14,8 +14,8 @@ from float8_scalar.checkpoint.wrappers import named_layers
 from float8_scalar.formats import HIGH_PRECISION
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import refine
-from float8_scalar.nn.layers import is_conv1d
-from float8_scalar.nn.stacks import routers, stacks_of
+from float8_scalar.nn.walk.layers import is_conv1d
+from float8_scalar.nn.walk.stacks import routers, stacks_of
 from float8_scalar.tensor import Float8Tensor, new, scaled
 
 # An "own_linear" is a subclass of nn.Linear. "experts" are stacked as (experts, out, in).

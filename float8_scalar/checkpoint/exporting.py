@@ -11,7 +11,7 @@ from float8_scalar.blocks import Block
 from float8_scalar.checkpoint import readers
 from float8_scalar.checkpoint.entries import Entries, Entry, regridded
 from float8_scalar.checkpoint.shards import Shards
-from float8_scalar.nn.layers import listed
+from float8_scalar.nn.walk.layers import listed
 from float8_scalar.tensor import Float8Tensor
 
 

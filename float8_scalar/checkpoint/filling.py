@@ -10,13 +10,13 @@ from float8_scalar.checkpoint.entries import Entries, Entry, layer_of, sibling
 from float8_scalar.checkpoint.renaming import as_in_model
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers, state_of
-from float8_scalar.inference.installing import make_quantized
-from float8_scalar.inference.modules import QuantizedExperts, QuantizedLinear
-from float8_scalar.inference.pretrained import support_save_pretrained
-from float8_scalar.inference.ties import identity
-from float8_scalar.nn.delayed import new_history
-from float8_scalar.nn.modules import Float8Layer
-from float8_scalar.nn.stacks import stacks_of
+from float8_scalar.nn.linear import Float8Layer
+from float8_scalar.nn.quantized import QuantizedExperts, QuantizedLinear
+from float8_scalar.nn.walk.installing import make_quantized
+from float8_scalar.nn.walk.pretrained import support_save_pretrained
+from float8_scalar.nn.walk.stacks import stacks_of
+from float8_scalar.nn.walk.ties import identity
+from float8_scalar.products.delayed import new_history
 from float8_scalar.tensor import Float8Tensor
 
 

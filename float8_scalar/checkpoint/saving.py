@@ -28,10 +28,10 @@ from float8_scalar.checkpoint.files import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
 from float8_scalar.checkpoint.layouts import Layout, writable
 from float8_scalar.checkpoint.renaming import as_in_files
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
-from float8_scalar.inference.modules import QuantizedExperts, QuantizedLinear
-from float8_scalar.inference.ties import identity
-from float8_scalar.nn.dispatched import offloaded
-from float8_scalar.nn.stacks import stacks_of
+from float8_scalar.nn.offloading import offloaded
+from float8_scalar.nn.quantized import QuantizedExperts, QuantizedLinear
+from float8_scalar.nn.walk.stacks import stacks_of
+from float8_scalar.nn.walk.ties import identity
 from float8_scalar.tensor import Float8Tensor
 
 

@@ -11,7 +11,7 @@ from float8_scalar.checkpoint.entries import Entries, Entry, Role, guess_role, l
 from float8_scalar.checkpoint.files import INDEX_SUFFIX, MODELOPT_CONFIG, SUFFIX, shards_of
 from float8_scalar.checkpoint.renaming import as_in_layout, routes_into
 from float8_scalar.checkpoint.source import Source
-from float8_scalar.inference.ties import identity
+from float8_scalar.nn.walk.ties import identity
 
 # Tokenizers, templates, licences and a model's own code. No weights in another format.
 _COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*")

@@ -22,9 +22,9 @@ from float8_scalar.cli import models
 from float8_scalar.cli.text import block_name, parse_block, parse_size, size_name
 from float8_scalar.diagnostics.table import printable, table
 from float8_scalar.formats import HIGH_PRECISION
-from float8_scalar.inference.choosing import names_part
-from float8_scalar.inference.weights import WEIGHT_SCALES, quantize_weight, stored_block
-from float8_scalar.nn.layers import listed
+from float8_scalar.nn.walk.choosing import names_part
+from float8_scalar.nn.walk.layers import listed
+from float8_scalar.ptq.weights import WEIGHT_SCALES, quantize_weight, stored_block
 from float8_scalar.tensor import Float8Tensor, scaled
 
 _E4M3 = torch.float8_e4m3fn

@@ -1,18 +1,26 @@
 """The autograd engine, autocast and `torch.func`."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from float8_scalar.compat import stack
 
-in_func_transform: Any = torch._C._are_functorch_transforms_active
-_is_any_autocast_enabled: Any = torch._C._is_any_autocast_enabled
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+Context = Any  # the `ctx` of an autograd function, which takes any attribute
+
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_WRAPPERS = ("torch._compile", "torch._dynamo.eval_frame")  # that keep Dynamo out of a mode
 
 
 def in_forward_ad() -> bool:
@@ -22,10 +30,10 @@ def in_forward_ad() -> bool:
 def is_unobserved() -> bool:
     """Whether there is no autocast, forward-mode autograd, func transform or dispatch mode."""
     return not (
-        _is_any_autocast_enabled()
+        any_autocast()
         or forward_ad._current_level >= 0
         or in_func_transform()
-        or _count_dispatch_modes()
+        or count_dispatch_modes()
     )
 
 
@@ -36,20 +44,24 @@ def in_backward_formula() -> bool:
         return False
     # `checkpoint` recomputes under saved-tensor hooks, but a whole pass may run under such hooks.
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is None or "torch.utils.checkpoint" not in _modules_inside_node()
+    return hooks is None or "torch.utils.checkpoint" not in map(
+        stack.module_of, _frames_inside_node()
+    )
 
 
 def is_storing_gradient() -> bool:
     """Whether the op being dispatched comes from autograd setting a leaf's `.grad`, not a hook."""
     if not isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
         return False
-    return all(name.startswith("float8_scalar.") for name in _modules_inside_node())
+    # The engine calls a hook, where it calls the dispatcher for its own ops.
+    *_, called = (each for each in _frames_inside_node() if stack.module_of(each) not in _WRAPPERS)
+    return called.f_code.co_name == "__torch_dispatch__"
 
 
-def _modules_inside_node() -> Iterator[str]:
-    """The module of each Python frame between here and the autograd engine."""
+def _frames_inside_node() -> Iterator[FrameType]:
+    """The Python frames between here and the autograd engine."""
     engine = torch.autograd.graph._engine_run_backward.__code__
-    return map(stack.module_of, takewhile(lambda frame: frame.f_code is not engine, stack.frames()))
+    return takewhile(lambda frame: frame.f_code is not engine, stack.frames())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -57,7 +69,7 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def running_node() -> Any:
+def running_node() -> Node | None:
     """The autograd node that this thread is inside of, or None."""
     return torch._C._current_autograd_node()
 
@@ -71,7 +83,7 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
-def node_number(node: Any) -> int:
+def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
@@ -79,39 +91,50 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def version(x: torch.Tensor) -> int:
-    """How often `x` or a view of it was changed in place."""
-    return x._version
-
-
 def is_autocasting(device: torch.device) -> bool:
-    if not _is_any_autocast_enabled():
+    if not any_autocast():
         return False
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
-_NOTHING = nullcontext()
+NO_CONTEXT = nullcontext()
 
 
-def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else _NOTHING
+def no_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else NO_CONTEXT
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling `module` does more than run its forward."""
-    everywhere = torch.nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-    )
+def is_watched_by_a_mode() -> bool:
+    """Whether there is a dispatch mode other than those by which torch traces."""
+    return not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+def recording_context() -> tuple[object, ...]:
+    """Equal for two ops only if they are recorded alike: for autograd, by the hooks of one
+    activation checkpoint, and by one dispatch mode."""
+    modes = _get_current_dispatch_mode_stack() if count_dispatch_modes() else ()
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), hooks, *modes
+
+
+def in_selective_checkpoint() -> bool:
+    return count_dispatch_modes() > 0 and has_saved_tensor_hooks()
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode autograd or `torch.jit.trace` is at work."""
+    return in_func_transform() or in_forward_ad() or torch._C._is_tracing()
+
+
+def is_node_of(node: object, function: type[torch.autograd.Function]) -> bool:
+    return getattr(node, "_forward_cls", None) is function
+
+
+def in_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.in_compiled_autograd_region
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
     """`function.apply` without the Python that serves `torch.func`, for callers that refuse it."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

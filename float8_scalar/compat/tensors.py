@@ -14,6 +14,11 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 MAY_SET_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
 SUBCLASS_KEY = "PythonTLSSnapshot"
 
+OpArgument = Any  # its type is in the schema of the op
+
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+with_subclass_overrides = torch._C._EnableTorchFunction
+swap_contents = torch._C._swap_tensor_impl
 make_wrapper: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage: Any = torch._functionalize_unsafe_set
@@ -22,6 +27,20 @@ is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
+
+
+def storages_of(x: Tensor) -> list[int]:
+    """Its own, or for a subclass those of the tensors that it holds."""
+    if not hasattr(x, "__tensor_flatten__"):
+        return [storage_id(x)] if x.layout is torch.strided else []
+    inner = (getattr(x, name) for name in x.__tensor_flatten__()[0])
+    return [storage for each in inner if isinstance(each, Tensor) for storage in storages_of(each)]
+
+
+def sharing_state(x: Tensor) -> tuple[int, int]:
+    """How many tensors have the memory of `x`, itself included, and how many writes it counted."""
+    users = torch._C._storage_Use_Count(x.untyped_storage()._cdata) - 1
+    return users, 0 if x.is_inference() else x._version
 
 
 def view_base(x: Tensor) -> Tensor | None:

@@ -11,10 +11,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map_only
 
+from float8_scalar.compat import stack
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Tracing wraps plain tensors in these. They are not foreign subclasses.
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, *TRACING_TYPES)
 
 _MAY_RETURN_SELF = ("to", "float", "double", "contiguous", "cpu", "cuda", "type_as")
 
@@ -142,6 +145,24 @@ def checkpoint_region() -> int:
     return max((getattr(mode, "ac_graph_id", None) or 0 for mode in modes), default=0)
 
 
+def at_trace_time(function: Callable[[torch.fx.Node, bool], None], y: Tensor, flag: bool) -> None:
+    """For code that Dynamo reads: call `function` with the node of `y` in the growing graph."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_with_node)
+
+
+def _with_node(context: Any) -> None:
+    function, flag = (context.get_local(name).as_python_constant() for name in ("function", "flag"))
+    function(context.get_local("y").as_proxy().node, flag)
+
+
+def aot_autograd_compares_storages() -> bool:
+    """From torch 2.16, it does so to remake a returned view, and shifts the view by its input's
+    offset if they differ. The wrappers' always do, so the answer must be that of the data."""
+    return any(frame.f_code.co_name == "gen_alias_from_base" for frame in stack.frames(4))
+
+
 def new_fake_mode() -> Any:
     """A mode whose tensors have no memory, and whose `item()` gives a symbol."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -162,6 +183,12 @@ def never_traced(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def outside_graphs(function: F) -> F:
+    """`never_traced`, and a graph break where Dynamo meets a call of it, as in compiled autograd."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return never_traced(function)
 
 
 def run_while_tracing(function: Callable[..., Any]) -> Any:

@@ -1,6 +1,6 @@
 """Seeing what float8 does to a model."""
 
-from float8_scalar.diagnostics.paths import describe
+from float8_scalar.diagnostics.describing import describe
 from float8_scalar.diagnostics.watching import watch
 
 __all__ = ["describe", "watch"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from float8_scalar.diagnostics.statistics import summarise
 from float8_scalar.diagnostics.table import printable, table
-from float8_scalar.nn.layers import listed
+from float8_scalar.nn.walk.layers import listed
 
 ROLES = ("input", "weight", "gradient")
 _NEVER = 2**62

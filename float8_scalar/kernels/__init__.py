@@ -5,6 +5,7 @@ or syncs with the host after a kernel's first use, and all of it traces: with fa
 functional tensors and with symbolic sizes. Callers switch autocast off around products.
 """
 
+from float8_scalar.kernels import table  # noqa: F401
 from float8_scalar.kernels.bound import Weight, cast_and_linear, cast_rows, linear
 from float8_scalar.kernels.checks.device_checks import Check, check_device
 from float8_scalar.kernels.computed import Computed
@@ -12,8 +13,8 @@ from float8_scalar.kernels.reference import scale_from_amax
 from float8_scalar.kernels.restriction import compile_key, use_kernels
 from float8_scalar.kernels.scaled import CastState, Operand, Scaled
 from float8_scalar.kernels.works.casts import amax, dequantize, quantize
-from float8_scalar.kernels.works.operands import new_guesses, prepare
-from float8_scalar.kernels.works.paired import paired_linear
+from float8_scalar.kernels.works.operands import new_guesses, prepare, prepare_each
+from float8_scalar.kernels.works.paired import paired_matmul
 from float8_scalar.kernels.works.product import matmul
 
 __all__ = [
@@ -32,8 +33,9 @@ __all__ = [
     "linear",
     "matmul",
     "new_guesses",
-    "paired_linear",
+    "paired_matmul",
     "prepare",
+    "prepare_each",
     "quantize",
     "scale_from_amax",
     "use_kernels",

@@ -5,21 +5,18 @@ from the weight is worked out once, and each shape of input keeps its kernel, bo
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from float8_scalar.cast import Cast
 from float8_scalar.kernels import compat, restriction, selection
-from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.entries import Kernel
 from float8_scalar.kernels.scaled import NO_STATE, Operand, Scaled
+from float8_scalar.kernels.signatures import ProductSignature
 from float8_scalar.kernels.works import operands
 from float8_scalar.kernels.works.product import PRODUCT, fields_of, meta_of
-
-Bound = Callable[[Any, Scaled, Tensor | None], Tensor]
 
 
 class Weight:
@@ -35,29 +32,32 @@ class Weight:
 
 
 @lru_cache(maxsize=4096)
-def _interned(fields: Any) -> object:
+def _interned(fields: Hashable) -> object:
     """Stands for `fields` in a key, and takes no time to hash."""
     return object()
 
 
 def linear(
-    x: Tensor,
-    weight: Weight,
-    bias: Tensor | None = None,
-    rounded: Scaled | None = None,
-    dtype: torch.dtype | None = None,
+    x: Tensor, weight: Weight, bias: Tensor | None = None, rounded: Scaled | None = None
 ) -> Tensor:
-    """`x @ weight + bias` for an `x` of any rank. `rounded`, from `prepare`, stands in for `x`.
-    `dtype` is the result's, by default that of `x`."""
-    key = key_of(x, weight, bias, rounded, dtype)
+    """`x @ weight + bias` for an `x` of any rank. `rounded`, from `cast_rows`, stands in for it."""
+    key = _key_of(x, weight, bias, rounded)
     found = selection.chosen.get(key)
     if found is not None and not restriction.records:
         return found(rounded or x, weight.data, bias)
-    arguments = arguments_of(x, weight, bias, rounded, dtype)
+    m, (k, n) = math.prod(x.shape[:-1]), weight.data.qdata.shape
+    if x.shape[-1] != k:  # a kernel would take a small difference for padding
+        raise RuntimeError(
+            f"an input of shape {tuple(x.shape)} cannot be multiplied by a weight with {k} input "
+            "features"
+        )
+    a, shape = (x.reshape(m, k), None) if rounded is None else (rounded, (m, n))
+    arguments = a, weight.data, bias, shape, x.dtype, False
     fields = fields_of(*arguments)
     out = selection.run(PRODUCT, fields, *arguments)
-    if key is not None and (rounded or x.is_contiguous()):
-        cache_bound(key, PRODUCT, fields, (*x.shape[:-1], out.shape[1]))
+    settled = selection.chosen.get((PRODUCT, restriction.current, fields))
+    if key is not None and settled and (rounded or x.is_contiguous()):
+        selection.chosen[key] = _bind(settled[0], settled[1], (*x.shape[:-1], n))
     return like_input(out, x.shape)
 
 
@@ -68,8 +68,9 @@ def cast_rows(x: Tensor, cast: Cast) -> Scaled:
     if found is not None and not restriction.records:
         return found(x)
     rows = x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)
-    made: Any = operands.prepare(rows, cast, None).rows
-    if key is not None and made.scale.dtype != torch.uint8:  # `prepare` makes the exponent bytes
+    made = operands.prepare(rows, cast, None).rows
+    assert made is not None
+    if key is not None and made.scale.is_floating_point():  # `prepare` makes the exponent bytes
         fields = operands.fields_of(rows, cast, None, NO_STATE)
         settled = selection.chosen.get((operands.OPERAND_CAST, restriction.current, fields))
         if settled and settled[0].bind:
@@ -77,70 +78,43 @@ def cast_rows(x: Tensor, cast: Cast) -> Scaled:
     return made
 
 
-def _cast_key(x: Tensor, cast: Cast) -> Any:
+def _cast_key(x: Tensor, cast: Cast) -> Hashable:
     if type(cast.scale) is not str or compat.tracer_of(x) or not x.is_contiguous():
         return None
-    return cast.dtype, cast.grid, cast.scale, restriction.current, x.shape, x.dtype, x.device
+    return cast.key, restriction.current, x.shape, x.dtype, x.device
 
 
 def cast_and_linear(x: Tensor, weight: Weight, bias: Tensor | None, cast: Cast) -> Tensor:
-    """`linear` of `cast_rows`, with one look-up for both kernels. The cast has a scale rule."""
-    key = key_of(x, weight, bias, None, None), cast.dtype, cast.grid, cast.scale
+    """`linear` of `cast_rows`, with one look-up for both kernels."""
+    key = _key_of(x, weight, bias, None), cast.key
     found = selection.chosen.get(key)
     if found is not None and not restriction.records:
         return found[1](found[0](x), weight.data, bias)
     rounded = cast_rows(x, cast)
     out = linear(x, weight, bias, rounded)
     if key[0] is not None and (bound_cast := selection.chosen.get(_cast_key(x, cast))):
-        product = selection.chosen.get(key_of(x, weight, bias, rounded, None))
+        product = selection.chosen.get(_key_of(x, weight, bias, rounded))
         selection.chosen[key] = product and (bound_cast, product)
     return out
 
 
-def key_of(x: Tensor, weight: Weight, bias: Any, rounded: Scaled | None, dtype: Any) -> Any:
+def _key_of(x: Tensor, weight: Weight, bias: Tensor | None, rounded: Scaled | None) -> Hashable:
     """All that the signature follows from. None where a tracer must see the call."""
     if weight.kind is None or compat.tracer_of(x, bias):
         return None
     added = None if bias is None else (bias.dtype, bias.shape, bias.stride(), bias.device)
     layout = x.stride() if rounded is None else meta_of(rounded, [])
-    return weight.kind, restriction.current, x.shape, x.dtype, x.device, layout, added, dtype
-
-
-def arguments_of(x: Tensor, weight: Weight, bias: Any, rounded: Any, dtype: Any) -> tuple[Any, ...]:
-    """Those of a product's kernels."""
-    m, (k, n) = math.prod(x.shape[:-1]), weight.data.qdata.shape
-    if x.shape[-1] != k:  # a kernel would take a small difference for padding
-        raise RuntimeError(
-            f"an input of shape {tuple(x.shape)} cannot be multiplied by a weight with {k} input "
-            "features"
-        )
-    return (
-        rounded or x.reshape(m, k),
-        weight.data,
-        bias,
-        rounded and (m, n),
-        dtype or x.dtype,
-        False,
-    )
-
-
-def cache_bound(key: Any, work: selection.Work, fields: Any, shape: tuple[int, ...]) -> None:
-    """Bind the kernel that has just run, unless its choice is still open. During a capture, so may
-    be the choice of the kernels that it calls."""
-    settled = selection.chosen.get((work, restriction.current, fields))
-    if settled and (work is PRODUCT or settled[0].bind) and not gpus.is_capturing(fields[0]):
-        selection.chosen[key] = bind(settled[0], settled[1], shape)
+    return weight.kind, restriction.current, x.shape, x.dtype, x.device, layout, added
 
 
 def like_input(out: Tensor, shape: Sequence[int]) -> Tensor:
     """A fresh product with the input's leading sizes. Autograd must not take it for a view."""
-    if len(shape) == 2:
-        return out
-    sizes = *shape[:-1], out.shape[1]
-    return compat.unsafe_view(out, sizes) if compat.tracer_of(out) else out.resize_(*sizes)
+    return out if len(shape) == 2 else compat.unsafe_view(out, (*shape[:-1], out.shape[1]))
 
 
-def bind(kernel: selection.Kernel, signature: Any, shape: tuple[int, ...]) -> Bound:
+def _bind(
+    kernel: Kernel[ProductSignature, Tensor], signature: ProductSignature, shape: tuple[int, ...]
+) -> Callable[..., object]:
     if kernel.bind is not None:
         return kernel.bind(signature, shape)
     options = signature.shape, signature.dtype, signature.fast_accum

@@ -3,75 +3,68 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 from float8_scalar.kernels.works import casts
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 COMPACT_GRID = ((1, 0), (128, 0))  # of gate and up, where they are float8
 
+aten = torch.ops.aten
+
 
 class Computed(NamedTuple):
-    """By `op`:
+    """`activation(gate) * up`. With the `grad` of that, it is two matrices: the gradients of gate
+    and of up. Only then may gate and up be float8."""
 
-    "join": `first` above `second`.
-    "gated": `activation(first) * second`.
-    "gated_backward": the gradients of those two, side by side, given the product's `grad`. Only
-        here may they be float8.
-    """
-
-    op: str
-    first: Operand
-    second: Operand
-    activation: str | None = None
+    gate: Operand
+    up: Operand
+    activation: str
     grad: Tensor | None = None
 
     @property
-    def shape(self) -> tuple[int, int]:
-        rows, columns = data_of(self.first).shape
-        return rows * (1 + (self.op == "join")), columns * (1 + (self.op == "gated_backward"))
+    def op(self) -> str:
+        return "gated" if self.grad is None else "gated_backward"
+
+    @property
+    def shape(self) -> torch.Size:
+        return data_of(self.gate).shape
 
     @property
     def dtype(self) -> torch.dtype:
-        return (data_of(self.first) if self.grad is None else self.grad).dtype
+        return (data_of(self.gate) if self.grad is None else self.grad).dtype
 
     @property
     def device(self) -> torch.device:
-        return data_of(self.first).device
+        return data_of(self.gate).device
 
 
 Matrix = Tensor | Computed
 
 
-def activate(x: Tensor, activation: str | None) -> Tensor:
+def activate(x: Tensor, activation: str) -> Tensor:
     if activation == "silu":
-        return F.silu(x)
-    return F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+        return aten.silu.default(x)
+    return aten.gelu.default(x, approximate="none" if activation == "gelu" else "tanh")
 
 
-def _activation_backward(grad: Tensor, x: Tensor, activation: str | None) -> Tensor:
+def activation_backward(grad: Tensor, x: Tensor, activation: str) -> Tensor:
     if activation == "silu":
-        return torch.ops.aten.silu_backward(grad, x)
-    approximate = "none" if activation == "gelu" else "tanh"
-    return torch.ops.aten.gelu_backward(grad, x, approximate=approximate)
-
-
-def evaluate(x: Matrix) -> Tensor:
-    """The matrix, by torch's own ops. An activation is left in float32 or wider."""
-    if isinstance(x, Tensor):
-        return x
-    if x.op == "join":
-        return torch.cat([data_of(x.first), data_of(x.second)]).contiguous()
-    wide = scale_dtype(x.dtype)
-    gate, up = (
-        casts.dequantize(each, wide) if isinstance(each, Scaled) else each.to(wide)
-        for each in (x.first, x.second)
+        return aten.silu_backward.default(grad, x)
+    return aten.gelu_backward.default(
+        grad, x, approximate="none" if activation == "gelu" else "tanh"
     )
+
+
+def values_of(x: Operand, dtype: torch.dtype) -> Tensor:
+    return casts.dequantize(x, dtype) if isinstance(x, Scaled) else x.to(dtype)
+
+
+def evaluate(x: Computed, dtype: torch.dtype) -> list[Tensor]:
+    """Its one or two matrices, by the ops that a model and autograd would run in `dtype`."""
+    gate, up = values_of(x.gate, dtype), values_of(x.up, dtype)
     if x.grad is None:
-        return activate(gate, x.activation) * up
-    grad = x.grad.to(wide)
-    through_gate = _activation_backward(grad * up, gate, x.activation)
-    return torch.cat([through_gate, grad * activate(gate, x.activation)], 1)
+        return [activate(gate, x.activation) * up]
+    grad = x.grad.to(dtype)
+    return [activation_backward(grad * up, gate, x.activation), grad * activate(gate, x.activation)]

@@ -11,4 +11,4 @@ FORMAT_IDS = {
 }
 RULE_IDS = {"amax": 0, "pow2": 1, "mx": 2, "fixed": 3, "speculative": 4, "delayed": 5}
 RULE_IDS["loose amax"] = 6  # it and "delayed" are for Triton alone
-OP_IDS = {None: 0, "join": 1, "gated": 2, "gated_backward": 3}
+OP_IDS = {None: 0, "gated": 1, "gated_backward": 2}

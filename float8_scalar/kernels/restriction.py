@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
 
 from float8_scalar import compat
+from float8_scalar.kernels.entries import KERNELS, R
 from float8_scalar.kernels.fingerprint import FINGERPRINT
 
 VARIABLE = "FLOAT8_SCALAR_KERNELS"
@@ -69,8 +69,6 @@ class use_kernels:
     """
 
     def __init__(self, *names: str) -> None:
-        from float8_scalar.kernels.table import KERNELS
-
         if not all(isinstance(name, str) for name in names):
             raise TypeError(f"use_kernels got {names!r}; pass each name as a string of its own")
         self._text = ",".join(names)
@@ -87,15 +85,13 @@ class use_kernels:
         return ran
 
     @compat.not_compiled
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         global current
         current, ran = self._outer.pop()
         records[:] = [each for each in records if each is not ran]
 
 
-def run_portably(function: Callable[..., Any], *args: Any) -> Any:
+def run_portably(function: Callable[..., R], *args: object) -> R:
     """An exported graph must run without this library, so it gets kernels of torch's own ops."""
-    from float8_scalar.kernels.table import KERNELS
-
     with use_kernels(*{k.name: None for k in KERNELS if k.traceable and allows(k.name)}):
         return function(*args)

@@ -16,10 +16,11 @@ class Scaled(NamedTuple):
     grid: Grid
 
     def t(self) -> "Scaled":
-        """The transpose of a matrix."""
-        if self.grid is None:
-            return Scaled(self.qdata.t(), self.scale, None)
-        return Scaled(self.qdata.t(), self.scale.t(), self.grid[::-1])
+        """The transpose of a matrix, or of each in a stack."""
+        qdata, scale, grid = self
+        if grid is None:
+            return Scaled(qdata.mT, scale, None)
+        return Scaled(qdata.mT, scale.mT, (*grid[:-2], grid[-1], grid[-2]))
 
 
 Operand = Scaled | Tensor

@@ -4,8 +4,7 @@ A kernel runs if the user allows it, if it does not refuse the call, and if on a
 the reference on a probe. Of those the first wins, or the fastest where all give the same bytes.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,24 +12,10 @@ from float8_scalar.kernels import restriction
 from float8_scalar.kernels.checks import self_check
 from float8_scalar.kernels.checks.self_check import Variant
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.entries import KERNELS, Fields, Kernel, R, S, Work
 from float8_scalar.kernels.signatures import UNSUITED
 
 _MAX_SIGNATURES = 16384  # a model whose sizes keep changing would add them forever
-
-
-class Kernel(NamedTuple):
-    """An entry of the table."""
-
-    name: str
-    work: str
-    refusal: Callable[[Any], str | None]  # why it cannot take a call with this signature
-    run: Callable[..., Any]  # run(signature, *arguments)
-    traceable: bool = False  # it is torch's own ops, which a graph may hold
-    delegates: bool = False  # it only calls works that select in turn, so it needs no comparison
-    # For a product: bind(signature, result's shape) gives a quicker `run` of (a, b, bias) alone.
-    # That reads a contiguous `a` by its address, so `a` and the result may have any rank.
-    # For an operand cast, bind(signature) gives the cast along rows of `x` alone, in the same way.
-    bind: Callable[..., Callable[..., Any]] | None = None
 
 
 class Choice(NamedTuple):
@@ -40,37 +25,27 @@ class Choice(NamedTuple):
     reason: str
 
 
-@dataclass(eq=False)
-class Work:
-    """A kind of call. Its kernels all take the same arguments."""
-
-    name: str
-    signature: Callable[[Any], Any]  # makes the signature from a plain tuple of its fields
-    as_op: Callable[..., Any]  # records the call as a custom op, which selects when it runs
-    size_class: Callable[[Any], Any]  # the signature of the probe that vouches for a signature
-    probe: Callable[[Any], tuple[Any, ...]]  # arguments that have a size class's signature
-    agree: Callable[[Any, Any, Any], bool]  # agree(signature, actual, expected)
-    same_bytes: Callable[[Any], bool] = lambda signature: False  # then kernels may be timed
-    compiles: Callable[[Any], bool] = lambda signature: True  # Inductor can take it as plain ops
-    check: Callable[..., None] | None = None  # raises for bad arguments; once for each signature
+# The kernel and signature, by work, restriction and fields. `bound.py` adds its bound kernels.
+chosen: dict[Hashable, Any] = {}
 
 
-# The kernel and signature, by work, restriction and signature. `bound.py` adds its bound kernels.
-chosen: dict[Any, Any] = {}
-
-
-def run(work: Work, fields: Any, *arguments: Any) -> Any:
-    """`fields` may be a plain tuple: it equals the signature, and takes less time to make."""
-    found = chosen.get((work, restriction.current, fields))
+def run(work: Work[S, R], fields: Fields, *arguments: object) -> R:
+    """Run the call on the best kernel for it."""
+    key = work, restriction.current, fields
+    found = chosen.get(key)
     if found is not None:
         kernel, signature = found
     else:
         if work.check is not None:
             work.check(*arguments)
         signature = work.signature(fields)
-        kernel = select(work, signature)
+        kernel, is_settled = _select(work, signature)
         if signature.tracer == "graph" and not (kernel.traceable and work.compiles(signature)):
             return work.as_op(*arguments)
+        if is_settled:
+            if len(chosen) >= _MAX_SIGNATURES:
+                chosen.clear()
+            chosen[key] = kernel, signature
     try:
         result = kernel.run(signature, *arguments)
     except Exception as error:
@@ -78,14 +53,15 @@ def run(work: Work, fields: Any, *arguments: Any) -> Any:
             raise
         self_check.record_error(_variant(work, kernel, signature), error)
         chosen.clear()
-        return run(work, signature, *arguments)
+        return run(work, fields, *arguments)
     for ran in restriction.records:
         ran.setdefault(work.name, set()).add(kernel.name)
     return result
 
 
-def select(work: Work, signature: Any) -> Kernel:
-    """The kernel for a call. Under a tracer, one that is not traceable stands for the custom op."""
+def _select(work: Work[S, R], signature: S) -> tuple[Kernel[S, R], bool]:
+    """The kernel for a call, and whether later calls would get the same. Under a tracer, one that
+    is not traceable stands for the custom op."""
     able, settled = [], signature.tracer is None
     timed = settled and signature.gpu is not None and work.same_bytes(signature)
     timed &= signature.device.type != "meta"
@@ -102,16 +78,11 @@ def select(work: Work, signature: Any) -> Kernel:
             able.append(kernel)
             if not timed:
                 break
-    kernel = _fastest(work, signature, able)
-    if settled:
-        if len(chosen) >= _MAX_SIGNATURES:
-            chosen.clear()
-        chosen[work, restriction.current, signature] = kernel, signature
-    return kernel
+    return _fastest(work, signature, able), settled
 
 
-def explain(work: Work, signature: Any) -> Choice:
-    """What `select` gives from what is known so far. Nothing runs, so the GPU may be absent."""
+def explain(work: Work[S, R], signature: S) -> Choice:
+    """What `run` takes, from what is known so far. Nothing runs, so the GPU may be absent."""
     reasons = []
     for kernel, refusal in _refusals(work, signature):
         if refusal is None and _is_checked(kernel, signature):
@@ -124,9 +95,7 @@ def explain(work: Work, signature: Any) -> Choice:
     return Choice(kernel.name, "; ".join(reasons) or "the first choice")
 
 
-def _refusals(work: Work, signature: Any) -> Iterator[tuple[Kernel, str | None]]:
-    from float8_scalar.kernels.table import KERNELS  # some of its kernels select in turn
-
+def _refusals(work: Work[S, R], signature: S) -> Iterator[tuple[Kernel, str | None]]:
     if restriction.current:
         restriction.check(restriction.current, (k.name for k in KERNELS), restriction.VARIABLE)
     for kernel in KERNELS:
@@ -139,7 +108,7 @@ def _refusals(work: Work, signature: Any) -> Iterator[tuple[Kernel, str | None]]
             yield kernel, refusal
 
 
-def _is_checked(kernel: Kernel, signature: Any) -> bool:
+def _is_checked(kernel: Kernel[S, R], signature: S) -> bool:
     """A graph cannot fall back once it is built, so what it holds is compared while tracing."""
     if signature.gpu is None or signature.device.type == "meta":
         return False
@@ -148,18 +117,18 @@ def _is_checked(kernel: Kernel, signature: Any) -> bool:
     return signature.tracer is None or kernel.traceable
 
 
-def _variant(work: Work, kernel: Kernel, signature: Any) -> Variant:
+def _variant(work: Work[S, R], kernel: Kernel[S, R], signature: S) -> Variant:
     size_class = work.size_class(signature)._replace(tracer=None)
     return Variant(signature.device, kernel.name, size_class)
 
 
-def _matches(work: Work, kernel: Kernel, signature: Any) -> bool:
+def _matches(work: Work[S, R], kernel: Kernel[S, R], signature: S) -> bool:
     *_, (reference, _) = _refusals(work, signature)
     actual = kernel.run(signature, *work.probe(signature))
     return work.agree(signature, actual, reference.run(signature, *work.probe(signature)))
 
 
-def _fastest(work: Work, signature: Any, kernels: list[Kernel]) -> Kernel:
+def _fastest(work: Work[S, R], signature: S, kernels: list[Kernel]) -> Kernel:
     """A kernel that could not be timed, as during a capture, gives way to the reference."""
     if len(kernels) == 1:
         return kernels[0]

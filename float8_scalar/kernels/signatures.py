@@ -48,6 +48,11 @@ class OperandSignature(NamedTuple):
     op: str | None = None  # how the matrix is computed, as in `Computed`
     activation: str | None = None
     input_format: torch.dtype | None = None  # of gate and up, if they are float8
+    is_delayed: bool = False
+
+    @property
+    def matrices(self) -> int:
+        return 2 if self.op == "gated_backward" else 1
 
     @property
     def casts(self) -> list[Cast]:
@@ -105,6 +110,9 @@ class AdamWSignature(NamedTuple):
     dtype: torch.dtype
     grad_dtype: torch.dtype
     is_regular: bool  # every block has 128 elements of one row, at an aligned address
+
+
+Signature = CastSignature | OperandSignature | ProductSignature | GroupedSignature | AdamWSignature
 
 
 def static(sizes: Sequence[Any]) -> tuple[int | None, ...]:

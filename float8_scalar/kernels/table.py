@@ -1,8 +1,8 @@
 """Every kernel, best first within its work. The last of each work is the reference, which refuses
 nothing. A new kernel needs a file of its own and an entry here."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.cpu import adamw as cpu_adamw
@@ -20,6 +20,7 @@ from float8_scalar.kernels.cuda import (
     tiled_product,
     token_cast,
 )
+from float8_scalar.kernels.entries import KERNELS, Kernel
 from float8_scalar.kernels.generic import (
     adamw_reference,
     dequantized_product,
@@ -27,19 +28,21 @@ from float8_scalar.kernels.generic import (
     staged,
 )
 from float8_scalar.kernels.restriction import REFERENCE
-from float8_scalar.kernels.selection import Kernel
-from float8_scalar.kernels.works import paired
+from float8_scalar.kernels.signatures import ProductSignature
+from float8_scalar.kernels.works import operands, paired
+
+Refusal = Callable[[ProductSignature], str | None]
 
 
-def _reference(work: str, run: Any) -> Kernel:
+def _reference(work: str, run: Callable[..., object]) -> Kernel:
     return Kernel(REFERENCE, work, lambda signature: None, run, traceable=True)
 
 
-def _scaled_mm(kind: str, refusal: Any, traceable: bool) -> Kernel:
+def _scaled_mm(kind: str, refusal: Refusal, traceable: bool) -> Kernel:
     return Kernel(f"scaled_mm_{kind}", "product", refusal, partial(scaled_mm.run, kind), traceable)
 
 
-def _cpu_product(name: str, instructions: str, refusal: Any) -> Kernel:
+def _cpu_product(name: str, instructions: str, refusal: Refusal) -> Kernel:
     run, bind = partial(fused_product.run, instructions), partial(fused_product.bind, instructions)
     return Kernel(name, "product", refusal, run, bind=bind)
 
@@ -50,7 +53,9 @@ def _few_tokens(name: str, work: str, is_gemv: bool) -> Kernel:
     return Kernel(name, work, refusal, run, bind=bind)
 
 
-KERNELS = (
+_staged = partial(staged.run, operands.prepare)
+
+KERNELS[:] = (
     Kernel("triton_amax", "amax", folded_casts.refusal, folded_casts.amax),
     Kernel("cpu_amax", "amax", cpu_casts.refusal, cpu_casts.amax),
     _reference("amax", lambda _, x, grid: reference.amax(x, grid)),
@@ -74,7 +79,7 @@ KERNELS = (
         block_casts.run,
         bind=block_casts.bind,
     ),
-    Kernel("staged", "operand cast", staged.refusal, staged.run, True, delegates=True),
+    Kernel("staged", "operand cast", staged.refusal, _staged, True, delegates=True),
     _reference("operand cast", staged.run_reference),
     #
     Kernel("triton_dequantize", "dequantize", folded_casts.refusal, folded_casts.dequantize),
@@ -110,15 +115,7 @@ KERNELS = (
     #
     _few_tokens("triton_paired_gemv", "paired product", is_gemv=True),
     _few_tokens("triton_paired_split_k", "paired product", is_gemv=False),
-    Kernel(
-        "in_turn",
-        "paired product",
-        lambda _: None,
-        paired.run_in_turn,
-        True,
-        True,
-        paired.bind_in_turn,
-    ),
+    Kernel("in_turn", "paired product", lambda _: None, paired.run_in_turn, True, delegates=True),
     _reference("paired product", paired.run_reference),
     #
     Kernel(

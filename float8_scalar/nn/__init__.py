@@ -1,7 +1,8 @@
 """Layers that train in float8."""
 
-from float8_scalar.nn.fused_modules import GatedMLP
-from float8_scalar.nn.grouped import grouped_mm
-from float8_scalar.nn.modules import Linear
+from float8_scalar.nn import migration  # noqa: F401
+from float8_scalar.nn.functional import grouped_mm
+from float8_scalar.nn.fuse.mlp import GatedMLP
+from float8_scalar.nn.linear import Linear
 
 __all__ = ["GatedMLP", "Linear", "grouped_mm"]

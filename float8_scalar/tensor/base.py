@@ -31,7 +31,7 @@ class BaseState:
         self.data = data  # None where a compiled graph was handed a view without its base
         self.is_stand_in = False  # `data` is a transpose of a base that may yet arrive
         self.pow2 = pow2  # writes keep the scales powers of two
-        self.is_parameter = False  # known once it is reached through `.data`
+        self.is_parameter = False  # or a copy of one; see `parameters.py`
         self.refusal: str | None = None  # why the graph being traced cannot write to it
         # Reading a traced tensor's scale must add nothing to the graph, so writes update these.
         self.traced_views: list[weakref.ref[Any]] = []

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -10,8 +10,11 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import Grid
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def is_dtensor(x: object) -> bool:
+
+def is_dtensor(x: object) -> "TypeGuard[DTensor]":
     module = sys.modules.get("torch.distributed.tensor")  # too slow to import for nothing
     return module is not None and isinstance(x, module.DTensor)
 

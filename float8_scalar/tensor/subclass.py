@@ -10,7 +10,6 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
 from float8_scalar.cast import cast_on
-from float8_scalar.compat import callers
 from float8_scalar.formats import FORMATS, check_high_precision, format_of
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.compat import tracer_of
@@ -27,6 +26,7 @@ from float8_scalar.tensor.base import (
     reassembled_base,
 )
 from float8_scalar.tensor.overrides import install_overrides
+from float8_scalar.tensor.parameters import refuse_update
 from float8_scalar.tensor.scale_checks import checked_scale
 from float8_scalar.tensor.to_python import ToPython
 
@@ -52,6 +52,7 @@ class Metadata(NamedTuple):
     is_subview: bool
     is_transpose: bool = False  # a view that holds all of its base's bytes and scales
     code: str = ""  # the library's source, and the kernels that it may use
+    is_parameter: bool = False
 
 
 class Float8Tensor(ToPython):
@@ -153,9 +154,6 @@ class Float8Tensor(ToPython):
     @property
     @compat.never_traced
     def data(self) -> Tensor:
-        if callers.diffusers_writes_to_disk():  # safetensors takes plain tensors only
-            return dequantize_no_grad(self)
-        self._base_state.is_parameter |= isinstance(self, torch.nn.Parameter)
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
@@ -167,6 +165,17 @@ class Float8Tensor(ToPython):
             other = _rounded_like(self, other.detach())
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         adopt(self, other)
+        self._base_state.is_parameter |= self._is_param
+
+    @property
+    def _is_param(self) -> bool:
+        """`nn.Parameter` sets this on a subclass."""
+        return vars(self).get("_is_param", False)
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        vars(self)["_is_param"] = value
+        self._base_state.is_parameter |= value
 
     def share_memory_(self) -> "Float8Tensor":
         for x in (self.qdata, self._scale, *(self._base_state.data or ())[:2]):
@@ -179,7 +188,7 @@ class Float8Tensor(ToPython):
 
     @compat.never_traced
     def untyped_storage(self) -> torch.UntypedStorage:
-        if callers.aot_autograd_compares_storages():
+        if compat.aot_autograd_compares_storages():
             return self.qdata.untyped_storage()
         return super().untyped_storage()
 
@@ -232,7 +241,13 @@ class Float8Tensor(ToPython):
             is_subview and permutation(base.data, geometry_of(self.qdata), grid) is not None
         )
         metadata = Metadata(
-            grid, self.dtype, base.pow2, is_subview, is_transpose, kernels.compile_key()
+            grid,
+            self.dtype,
+            base.pow2,
+            is_subview,
+            is_transpose,
+            kernels.compile_key(),
+            base.is_parameter,
         )
         return ["qdata", "scale"], metadata
 
@@ -241,9 +256,10 @@ class Float8Tensor(ToPython):
         inner: dict[str, Tensor], metadata: Metadata, outer_size: Any, outer_stride: Any
     ) -> "Float8Tensor":
         install_overrides(Float8Tensor)
-        grid, dtype, pow2, is_subview, is_transpose, _ = metadata
+        grid, dtype, pow2, is_subview, is_transpose, _, is_parameter = metadata
         data = Scaled(inner["qdata"], inner["scale"], grid)
         base = reassembled_base(data, pow2, is_subview, is_transpose)
+        base.is_parameter |= is_parameter
         note_input(base, data.qdata)
         scale_is_copy = is_subview and not (base.data is data and compat.is_traced(data.qdata))
         # A graph of torch 2.11 hands back dynamic sizes in place of the strides.
@@ -277,20 +293,11 @@ _UNDERSTOOD = (Float8Tensor, *compat.TRACING_TYPES)
 
 
 def _rounded_like(t: Float8Tensor, values: Tensor) -> Float8Tensor:
-    callers.refuse_peft_write()
-    pow2, format = t._base_state.pow2, t.qdata.dtype
-    # diffusers keeps only the values on disk. The scales wait here, to give the same bytes back.
-    if callers.diffusers_writes_to_disk():
-        unused = torch.empty_like(t.qdata, device=values.device)
-        return new(Scaled(unused, t.scale.to(values.device), t._grid), t.dtype, pow2)
-    if callers.diffusers_reads_from_disk() and values.shape == t.shape:
-        as_before = cast_on(format, t._grid, t.scale.to(values.device))
-        restored = new(kernels.quantize(values, as_before), values.dtype, pow2)
-        if torch.equal(dequantize_no_grad(restored), values):
-            return restored
-    grid = grid_of(t.block, t.ndim) if values.ndim == t.ndim else None
-    fresh = cast_on(format, grid, "pow2" if pow2 else "amax")
-    return new(overflow.quantize(values, fresh), values.dtype, pow2)
+    pow2, grid = t._base_state.pow2, grid_of(t.block, t.ndim) if values.ndim == t.ndim else None
+    data = overflow.quantize(values, cast_on(t.qdata.dtype, grid, "pow2" if pow2 else "amax"))
+    if t._base_state.is_parameter and (values.shape, values.device) == (t.shape, t.device):
+        refuse_update(scaled(t), values, data)
+    return new(data, values.dtype, pow2)
 
 
 def _wrap(
@@ -395,6 +402,7 @@ def restore(version: int, *fields: Any) -> Float8Tensor:
         qdata = base.qdata.as_strided(*view[:3])
         t = view_of(t, Scaled(qdata, read_scale(base, geometry_of(qdata), view[3]), view[3]), True)
     vars(t).update(state)
+    t._base_state.is_parameter = t._is_param
     return t.requires_grad_(requires_grad)  # type: ignore[return-value]
 
 

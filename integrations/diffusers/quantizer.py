@@ -10,10 +10,10 @@ from torch.nn import Module, Parameter
 
 from float8_scalar.checkpoint.entries import layer_of
 from float8_scalar.checkpoint.saving import input_settings, state_entries, with_input_settings
-from float8_scalar.inference import revert
-from float8_scalar.inference.pretrained import METHOD
 from float8_scalar.integrations.options import Options
 from float8_scalar.integrations.pretrained import KEY_SUFFIXES, Quantizing, Restoring, stored
+from float8_scalar.nn.walk.pretrained import METHOD
+from float8_scalar.nn.walk.reverting import revert
 from float8_scalar.tensor import Float8Tensor
 
 

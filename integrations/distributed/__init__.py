@@ -12,8 +12,8 @@ from torch.nn import Module
 
 from float8_scalar.integrations.distributed.gather import Gatherer, weight_cast
 from float8_scalar.integrations.distributed.weight import MasterWeight, unwrapped
-from float8_scalar.nn.layers import Filter
-from float8_scalar.nn.modules import Float8Layer
+from float8_scalar.nn.linear import Float8Layer
+from float8_scalar.nn.walk.layers import Filter
 from float8_scalar.tensor.dtensors import local, map_local
 
 __all__ = ["Float8ColwiseParallel", "enable_float8_all_gather"]

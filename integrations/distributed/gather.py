@@ -19,8 +19,8 @@ from float8_scalar.formats import scale_dtype
 from float8_scalar.integrations.distributed.weight import MasterWeight
 from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.scales import from_exponents, refine_dim, to_exponents
-from float8_scalar.nn.casting import stored_scale
-from float8_scalar.nn.plans import plan_of
+from float8_scalar.products.casting import stored_scale
+from float8_scalar.products.plans import plan_of
 from float8_scalar.tensor import new, scaled
 from float8_scalar.tensor.dtensors import group_names, local, shard_size
 
@@ -31,7 +31,9 @@ def weight_cast(layer: Any, name: str, device: torch.device | None = None) -> Ca
     forward, backward = plan.weight.along_rows, plan.weight.along_columns
     if forward is None or forward.scaling == "delayed":
         reason = "does not round the weight with a scale of the current step"
-    elif backward is None or not (plan.recast_weight or _gives_same_values(forward, backward)):
+    elif backward is None or not (
+        plan.recipe.recast_weight or _gives_same_values(forward, backward)
+    ):
         reason = "needs the unrounded weight in backward"
     else:
         return for_transpose(forward) if layer.transposed else forward
@@ -132,10 +134,6 @@ class Gatherer:
             pieces = joined.split([part.numel() for part in amaxes])
             for layer, piece, part in zip(layers, pieces, amaxes, strict=True):
                 self.amaxes[layer] = piece.view(part.shape)
-        for layer, amax in list(self.amaxes.items()):
-            pair = [self.amaxes.get(each) for each in layer._joined_with]
-            if amax.ndim == 0 and pair and all(x is not None and x.ndim == 0 for x in pair):
-                self.amaxes[layer] = torch.maximum(*pair)  # type: ignore[arg-type]
 
 
 def _contribution(weight: DTensor, grid: Grid) -> tuple[Any, list[tuple[int, str]]]:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat
-from float8_scalar.compat import callers
 from float8_scalar.formats import HIGH_PRECISION
 
 aten = torch.ops.aten
@@ -69,7 +68,7 @@ class MasterWeight(Tensor):
 
     @compat.never_traced
     def untyped_storage(self) -> torch.UntypedStorage:
-        if callers.aot_autograd_compares_storages():
+        if compat.aot_autograd_compares_storages():
             return self.plain.untyped_storage()
         return super().untyped_storage()
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from float8_scalar.integrations.thunder import loading
 from float8_scalar.integrations.thunder.flat import flatten
-from float8_scalar.nn.recipes import Recipe
+from float8_scalar.recipe import Recipe
 
 __all__ = ["executor", "flatten", "import_thunder", "jit", "to_fx", "trace_to_fx"]
 

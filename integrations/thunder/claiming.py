@@ -11,7 +11,7 @@ from thunder.extend import OperatorExecutor
 
 from float8_scalar.formats import HIGH_PRECISION
 from float8_scalar.integrations.thunder import symbols
-from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
+from float8_scalar.recipe import Recipe, as_recipe, name_of
 
 _STOCK_LINEAR = ltorch._torch_to_thunder_function_map[torch.nn.functional.linear]
 

@@ -16,7 +16,7 @@ from float8_scalar.diagnostics.watching import is_watching
 from float8_scalar.integrations.thunder import flat, reports, symbols
 from float8_scalar.integrations.thunder.claiming import make_executor
 from float8_scalar.integrations.thunder.floats import CheckUnknownFloats, unknown_floats
-from float8_scalar.nn.recipes import Recipe, as_recipe
+from float8_scalar.recipe import Recipe, as_recipe
 from float8_scalar.tensor import Float8Tensor, maybe_dequantize
 
 Place = int | str  # of an argument: its position or its keyword

@@ -15,7 +15,7 @@ from float8_scalar.integrations.thunder.compiled import (
     with_dequantized_gradients,
 )
 from float8_scalar.integrations.thunder.graphs import GraphCache
-from float8_scalar.nn.recipes import Recipe
+from float8_scalar.recipe import Recipe
 from float8_scalar.tensor import maybe_dequantize
 
 

@@ -1,9 +1,12 @@
 """What thunder's interpreter does when it meets this library. Only thunder's tables change."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import thunder.torch as ltorch
 import torch
+import torch.nn.functional as F
 from thunder import clang
 from thunder.core import dtypes, interpreter, jit_ext
 from thunder.core.interpreter import unwrap, wrap_const
@@ -13,14 +16,15 @@ from thunder.torch.langctx import register_method
 import float8_scalar as f8
 from float8_scalar.diagnostics.watching import after_forward
 from float8_scalar.integrations.distributed.gather import Gatherer
-from float8_scalar.integrations.thunder import symbols
+from float8_scalar.integrations.thunder import steps, symbols
 from float8_scalar.integrations.thunder.floats import unknown_floats
-from float8_scalar.nn.delayed import join_ddp
-from float8_scalar.nn.frozen import takes
-from float8_scalar.nn.frozen_inputs import quantize_input
-from float8_scalar.nn.functional import stateful_linear, stateless
-from float8_scalar.nn.fused_modules import runs_fused
-from float8_scalar.nn.recipes import Recipe, as_recipe, name_of
+from float8_scalar.nn.functional import stateless
+from float8_scalar.nn.fuse import norms, sealing
+from float8_scalar.nn.fuse.marks import Fusion
+from float8_scalar.nn.linear import join_ddp
+from float8_scalar.nn.quantized import QuantizedLinear
+from float8_scalar.products.product import Projection, product
+from float8_scalar.recipe import Recipe, as_recipe, name_of
 from float8_scalar.tensor import maybe_dequantize
 
 
@@ -28,12 +32,14 @@ def install() -> None:
     table = jit_ext._general_jit_lookaside_map
     table[f8.quantize] = _lookaside(_quantize)
     table[f8.linear] = _lookaside(_linear)
-    table[stateful_linear] = _lookaside(_stateful_linear)
-    # These two ask what a tensor holds, which a trace can do only as it runs.
-    table[quantize_input] = interpreter.interpreter_needs_wrap(symbols.quantize_input)
+    table[product] = _lookaside(_product)
+    table[Fusion.product] = _lookaside(lambda _, *args: _product(*args))  # thunder has its own
+    for hook in (*sealing.HOOKS, *norms.HOOKS):
+        table[hook] = _lookaside(lambda *_: None)
+    # These ask what a tensor holds, which a trace can do only as it runs.
+    table[QuantizedLinear.forward] = partial(interpreter._interpret_call, _served)
+    table[steps.quantize_input] = interpreter.interpreter_needs_wrap(symbols.quantize_input)
     table[maybe_dequantize] = interpreter.interpreter_needs_wrap(symbols.maybe_dequantize)
-    table[runs_fused] = _lookaside(lambda *_: False)  # thunder traces the module's own forward
-    table[takes] = _lookaside(lambda *_: False)
     table[join_ddp] = _lookaside(join_ddp)
     # FSDP gathers all weights of a traced model at once, so the next gather starts a new pass.
     table[Gatherer.end_pass] = _lookaside(lambda *_: None)
@@ -90,18 +96,32 @@ def _quantize(
 
 def _linear(x: Any, weight: Any, bias: Any = None, recipe: Any = "tensorwise") -> Any:
     stateless(unwrap(recipe))
-    return _stateful_linear(x, weight, bias, recipe, None, None)
+    return _product(x, Projection(unwrap(weight), unwrap(bias)), recipe)
 
 
-def _stateful_linear(
-    x: Any, weight: Any, bias: Any, recipe: Any, history: Any, probe: Any, *_: Any
-) -> Any:
+def _product(x: Any, layer: Any, recipe: Any, offsets: Any = None) -> Any:
     def scale_tensor(index: int) -> Any:
         return unwrap(interpreter._interpret_call(_scale_at, recipe, wrap_const(index)))
 
-    operands = unwrap(x), unwrap(weight), unwrap(bias)
+    if unwrap(offsets) is not None:
+        raise NotImplementedError(
+            "thunder cannot trace a grouped float8 product; compile experts with f8.compile"
+        )
+    weight, bias, history, probe, _, transposed = unwrap(layer)
+    weight = ltorch.t(weight) if transposed else weight
     chosen = as_recipe(_guarded(recipe))
-    return symbols.linear(*operands, chosen, scale_tensor, unwrap(history), unwrap(probe))
+    return symbols.linear(unwrap(x), weight, bias, chosen, scale_tensor, history, probe)
+
+
+def _served(layer: QuantizedLinear, input: torch.Tensor) -> torch.Tensor:
+    """Thunder interprets this in place of the layer's forward."""
+    weight = layer.weight.t() if layer.transposed else layer.weight
+    if not layer.activations:
+        return F.linear(input, weight, layer.bias)
+    rows = input.unsqueeze(0) if input.ndim == 1 else input.flatten(0, -2)
+    settings = layer.transposed, layer.input_rule, layer.input_scale
+    rows = steps.quantize_input(rows, layer.weight, *settings)
+    return F.linear(rows, weight, layer.bias).view(*input.shape[:-1], weight.shape[0])
 
 
 def _scale_at(recipe: Any, index: int) -> Any:

@@ -10,8 +10,9 @@ from thunder.core import prims
 from thunder.core.compile_data import compile_data_and_stats
 
 from float8_scalar.integrations.thunder import symbols
-from float8_scalar.nn.layers import linear_layers
-from float8_scalar.nn.recipes import Recipe, name_of
+from float8_scalar.nn.walk import converting
+from float8_scalar.nn.walk.layers import layers_of
+from float8_scalar.recipe import Recipe, name_of
 
 _KEEP_IDENTITY = (prims.transpose.id, prims.convert_element_type.id, prims.shallow_copy.id)
 _NO_RECIPE = "no recipe was given, and it is not a float8 layer"
@@ -50,9 +51,14 @@ def owners_of(inputs: Iterable[Any], model: Any) -> list[str | None]:
 
 def _layers(model: Any) -> tuple[list[tuple[Any, str | None]], dict[int, str]]:
     """The linear layers with their obstacles, and one name for each weight."""
-    found = list(linear_layers(model)) if isinstance(model, torch.nn.Module) else []
+    layers = layers_of(model) if isinstance(model, torch.nn.Module) else []
+    found = [
+        (*each[:2], converting.obstacle(each))
+        for each in layers
+        if each.kind in ("linear", "attention")
+    ]
     owners = {id(_weight(layer)): name or "the model" for name, layer, _ in found}
-    return [(layer, obstacle) for _, layer, obstacle in found], owners
+    return [(layer, why) for _, layer, why in found], owners
 
 
 def linears_of(jitted: Any, inputs: list[Input], model: Any, recipe: Recipe | None) -> Report:

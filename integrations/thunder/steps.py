@@ -5,7 +5,6 @@ trace serves every granularity that an input may arrive in.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,23 +12,28 @@ from torch import Tensor
 from float8_scalar import kernels
 from float8_scalar.kernels import Operand, Scaled
 from float8_scalar.kernels.compat import unsafe_view
-from float8_scalar.nn import casting, delayed
-from float8_scalar.nn.linear_function import as_rows
-from float8_scalar.nn.plans import plan_of
-from float8_scalar.nn.recipe_args import recipe_from
+from float8_scalar.nn.quantized import recipe_beside
+from float8_scalar.products import casting, delayed
+from float8_scalar.products.formula import as_rows
+from float8_scalar.products.plans import Call, plan_of
+from float8_scalar.products.product import rounded_input
+from float8_scalar.products.recipe_args import recipe_from
 from float8_scalar.tensor import Float8Tensor, maybe_dequantize, new, scaled
 
 
 def cast(
-    x: Tensor, matrix: str, columns: bool, recipe: str, scales: Sequence[Tensor], past: Any
+    x: Tensor,
+    matrix: str,
+    columns: bool,
+    recipe: str,
+    scales: Sequence[Tensor],
+    past: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`x` as a matrix, rounded along rows and along columns, and what delayed scaling saw.
     `matrix` is "input", "weight" or "grad"."""
-    flat = as_rows(maybe_dequantize(x) if matrix == "grad" else x, x.dtype)
-    plan, state = plan_of(recipe_from(recipe, scales), x.device), casting.LayerState(past)
-    first, second, seen = casting.cast_matrix(
-        plan, state, getattr(plan, matrix), flat, True, columns
-    )
+    flat = as_rows(maybe_dequantize(x) if matrix == "grad" else x)
+    call = Call(plan_of(recipe_from(recipe, scales), x.device), x.dtype, past)
+    first, second, seen = casting.cast_matrix(call, getattr(call.plan, matrix), flat, True, columns)
     return _carried(first, flat), _carried(second if columns else flat, flat), seen
 
 
@@ -38,7 +42,7 @@ def recast_weight(
 ) -> tuple[Tensor, Tensor | None]:
     """The weight for the input's gradient. As in eager, forward does not keep its cast."""
     plan = plan_of(recipe_from(recipe, scales), weight.device)
-    operand, seen = casting.weight_for_backward(plan, casting.LayerState(past), weight)
+    _, operand, seen = casting.weight_for_backward(Call(plan, weight.dtype, past), weight)
     return _carried(operand, weight), seen
 
 
@@ -60,6 +64,13 @@ def product(
     return out if len(shape) == 2 else unsafe_view(out, shape)
 
 
+def quantize_input(
+    rows: Tensor, weight: Tensor, transposed: bool, rule: str | None, scale: Tensor | None
+) -> Tensor:
+    """As a quantized layer rounds it, which only the weight itself can tell."""
+    return rounded_input(rows, recipe_beside(weight, None, transposed, rule, scale))
+
+
 def report(probe: Tensor, *seen: Tensor | None) -> Tensor:
     return delayed.report(seen, probe.device)
 
@@ -73,7 +84,8 @@ def dequantize(x: Tensor) -> Tensor:
     return x.dequantize()
 
 
-def _carried(operand: Any, source: Tensor) -> Tensor:
+def _carried(operand: Operand | None, source: Tensor) -> Tensor:
+    assert operand is not None
     if not isinstance(operand, Scaled):
         return operand
     is_source = isinstance(source, Float8Tensor) and operand.qdata is source.qdata

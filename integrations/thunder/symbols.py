@@ -19,12 +19,11 @@ from thunder.extend import OperatorExecutor
 from float8_scalar import tensor
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
 from float8_scalar.integrations.thunder import steps
-from float8_scalar.nn import frozen_inputs
-from float8_scalar.nn.checks import shape_mismatch
-from float8_scalar.nn.in_flight import past_of
-from float8_scalar.nn.plans import plan_of
-from float8_scalar.nn.recipe_args import fixed_casts, recipe_from, recipe_text
-from float8_scalar.nn.recipes import Recipe, name_of
+from float8_scalar.products.checks import shape_mismatch
+from float8_scalar.products.in_flight import past_of
+from float8_scalar.products.plans import plan_of
+from float8_scalar.products.recipe_args import fixed_casts, recipe_from, recipe_text
+from float8_scalar.recipe import Recipe, name_of
 
 # A symbol that names its executor runs whether or not that executor is passed to thunder.jit.
 _OWNER = OperatorExecutor("float8_scalar_operators")
@@ -68,9 +67,7 @@ _copy = _operator("float8_copy", torch.clone, lambda scale: _like(scale))
 _report = _operator("float8_report", steps.report, lambda probe, *seen: _like(probe))
 quantize = _operator("float8_quantize", tensor.quantize, lambda x, dtype, block, scale: _like(x))
 dequantize = _operator("float8_dequantize", steps.dequantize, lambda x: _like(x))
-quantize_input = _operator(
-    "float8_quantize_input", frozen_inputs.quantize_input, lambda x, *_: _like(x)
-)
+quantize_input = _operator("float8_quantize_input", steps.quantize_input, lambda x, *_: _like(x))
 maybe_dequantize = _operator("float8_maybe_dequantize", tensor.maybe_dequantize, lambda x: _like(x))
 read_float = _operator("float_argument", torch.Tensor.item, lambda x: numberproxy(float, None))
 
@@ -148,7 +145,7 @@ def obstacle(x: Any, weight: Any, bias: Any = None) -> str | None:
         return f"its dtypes are {', '.join(map(str, kinds))}; accepted are floating-point dtypes"
     if len(set(kinds)) > 1 and _autocast_dtype(tensors) is None:
         return f"its dtypes are {', '.join(map(str, kinds))}; give them one, or use autocast"
-    if mismatch := shape_mismatch(x, weight, bias):
+    if mismatch := shape_mismatch(x.shape, weight.shape, None if bias is None else bias.shape):
         return mismatch
     if any(type(t) is not TensorProxy for t in tensors):
         return "an operand is a DTensor; use f8.convert with torch.compile"

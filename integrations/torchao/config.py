@@ -12,7 +12,7 @@ import torch
 
 from float8_scalar.cast import Cast
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.nn.recipes import E4M3, E5M2, Product, Recipe
+from float8_scalar.recipe import E4M3, E5M2, Product, Recipe
 
 
 class ScalingType(Enum):

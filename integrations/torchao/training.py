@@ -12,9 +12,9 @@ from float8_scalar.integrations.torchao.config import (
     choice,
     recipe_of,
 )
-from float8_scalar.nn.conversion import convert, large_enough
-from float8_scalar.nn.layers import Filter
-from float8_scalar.nn.modules import Float8Layer
+from float8_scalar.nn.linear import Float8Layer
+from float8_scalar.nn.walk.converting import convert, large_enough
+from float8_scalar.nn.walk.layers import Filter
 
 
 def convert_to_float8_training(

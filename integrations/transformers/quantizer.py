@@ -11,10 +11,10 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from float8_scalar.checkpoint.saving import model_entries
-from float8_scalar.inference import revert
-from float8_scalar.inference.pretrained import METHOD
 from float8_scalar.integrations.options import Options
 from float8_scalar.integrations.pretrained import KEY_SUFFIXES, Quantizing, Restoring, stored
+from float8_scalar.nn.walk.pretrained import METHOD
+from float8_scalar.nn.walk.reverting import revert
 
 
 @register_quantization_config(METHOD)

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import float8_scalar as f8
 from float8_scalar.integrations import thunder
 from float8_scalar.integrations.distributed import Float8ColwiseParallel, enable_float8_all_gather
-from float8_scalar.nn.recipes import NAMED
+from float8_scalar.recipe import NAMED
 from tests.support import assert_close, assert_same, relative_error, varied
 from tests.together import FACTORS, check_combination, pairwise, whole
 

@@ -11,7 +11,7 @@ from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import CastState, Computed, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import ACTIVATIONS
-from float8_scalar.nn.grouped import grouped_mm
+from float8_scalar.nn import grouped_mm
 from tests.gpu.support import SUM_ERROR, captured
 from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, E5M2, RECIPES

@@ -8,7 +8,7 @@ from torch import nn
 
 import float8_scalar as f8
 from benchmarks import llama
-from float8_scalar.nn.recipes import NAMED
+from float8_scalar.recipe import NAMED
 from tests.gpu.support import no_sync, tiny_llama
 from tests.support import assert_close, assert_same, relative_error, value, varied
 

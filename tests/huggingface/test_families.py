@@ -8,7 +8,7 @@ import torch
 import float8_scalar as f8
 from float8_scalar.cli import main
 from float8_scalar.integrations import diffusers, transformers
-from float8_scalar.nn.stacks import routers
+from float8_scalar.nn.walk.stacks import routers
 from tests.huggingface.families import (
     FAMILIES,
     float8_share,

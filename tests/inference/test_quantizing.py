@@ -8,7 +8,8 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import float8_scalar as f8
-from float8_scalar.inference import quantizing, weights
+from float8_scalar.nn.walk import quantizing
+from float8_scalar.ptq import weights
 from tests.inference.models import TOKENS, decoded, float8_names, gpt2, llama, logits
 from tests.support import E4M3, assert_close, assert_same, relative_error, varied
 

@@ -10,7 +10,7 @@ from float8_scalar.kernels import compat, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.cuda.scaled_mm import aligned
-from float8_scalar.nn.grouped import grouped_mm
+from float8_scalar.nn import grouped_mm
 from tests.kernels import cuda_rules
 from tests.kernels.contract import E4M3, RECIPES, assert_identical
 

@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 import float8_scalar as f8
-from float8_scalar.nn.recipes import NAMED
+from float8_scalar.recipe import NAMED
 from tests.support import assert_same, relative_error, varied
 
 

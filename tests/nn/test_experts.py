@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import float8_scalar as f8
-from float8_scalar.nn.stacks import routers, stacked_experts
+from float8_scalar.nn.walk.stacks import routers, stacked_experts
 from tests.support import assert_same, relative_error, varied
 
 IDS = torch.arange(3, 19)[None]

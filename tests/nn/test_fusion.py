@@ -14,7 +14,7 @@ import float8_scalar as f8
 from benchmarks.memory import kept_for_backward
 from float8_scalar import kernels
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.nn.recipes import NAMED
+from float8_scalar.recipe import NAMED
 from tests.kernels import cuda_rules
 from tests.nn import oracle
 from tests.support import assert_close, assert_same, relative_error, varied

@@ -6,7 +6,7 @@ import torch
 import float8_scalar as f8
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.nn.grouped import grouped_mm
+from float8_scalar.nn import grouped_mm
 from tests.kernels import cuda_rules
 from tests.support import varied
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.nn.recipes import NAMED
+from float8_scalar.recipe import NAMED
 from tests.kernels import cuda_rules
 from tests.nn import oracle
 from tests.support import E5M2, assert_close, assert_same, relative_error, varied

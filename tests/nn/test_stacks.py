@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from float8_scalar.nn.coverage import warn_of_large_weights
-from float8_scalar.nn.stacks import Stack, accepts, routers, stacked_experts
+from float8_scalar.nn.walk.coverage import warn_of_large_weights
+from float8_scalar.nn.walk.stacks import Stack, accepts, routers, stacked_experts
 
 
 def holder(name, **shapes):

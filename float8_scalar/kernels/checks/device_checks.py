@@ -9,7 +9,6 @@ import torch
 from float8_scalar.blocks import EACH, WHOLE, grid_of
 from float8_scalar.cast import Cast, cast_on
 from float8_scalar.kernels import reference
-from float8_scalar.kernels.bound import Weight
 from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.generic import adamw_reference
@@ -20,7 +19,7 @@ from float8_scalar.kernels.signatures import AdamWSignature
 from float8_scalar.kernels.works import adamw, casts
 from float8_scalar.kernels.works.grouped import grouped_matmul
 from float8_scalar.kernels.works.operands import prepare
-from float8_scalar.kernels.works.paired import paired_linear
+from float8_scalar.kernels.works.paired import paired_matmul
 from float8_scalar.kernels.works.product import matmul
 
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -74,8 +73,9 @@ def _rowwise(shape: tuple[int, ...], format: torch.dtype, seed: int, device: Any
 
 
 def _paired_products(rows: int, format: torch.dtype, device: Any) -> Any:
-    gate, up = ((Weight(_rowwise((200, 512), format, i, device).t()), None, None) for i in (1, 2))
-    return paired_linear(probes.normal((rows, 512)).to(device, torch.bfloat16), gate, up)
+    weights = [_rowwise((200, 512), format, seed, device).t() for seed in (1, 2)]
+    x = probes.normal((rows, 512)).to(device, torch.bfloat16)
+    return paired_matmul(x, weights, x.dtype, [None, None], (rows, 200))
 
 
 def _grouped_product(rows: int, is_high_precision: bool, format: torch.dtype, device: Any) -> Any:

@@ -1,5 +1,7 @@
 """Casts on the C extension."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from float8_scalar.blocks import Grid
 from float8_scalar.cast import Cast
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS, RULE_IDS
-from float8_scalar.kernels.layout import Folded, fold, folded_input
+from float8_scalar.kernels.layout import Folded, fold
 from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.signatures import UNSUITED, CastSignature
 
@@ -28,44 +30,43 @@ def refusal(signature: CastSignature) -> str | None:
     return None
 
 
-def _folded(signature: CastSignature, x: Tensor) -> tuple[Tensor, Folded]:
+@lru_cache(maxsize=1024)
+def _plan(signature: CastSignature) -> tuple[Folded, tuple[int, ...], tuple[int, ...]]:
+    """The folded tensor, and the extension's arguments before and after the number of threads."""
     folded = fold(signature.shape, signature.strides, signature.grid)
     assert folded is not None
-    return folded_input(x, folded), folded
+    rule = signature.rule if isinstance(signature.rule, str) else "fixed"
+    batch, rows, columns = folded[:3]
+    ids = DTYPE_IDS[signature.dtype], FORMAT_IDS[signature.format], RULE_IDS[rule]
+    return folded, ids, (batch.size, batch.stride, rows.stride, *rows[:3], *columns[:3])
 
 
 def _run(
-    kind: int, signature: CastSignature, rule: str, folded: Folded, *source_result_scale: Tensor
-) -> None:
-    batch, rows, columns = folded[:3]
-    extension.native.cast(
-        *(kind, *map(Tensor.data_ptr, source_result_scale)),
-        *(DTYPE_IDS[signature.dtype], FORMAT_IDS[signature.format], RULE_IDS[rule]),
-        *(torch.get_num_threads(), batch.size, batch.stride, rows.stride, *rows[:3], *columns[:3]),
-    )
+    kind: int, signature: CastSignature, x: Tensor, result: Tensor | None, given: Tensor | None
+) -> Tensor:
+    """Returns the scale that is `given`, or else the scales or maxima that it finds."""
+    folded, ids, sizes = _plan(signature)
+    if given is None:
+        scale = x.new_empty(folded.scale_shape, dtype=torch.float32)
+    else:
+        scale = given.contiguous() if folded.order is None else folded.ordered(given)
+    x = torch.empty_like(x).copy_(x) if folded.needs_copy else x
+    addresses = x.data_ptr(), (scale if result is None else result).data_ptr(), scale.data_ptr()
+    extension.native.cast(kind, *addresses, *ids, torch.get_num_threads(), *sizes)
+    return given if given is not None else scale if folded.order is None else folded.restored(scale)
 
 
 def amax(signature: CastSignature, x: Tensor, grid: Grid) -> Tensor:
-    x, folded = _folded(signature, x)
-    largest = x.new_empty(folded.scale_shape, dtype=torch.float32)
-    _run(extension.AMAX, signature, "fixed", folded, x, largest, largest)
-    return folded.restored(largest)
+    return _run(extension.AMAX, signature._replace(rule="fixed"), x, None, None)
 
 
 def quantize(signature: CastSignature, x: Tensor, cast: Cast) -> Scaled:
-    dtype, grid, scale = cast.dtype, cast.grid, cast.scale
-    qdata, (x, folded) = torch.empty_like(x, dtype=dtype), _folded(signature, x)
-    if isinstance(scale, Tensor):
-        _run(extension.QUANTIZE, signature, "fixed", folded, x, qdata, folded.ordered(scale))
-        return Scaled(qdata, scale, grid)
-    found = x.new_empty(folded.scale_shape, dtype=torch.float32)
-    _run(extension.QUANTIZE, signature, cast.scaling, folded, x, qdata, found)
-    return Scaled(qdata, folded.restored(found), grid)
+    qdata = torch.empty_like(x, dtype=cast.dtype)
+    given = cast.scale if isinstance(cast.scale, Tensor) else None
+    return Scaled(qdata, _run(extension.QUANTIZE, signature, x, qdata, given), cast.grid)
 
 
 def dequantize(signature: CastSignature, scaled: Scaled, dtype: torch.dtype) -> Tensor:
     result = torch.empty_like(scaled.qdata, dtype=dtype)
-    qdata, folded = _folded(signature, scaled.qdata)
-    scale = folded.ordered(scaled.scale)
-    _run(extension.DEQUANTIZE, signature, "fixed", folded, qdata, result, scale)
+    _run(extension.DEQUANTIZE, signature, scaled.qdata, result, scaled.scale)
     return result

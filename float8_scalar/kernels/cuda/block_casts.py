@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import WHOLE, Grid, scale_shape
+from float8_scalar.cast import Cast
 from float8_scalar.kernels.computed import Matrix
 from float8_scalar.kernels.cuda.cast_inputs import (
     FUSES_IN_INDUCTOR,
     as_pointer,
     input_argument,
     input_constants,
-    input_extent,
     input_refusal,
     rule_id,
 )
 from float8_scalar.kernels.cuda.launching import Launcher, Tile, triton_kernel
 from float8_scalar.kernels.ids import FORMAT_IDS
 from float8_scalar.kernels.padding import pad, padded_shape
-from float8_scalar.kernels.scaled import Prepared, Scaled
+from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, OperandSignature, dense_strides
 
 DO_NOT_NEST = "these blocks and its tiles do not nest"
@@ -117,14 +117,13 @@ class _Plan(NamedTuple):
 def _plan(signature: OperandSignature, padded: bool) -> _Plan:
     assert signature.gpu is not None
     shape = padded_shape(signature.shape) if padded else signature.shape
-    tiles, extent = _tiles(signature, shape), input_extent(signature, shape)
+    tiles = _tiles(signature, shape)
     constants, measured = [], {}
     for cast in signature.casts:
         dtype, grid = cast.dtype, cast.grid
-        spans = zip(blocks_of(grid), shape, extent, (0, 1), strict=True)
+        spans = enumerate(zip(blocks_of(grid), shape, strict=True))
         is_local = all(
-            (block or size) <= min(tile[dim] for tile in tiles) and (block or size == covered)
-            for block, size, covered, dim in spans
+            (block or size) <= min(t[dim] for t in tiles) for dim, (block, size) in spans
         )
         if not is_local and cast.scaling != "fixed":
             measured[grid] = scale_shape(shape, grid)
@@ -135,7 +134,7 @@ def _plan(signature: OperandSignature, padded: bool) -> _Plan:
     launcher = Launcher(
         triton_kernel("triton_block_casts", "cast_blocks"),
         signature,
-        extent,
+        shape,
         tiles,
         **inputs,
         COUNT=len(constants),
@@ -143,41 +142,55 @@ def _plan(signature: OperandSignature, padded: bool) -> _Plan:
         COLUMN_MAJOR0=signature.along_rows is None,
         **_numbered(constants[0], constants[-1]),
     )
-    measure = measurer(signature, extent, tiles[-1], list(measured), **inputs) if measured else None
+    measure = measurer(signature, shape, tiles[-1], list(measured), **inputs) if measured else None
     return _Plan(shape, measured, measure, launcher)
 
 
-def run(signature: OperandSignature, x: Matrix, *arguments: Any, padded: bool = True) -> Prepared:
+def run(
+    signature: OperandSignature,
+    x: Matrix,
+    along_rows: Cast | None,
+    along_columns: Cast | None,
+    *_: CastState,
+    padded: bool = True,
+) -> list[Prepared]:
     shape, measured, measure, launcher = _plan(signature, padded)
     device, wide = signature.device, torch.float32
+    layouts = (0, along_rows, (shape[1], 1)), (1, along_columns, (1, shape[0]))
+    results, to_raise, targets = [], [], []
+    for _matrix in range(signature.matrices):
+        maxima = {}
+        for grid, size in measured.items():
+            maxima[grid] = torch.zeros(size, dtype=wide, device=device)
+        made: list[Scaled | None] = [None, None]
+        outputs: list[Tensor | None] = []
+        for side, cast, strides in layouts:
+            if cast is not None:
+                grid = cast.grid
+                if side and signature.same and made[0]:
+                    scale = made[0].scale
+                elif isinstance(cast.scale, Tensor):
+                    scale = pad(cast.scale, scale_shape(shape, grid), 1).contiguous()
+                else:
+                    scale = torch.empty(scale_shape(shape, grid), dtype=wide, device=device)
+                qdata = torch.empty_strided(shape, strides, dtype=cast.dtype, device=device)
+                made[side] = Scaled(qdata, scale, grid)
+                outputs += as_pointer(qdata, signature.gpu), scale, maxima.get(grid)
+        results.append(Prepared(made[0], made[1], None))
+        to_raise.append(tuple(maxima.values()))
+        targets.append((*outputs[:3], *outputs[-3:]))
     source, sizes = input_argument(signature, x), (*signature.shape, *shape)
-    maxima = {grid: torch.zeros(size, dtype=wide, device=device) for grid, size in measured.items()}
     if measure is not None:
-        found = [*maxima.values()]
-        measure(source, sizes, found[0], found[-1])
-    made: list[Any] = [None, None]
-    outputs: list[Any] = []
-    for side, strides in enumerate(((shape[1], 1), (1, shape[0]))):
-        if (cast := arguments[side]) is not None:
-            dtype, grid, scale = cast.dtype, cast.grid, cast.scale
-            if side and signature.same:
-                scale = made[0].scale
-            elif isinstance(scale, Tensor):
-                scale = pad(scale, scale_shape(shape, grid), 1).contiguous()
-            else:
-                scale = torch.empty(scale_shape(shape, grid), dtype=wide, device=device)
-            qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            made[side] = Scaled(qdata, scale, grid)
-            outputs += as_pointer(qdata, signature.gpu), scale, maxima.get(grid)
-    launcher(source, sizes, *outputs[:3], *outputs[-3:])
-    return Prepared(made[0], made[1], None)
+        measure(source, sizes, tuple(to_raise))
+    launcher(source, sizes, tuple(targets))
+    return results
 
 
 def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
     cast, (shape, _, measure, launcher) = signature.along_rows, _plan(signature, True)
     assert cast is not None
     if measure is not None:
-        return lambda x: run(signature, x, cast, None).rows  # type: ignore[return-value]
+        return lambda x: run(signature, x, cast, None)[0].rows  # type: ignore[return-value]
     dtype, grid, device, sizes = cast.dtype, cast.grid, signature.device, (*signature.shape, *shape)
     scales, (x_strides,) = scale_shape(shape, grid), signature.strides
     strides, scale_strides = dense_strides(shape), dense_strides(scales)
@@ -187,7 +200,7 @@ def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
         qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         scale = torch.empty_strided(scales, scale_strides, dtype=torch.float32, device=device)
         outputs = qdata if is_native else qdata.view(torch.uint8), scale, None
-        launcher((x, *x_strides), sizes, *outputs, *outputs)
+        launcher((x, *x_strides), sizes, (outputs * 2,))
         return Scaled(qdata, scale, grid)
 
     return cast_rows

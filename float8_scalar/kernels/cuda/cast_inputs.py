@@ -22,10 +22,6 @@ def input_refusal(signature: OperandSignature) -> str | None:
         return "it has no float64"
     if 0 in signature.shape:
         return "the matrix is empty"
-    rows, columns = signature.shape
-    doubled = {"join": rows, "gated_backward": columns}.get(signature.op or "")
-    if (doubled or 0) % 256:
-        return "gate and up must each have a multiple of 128 features"
     if signature.op is not None and any(strides[1] != 1 for strides in signature.strides or ()):
         return "the inputs of a fused cast must have adjacent columns"
     return None
@@ -45,19 +41,14 @@ def rule_id(signature: OperandSignature, rule: str) -> int:
     return RULE_IDS["loose amax" if rule == "amax" and signature.activation else rule]
 
 
-def input_extent(signature: OperandSignature, padded: tuple[int, int]) -> tuple[int, int]:
-    """What the programs cover. One writes a tile of both gradients, from one read of the inputs."""
-    return padded[0], padded[1] // 2 if signature.op == "gated_backward" else padded[1]
-
-
 def input_argument(signature: OperandSignature, x: Matrix) -> tuple[Any, ...]:
     """The `source` of triton_inputs.py: each tensor, followed by its strides."""
     if isinstance(x, Tensor):
         return x, *signature.strides[0]
-    tensors: list[Any] = [x.first, x.second]
-    if isinstance(x.first, Scaled) and isinstance(x.second, Scaled):
+    tensors: list[Any] = [x.gate, x.up]
+    if isinstance(x.gate, Scaled) and isinstance(x.up, Scaled):
         assert signature.gpu is not None
-        native = signature.gpu.has_native_upcast(x.first.qdata.dtype)
+        native = signature.gpu.has_native_upcast(x.gate.qdata.dtype)
         tensors = [t for q, s, _ in tensors for t in (q if native else q.view(torch.uint8), s)]
     pairs = zip([*tensors, x.grad], signature.strides, strict=False)
     return tuple(item for tensor, strides in pairs for item in (tensor, strides[0]))

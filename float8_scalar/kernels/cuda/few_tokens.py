@@ -139,4 +139,5 @@ def bind(is_gemv: bool, signature: ProductSignature, shape: tuple[int, ...]) -> 
 
 def run(is_gemv: bool, signature: ProductSignature, *arguments: Any) -> Any:
     """Takes the arguments of a product, or of a paired one."""
-    return bind(is_gemv, signature, tuple(_sizes(signature)))(*arguments[:3], *arguments[6:])
+    second = (arguments[0], *arguments[6:]) if arguments[6:] else ()
+    return bind(is_gemv, signature, tuple(_sizes(signature)))(*arguments[:3], *second)

@@ -55,7 +55,7 @@ def _launcher(signature: CastSignature, dequantizes: bool) -> Launcher:
 def amax(signature: CastSignature, x: Tensor, _: Grid) -> Tensor:
     shape, stride, grid, folded = _matrix(signature)
     largest = x.new_zeros(scale_shape(shape, grid), dtype=torch.float32)
-    _launcher(signature, False)((folded_input(x, folded), stride, 1), shape * 2, largest, largest)
+    _launcher(signature, False)((folded_input(x, folded), stride, 1), shape * 2, ((largest,),))
     return folded.restored(largest)
 
 
@@ -69,7 +69,7 @@ def quantize(signature: CastSignature, x: Tensor, cast: Cast) -> Scaled:
         *signature[:4], described, None, False, False, 0, shape, ((stride, 1),)
     )
     arguments = folded_input(x, folded), cast_on(dtype, grid, scale), None
-    made = block_casts.run(as_operand, *arguments, padded=False).rows
+    made = block_casts.run(as_operand, *arguments, padded=False)[0].rows
     assert made is not None
     found = cast.scale if isinstance(cast.scale, Tensor) else folded.restored(made.scale)
     # In place, as autograd must not take the result for a view.

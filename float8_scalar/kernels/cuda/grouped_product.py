@@ -19,6 +19,8 @@ _MAX_GROUPS = 2047  # every program holds all the offsets in registers
 def refusal(signature: GroupedSignature) -> str | None:
     if refusal := launching.triton_refusal(signature):
         return refusal
+    if signature.b.scale_dtype is None or (signature.sums_tokens and not signature.a.scale_dtype):
+        return "it needs float8 weights, and for their gradient two float8 operands"
     if (signature.groups or 0) > _MAX_GROUPS:
         return f"it takes up to {_MAX_GROUPS} groups"
     return dot_operands.refusal(signature.a, signature.b, signature.dtype)

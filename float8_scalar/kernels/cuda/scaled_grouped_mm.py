@@ -49,7 +49,9 @@ def run(signature: GroupedSignature, left: Scaled, right: Scaled, ends: Tensor) 
         offs=ends.to(torch.int32).contiguous(),
         out_dtype=torch.bfloat16,
         use_fast_accum=signature.fast_accum,
-    )[..., :n].contiguous()
+    )
+    if n != width:
+        out = out[..., :n].clone(memory_format=torch.contiguous_format)
     if b.ndim == 3:  # the kernel does not write the rows after the last group
         out.masked_fill_(torch.arange(m, device=a.device)[:, None] >= ends[-1], 0)
     return out

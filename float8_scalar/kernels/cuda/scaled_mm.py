@@ -194,5 +194,10 @@ def run(
     if kind == "rescaled":
         for qdata, scale, grid in (a, b.t()):
             out = out * spread(scale, qdata.shape, grid)
-    out = trim(out, shape)
-    return (out if bias is None else out + bias).to(dtype).contiguous()
+    trimmed = trim(out, shape)
+    if bias is not None:
+        return (trimmed + bias).to(dtype)
+    if trimmed is out:
+        return out.to(dtype)
+    # Autograd refuses a write to a view that a product returns, so even adjacent rows are copied.
+    return trimmed.to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -5,25 +5,24 @@ one pass that does both, and a second launch that reads nothing unless the first
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from float8_scalar.cast import Cast
 from float8_scalar.kernels.computed import Matrix
 from float8_scalar.kernels.cuda.cast_inputs import (
     FUSES_IN_INDUCTOR,
     as_pointer,
     input_argument,
     input_constants,
-    input_extent,
     input_refusal,
     rule_id,
 )
 from float8_scalar.kernels.cuda.launching import Launcher, Tile, triton_kernel
 from float8_scalar.kernels.ids import FORMAT_IDS
 from float8_scalar.kernels.padding import padded_shape
-from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
+from float8_scalar.kernels.scaled import CastState, Prepared, Scaled, tensors_of
 from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
 
 MEASURE, CAST, CAST_AND_MEASURE, RECAST = range(4)  # the stages of triton_tensor_casts.py
@@ -62,7 +61,7 @@ def _plan(signature: OperandSignature) -> _Plan:
     assert signature.gpu is not None
     cast, shape = signature.casts[0], padded_shape(signature.shape)
     native = signature.gpu.has_native_cast(cast.dtype)
-    tiles: Any = _PAIR_TILES if signature.op == "gated_backward" else _TILES
+    tiles = _PAIR_TILES if signature.op == "gated_backward" else _TILES
     is_row_major = signature.strides[0][1] == 1
     stages = [(MEASURE, _WIDE_TILES if is_row_major else tiles[:1]), (CAST, tiles)]
     if cast.scaling == "fixed":
@@ -73,7 +72,7 @@ def _plan(signature: OperandSignature) -> _Plan:
         Launcher(
             triton_kernel("triton_tensor_casts", "cast_tensor"),
             signature,
-            input_extent(signature, shape),
+            shape,
             choices,
             max_programs=_RECAST_PROGRAMS if stage == RECAST else 2**31,
             **input_constants(signature),
@@ -91,34 +90,40 @@ def _plan(signature: OperandSignature) -> _Plan:
 
 
 def run(
-    signature: OperandSignature, x: Matrix, along_rows: Any, along_columns: Any, state: CastState
-) -> Prepared:
+    signature: OperandSignature,
+    x: Matrix,
+    along_rows: Cast | None,
+    along_columns: Cast | None,
+    *states: CastState,
+) -> list[Prepared]:
     format, rule, shape, sizes, stages, is_native = _plan(signature)
-    device, wide = signature.device, torch.float32
-    rows = columns = amax = None
-    if along_rows is not None:
-        rows = torch.empty_strided(shape, (shape[1], 1), dtype=format, device=device)
-    if along_columns is not None:
-        columns = torch.empty_strided(shape, (1, shape[0]), dtype=format, device=device)
-    known: Tensor | None = None
-    if rule == "fixed":
-        work = scale = (along_rows or along_columns).scale
-    else:
-        scale = torch.empty_strided((), (), dtype=wide, device=device)
-        if rule == "speculative" and (known := state.guess) is not None:
-            work = known.clone()  # a copy, which a cast on another stream cannot change meanwhile
+    device, wide, made, targets = signature.device, torch.float32, [], []
+    for state in states:
+        rows = columns = amax = known = None
+        if along_rows is not None:
+            rows = torch.empty_strided(shape, (shape[1], 1), dtype=format, device=device)
+        if along_columns is not None:
+            columns = torch.empty_strided(shape, (1, shape[0]), dtype=format, device=device)
+        if rule == "fixed":
+            work = scale = tensors_of(along_rows or along_columns)[0]
         else:
-            work = torch.zeros(2, dtype=wide, device=device)
-        if rule == "delayed":
-            known = work.new_zeros(()) if state.past is None else state.past
-            amax = torch.empty_strided((), (), dtype=wide, device=device)
-    source, outputs = input_argument(signature, x), (rows, columns)
-    if not is_native:
-        outputs = as_pointer(rows, signature.gpu), as_pointer(columns, signature.gpu)
+            scale = torch.empty_strided((), (), dtype=wide, device=device)
+            if rule == "speculative" and (known := state.guess) is not None:
+                work = known.clone()  # which a cast on another stream cannot change meanwhile
+            else:
+                work = torch.zeros(2, dtype=wide, device=device)
+            if rule == "delayed":
+                known = work.new_zeros(()) if state.past is None else state.past
+                amax = torch.empty_strided((), (), dtype=wide, device=device)
+        outputs = rows, columns
+        if not is_native:
+            outputs = as_pointer(rows, signature.gpu), as_pointer(columns, signature.gpu)
+        targets.append((*outputs, scale, work, known, amax))
+        first = None if rows is None else Scaled(rows, scale, None)
+        made.append(
+            Prepared(first, None if columns is None else Scaled(columns, scale, None), amax)
+        )
+    source = input_argument(signature, x)
     for stage in stages:
-        stage(source, sizes, *outputs, scale, work, known, amax)
-    return Prepared(
-        None if rows is None else Scaled(rows, scale, None),
-        None if columns is None else Scaled(columns, scale, None),
-        amax,
-    )
+        stage(source, sizes, tuple(targets))
+    return made

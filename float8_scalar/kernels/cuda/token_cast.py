@@ -7,7 +7,6 @@ scales take one launch of the other casts already.
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,5 +67,5 @@ def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
     return cast
 
 
-def run(signature: OperandSignature, x: Tensor, *_: Any) -> Prepared:
-    return Prepared(bind(signature)(x), None, None)
+def run(signature: OperandSignature, x: Tensor, *_: object) -> list[Prepared]:
+    return [Prepared(bind(signature)(x), None, None)]

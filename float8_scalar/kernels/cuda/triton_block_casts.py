@@ -17,14 +17,7 @@ from float8_scalar.kernels.cuda.triton_formats import (
     spread,
     to_float32,
 )
-from float8_scalar.kernels.cuda.triton_inputs import (
-    PLAIN,
-    corner,
-    half_of,
-    places,
-    read,
-    store_codes,
-)
+from float8_scalar.kernels.cuda.triton_inputs import corner, places, read, store_codes
 
 
 @triton.jit
@@ -76,19 +69,18 @@ def _raise_maxima(
 
 @triton.jit
 def measure_blocks(
-    source: tl.tuple, sizes: tl.tuple, amax0: tl.tensor, amax1: tl.tensor,
+    source: tl.tuple, sizes: tl.tuple, maxima: tl.tuple,
     OP: tl.constexpr, ACTIVATION: tl.constexpr, INPUT_FORMAT: tl.constexpr, COUNT: tl.constexpr,
     BLOCK_R0: tl.constexpr, BLOCK_C0: tl.constexpr, BLOCK_R1: tl.constexpr, BLOCK_C1: tl.constexpr,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Raises the zeroed maxima of one or two grids, reading the matrix once."""
-    top, left = corner(tl.program_id(0), sizes, OP, TILE_R, TILE_C)
+    """Raises the zeroed maxima of one or two grids for each matrix, reading the source once."""
+    top, left = corner(tl.program_id(0), sizes, TILE_R, TILE_C)
     tiles = read(source, top, left, sizes, OP, ACTIVATION, INPUT_FORMAT, TILE_R, TILE_C)
     for i in tl.static_range(len(tiles)):
-        start = left + i * half_of(sizes[3])
-        _raise_maxima(tiles[i], amax0, top, start, sizes, BLOCK_R0, BLOCK_C0)
+        _raise_maxima(tiles[i], maxima[i][0], top, left, sizes, BLOCK_R0, BLOCK_C0)
         if COUNT == 2:
-            _raise_maxima(tiles[i], amax1, top, start, sizes, BLOCK_R1, BLOCK_C1)
+            _raise_maxima(tiles[i], maxima[i][1], top, left, sizes, BLOCK_R1, BLOCK_C1)
 
 
 @triton.jit
@@ -112,8 +104,7 @@ def _tile_scales(
 
 @triton.jit
 def cast_blocks(
-    source: tl.tuple, sizes: tl.tuple, q0: tl.tensor, scale0: tl.tensor, amax0: tl.tensor,
-    q1: tl.tensor, scale1: tl.tensor, amax1: tl.tensor,
+    source: tl.tuple, sizes: tl.tuple, targets: tl.tuple,
     OP: tl.constexpr, ACTIVATION: tl.constexpr, INPUT_FORMAT: tl.constexpr, COUNT: tl.constexpr,
     SAME: tl.constexpr, COLUMN_MAJOR0: tl.constexpr,
     FORMAT0: tl.constexpr, NATIVE0: tl.constexpr, RULE0: tl.constexpr, LOCAL0: tl.constexpr,
@@ -121,26 +112,27 @@ def cast_blocks(
     FORMAT1: tl.constexpr, NATIVE1: tl.constexpr, RULE1: tl.constexpr, LOCAL1: tl.constexpr,
     BLOCK_R1: tl.constexpr, BLOCK_C1: tl.constexpr, TILE_R: tl.constexpr, TILE_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes one or two padded casts, reading the matrix once. A second one is column-major."""
-    top, left = corner(tl.program_id(0), sizes, OP, TILE_R, TILE_C)
+    """Writes one or two padded casts of each matrix, reading the source once. A second one is
+    column-major. A matrix's target has the codes, scales and measured maxima of each cast."""
+    top, left = corner(tl.program_id(0), sizes, TILE_R, TILE_C)
     tiles = read(source, top, left, sizes, OP, ACTIVATION, INPUT_FORMAT, TILE_R, TILE_C)
     for i in tl.static_range(len(tiles)):
-        start = left + i * half_of(sizes[3])
         # Both sets of scales come first, or the magnitudes would stay in registers and spill.
         first = _tile_scales(
-            tiles[i], top, start, sizes, scale0, amax0, FORMAT0, RULE0, LOCAL0, BLOCK_R0, BLOCK_C0
-        )
+            tiles[i], top, left, sizes, targets[i][1], targets[i][2],
+            FORMAT0, RULE0, LOCAL0, BLOCK_R0, BLOCK_C0,
+        )  # fmt: skip
         if COUNT == 2 and not SAME:
             second = _tile_scales(
-                tiles[i], top, start, sizes, scale1, amax1,
+                tiles[i], top, left, sizes, targets[i][4], targets[i][5],
                 FORMAT1, RULE1, LOCAL1, BLOCK_R1, BLOCK_C1,
             )  # fmt: skip
         codes = encode(tiles[i], first, TILE_R, TILE_C, FORMAT0, NATIVE0, RULE0)
-        store_codes(q0, codes, top, start, sizes, COLUMN_MAJOR0)
+        store_codes(targets[i][0], codes, top, left, sizes, COLUMN_MAJOR0)
         if COUNT == 2:
             if not SAME:
                 codes = encode(tiles[i], second, TILE_R, TILE_C, FORMAT1, NATIVE1, RULE1)
-            store_codes(q1, codes, top, start, sizes, True)
+            store_codes(targets[i][3], codes, top, left, sizes, True)
 
 
 @triton.jit
@@ -150,7 +142,7 @@ def dequantize_blocks(
     TILE_R: tl.constexpr, TILE_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Upcasting bytes keeps e5m2's inf, and is hidden by the wide writes."""
-    top, left = corner(tl.program_id(0), sizes, PLAIN, TILE_R, TILE_C)
+    top, left = corner(tl.program_id(0), sizes, TILE_R, TILE_C)
     offsets, inside = places(top, left, sizes[0], sizes[1], stride, 1, TILE_R, TILE_C)
     index, has_scale, _ = _scale_places(top, left, sizes, BLOCK_R, BLOCK_C, TILE_R, TILE_C)
     scales = spread(tl.load(scale + index, has_scale), TILE_R, TILE_C)

@@ -10,33 +10,18 @@ import triton.language as tl
 
 from float8_scalar.kernels.cuda.triton_formats import Int, to_float32
 
-PLAIN, JOIN, GATED, GATED_BACKWARD = (tl.constexpr(i) for i in range(4))
+PLAIN, GATED, GATED_BACKWARD = (tl.constexpr(i) for i in range(3))
 SILU, GELU, GELU_TANH = (tl.constexpr(i) for i in range(3))
 
 
 @triton.jit
-def half_of(size: Int) -> Int:
-    """Of a multiple of 256, in a form that shows Triton the alignment."""
-    return size // 256 * 128
+def tile_count(sizes: tl.tuple, TILE_R: tl.constexpr, TILE_C: tl.constexpr) -> Int:
+    return ((sizes[2] - 1) // TILE_R + 1) * ((sizes[3] - 1) // TILE_C + 1)
 
 
 @triton.jit
-def _tiles_across(sizes: tl.tuple, OP: tl.constexpr, TILE_C: tl.constexpr) -> Int:
-    return (sizes[3] // (2 if OP == GATED_BACKWARD else 1) - 1) // TILE_C + 1
-
-
-@triton.jit
-def tile_count(
-    sizes: tl.tuple, OP: tl.constexpr, TILE_R: tl.constexpr, TILE_C: tl.constexpr
-) -> Int:
-    return ((sizes[2] - 1) // TILE_R + 1) * _tiles_across(sizes, OP, TILE_C)
-
-
-@triton.jit
-def corner(
-    index: Int, sizes: tl.tuple, OP: tl.constexpr, TILE_R: tl.constexpr, TILE_C: tl.constexpr
-) -> tuple:
-    across = _tiles_across(sizes, OP, TILE_C)
+def corner(index: Int, sizes: tl.tuple, TILE_R: tl.constexpr, TILE_C: tl.constexpr) -> tuple:
+    across = (sizes[3] - 1) // TILE_C + 1
     return (index // across).to(tl.int64) * TILE_R, (index % across).to(tl.int64) * TILE_C
 
 
@@ -109,18 +94,10 @@ def read(
     OP: tl.constexpr, ACTIVATION: tl.constexpr, INPUT_FORMAT: tl.constexpr,
     TILE_R: tl.constexpr, TILE_C: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """One float32 tile, or for the gradients one tile of each half of the columns."""
-    rows = sizes[0]
-    columns = half_of(sizes[1]) if OP == GATED_BACKWARD else sizes[1]
+    """A float32 tile of each matrix that the source stands for."""
+    rows, columns = sizes[0], sizes[1]
     if OP == PLAIN:
         x = _load(source[0], source[1], source[2], top, left, rows, columns, TILE_R, TILE_C)
-        tiles = (x.to(tl.float32),)
-    elif OP == JOIN:  # no tile spans both matrices
-        half = rows // 2
-        if top < half:
-            x = _load(source[0], source[1], 1, top, left, half, columns, TILE_R, TILE_C)
-        else:
-            x = _load(source[2], source[3], 1, top - half, left, half, columns, TILE_R, TILE_C)
         tiles = (x.to(tl.float32),)
     else:
         gate = _load_gated(source, top, left, rows, columns, 0, INPUT_FORMAT, TILE_R, TILE_C)

@@ -1,4 +1,9 @@
-"""The Triton cast with one scale for a whole matrix. `tensor_casts.py` explains its stages."""
+"""The Triton cast with one scale for a whole matrix. `tensor_casts.py` explains its stages.
+
+Each matrix that the source stands for has a target: its row-major and column-major codes, its
+scale, the memory to measure in, what is known of it, and its amax. What is known is the history's
+amax, or the guess, of which the memory to measure in is then a copy.
+"""
 
 import triton
 import triton.language as tl
@@ -14,9 +19,10 @@ from float8_scalar.kernels.cuda.triton_formats import (
     float_of,
     scale_from_amax,
 )
-from float8_scalar.kernels.cuda.triton_inputs import corner, half_of, read, store_codes, tile_count
+from float8_scalar.kernels.cuda.triton_inputs import corner, read, store_codes, tile_count
 
 MEASURE, CAST, CAST_AND_MEASURE, RECAST = (tl.constexpr(i) for i in range(4))
+Q_ROWS, Q_COLUMNS, SCALE, WORK, KNOWN, AMAX = (tl.constexpr(i) for i in range(6))
 
 
 @triton.jit
@@ -35,67 +41,78 @@ def _measure(x: tl.tensor, work: tl.tensor, RULE: tl.constexpr) -> None:
 
 @triton.jit
 def _cast_tile(
-    index: Int, source: tl.tuple, sizes: tl.tuple, q_rows: tl.tensor, q_columns: tl.tensor,
-    scale: tl.tensor, work: tl.tensor,
+    index: Int, source: tl.tuple, sizes: tl.tuple, targets: tl.tuple, scales: tl.tuple,
     OP: tl.constexpr, ACTIVATION: tl.constexpr, INPUT_FORMAT: tl.constexpr, STAGE: tl.constexpr,
     FORMAT: tl.constexpr, NATIVE: tl.constexpr, RULE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE_R: tl.constexpr, TILE_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    top, left = corner(index, sizes, OP, TILE_R, TILE_C)
+    top, left = corner(index, sizes, TILE_R, TILE_C)
     tiles = read(source, top, left, sizes, OP, ACTIVATION, INPUT_FORMAT, TILE_R, TILE_C)
     for i in tl.static_range(len(tiles)):
         if STAGE != MEASURE:
-            codes = encode(tiles[i], scale, TILE_R, TILE_C, FORMAT, NATIVE, RULE)
+            codes = encode(tiles[i], scales[i], TILE_R, TILE_C, FORMAT, NATIVE, RULE)
             if ROWS:
-                store_codes(q_rows, codes, top, left + i * half_of(sizes[3]), sizes, False)
+                store_codes(targets[i][Q_ROWS], codes, top, left, sizes, False)
             if COLUMNS:
-                store_codes(q_columns, codes, top, left + i * half_of(sizes[3]), sizes, True)
+                store_codes(targets[i][Q_COLUMNS], codes, top, left, sizes, True)
         if STAGE != CAST and STAGE != RECAST:
-            _measure(tiles[i], work, RULE)
+            _measure(tiles[i], targets[i][WORK], RULE)
 
 
 @triton.jit
-def cast_tensor(
-    source: tl.tuple, sizes: tl.tuple, q_rows: tl.tensor, q_columns: tl.tensor,
-    scale_out: tl.tensor, work: tl.tensor, known: tl.tensor, amax_out: tl.tensor,
-    OP: tl.constexpr, ACTIVATION: tl.constexpr, INPUT_FORMAT: tl.constexpr, STAGE: tl.constexpr,
-    FORMAT: tl.constexpr, NATIVE: tl.constexpr, RULE: tl.constexpr, MARGIN: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE_R: tl.constexpr, TILE_C: tl.constexpr,
-) -> None:  # fmt: skip
-    """`known` is the history's amax, or the guess, of which `work` is then a copy."""
-    program = tl.program_id(0)
-    scale = tl.full((), 1.0, tl.float32)
+def _scale(
+    target: tl.tuple, STAGE: tl.constexpr, FORMAT: tl.constexpr, RULE: tl.constexpr,
+    MARGIN: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The scale of this stage, and whether the stage before had the same."""
+    is_first, work = tl.program_id(0) == 0, target[WORK]
+    scale, is_done = tl.full((), 1.0, tl.float32), tl.full((), 0, tl.int1)
     if RULE == GIVEN:
-        scale = tl.load(scale_out)
+        scale = tl.load(target[SCALE])
     elif STAGE == CAST_AND_MEASURE:
         if RULE == DELAYED:
-            scale = _delayed_scale(tl.load(known), FORMAT, MARGIN)
+            scale = _delayed_scale(tl.load(target[KNOWN]), FORMAT, MARGIN)
         else:
             scale = tl.maximum(tl.load(work + 2), 2.0**-126)
     elif STAGE != MEASURE:
         if RULE == DELAYED:
-            past = tl.load(known)
+            past = tl.load(target[KNOWN])
             scale = _delayed_scale(tl.where(past > 0, past, tl.load(work)), FORMAT, MARGIN)
         else:
             scale = scale_from_amax(bits_of(tl.load(work)), FORMAT, RULE)
-        tl.store(scale_out, scale, program == 0)
-
+        tl.store(target[SCALE], scale, is_first)
     if STAGE == RECAST:
         if RULE == DELAYED:
             largest = tl.minimum(bits_of(tl.load(work + 1)), INF_BITS)
-            tl.store(amax_out, float_of(largest), program == 0)
-            is_done = tl.load(known) > 0
+            tl.store(target[AMAX], float_of(largest), is_first)
+            is_done = tl.load(target[KNOWN]) > 0
         else:
-            tl.store(known + 2, scale, program == 0)
+            tl.store(target[KNOWN] + 2, scale, is_first)
             is_done = scale == tl.load(work + 2)
-        count = tl.where(is_done, 0, tile_count(sizes, OP, TILE_R, TILE_C))
-        for index in range(program, count, tl.num_programs(0)):
+    return scale, is_done
+
+
+@triton.jit
+def cast_tensor(
+    source: tl.tuple, sizes: tl.tuple, targets: tl.tuple,
+    OP: tl.constexpr, ACTIVATION: tl.constexpr, INPUT_FORMAT: tl.constexpr, STAGE: tl.constexpr,
+    FORMAT: tl.constexpr, NATIVE: tl.constexpr, RULE: tl.constexpr, MARGIN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE_R: tl.constexpr, TILE_C: tl.constexpr,
+) -> None:  # fmt: skip
+    first, is_done = _scale(targets[0], STAGE, FORMAT, RULE, MARGIN)
+    second = first
+    if len(targets) == 2:
+        second, is_second_done = _scale(targets[1], STAGE, FORMAT, RULE, MARGIN)
+        is_done = is_done & is_second_done
+    if STAGE == RECAST:
+        count = tl.where(is_done, 0, tile_count(sizes, TILE_R, TILE_C))
+        for index in range(tl.program_id(0), count, tl.num_programs(0)):
             _cast_tile(
-                index, source, sizes, q_rows, q_columns, scale, work, OP, ACTIVATION, INPUT_FORMAT,
+                index, source, sizes, targets, (first, second), OP, ACTIVATION, INPUT_FORMAT,
                 STAGE, FORMAT, NATIVE, RULE, ROWS, COLUMNS, TILE_R, TILE_C,
             )  # fmt: skip
     else:
         _cast_tile(
-            program, source, sizes, q_rows, q_columns, scale, work, OP, ACTIVATION, INPUT_FORMAT,
+            tl.program_id(0), source, sizes, targets, (first, second), OP, ACTIVATION, INPUT_FORMAT,
             STAGE, FORMAT, NATIVE, RULE, ROWS, COLUMNS, TILE_R, TILE_C,
         )  # fmt: skip

@@ -1,12 +1,9 @@
 """Products that dequantize their float8 operands, and then take torch's high-precision kernel."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from float8_scalar.blocks import count, replace
-from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.padding import unpadded
@@ -33,27 +30,28 @@ def high_precision_refusal(signature: ProductSignature) -> str | None:
 
 
 def run(
-    signature: ProductSignature, a: Operand, b: Operand, bias: Tensor | None, shape: Any, *_: Any
+    signature: ProductSignature,
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    shape: tuple[int, int] | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
 ) -> Tensor:
-    operands, dtype = unpadded(a, b, shape), signature.dtype
+    (m, k), (rows, n) = signature.a.shape, signature.b.shape
+    if signature.tracer or k != rows or shape not in (None, (m, n)):
+        a, b = unpadded(a, b, shape)
+    wide = torch.promote_types(dtype, torch.float32)
     # Beside a plain half-precision operand, float32 would give up the tensor cores for nothing.
-    beside_same_dtype = any(isinstance(x, Tensor) and x.dtype == dtype for x in operands)
-    wide = dtype if beside_same_dtype and signature.gpu is not None else scale_dtype(dtype)
-    a, b = operands
-    left = _values(a, wide)
-    if (
-        isinstance(b, Scaled)
-        and not (signature.gpu or signature.tracer)
-        and b.qdata.numel() > 2 * _SLAB
-    ):
+    if signature.gpu and any(isinstance(x, Tensor) and x.dtype == dtype for x in (a, b)):
+        wide = dtype
+    left = casts.dequantize(a, wide) if isinstance(a, Scaled) else a.to(wide)
+    is_on_cpu = not (signature.gpu or signature.tracer)
+    if isinstance(b, Scaled) and is_on_cpu and b.qdata.numel() > 2 * _SLAB:
         out = _in_slabs(left, b)
         return (out if bias is None else out.add_(bias)).to(dtype)
-    right = _values(b, wide)
+    right = casts.dequantize(b, wide) if isinstance(b, Scaled) else b.to(wide)
     return (left @ right if bias is None else torch.addmm(bias.to(wide), left, right)).to(dtype)
-
-
-def _values(x: Operand, dtype: torch.dtype) -> Tensor:
-    return casts.dequantize(x, dtype) if isinstance(x, Scaled) else x.to(dtype)
 
 
 def _in_slabs(left: Tensor, right: Scaled) -> Tensor:
@@ -76,6 +74,13 @@ def _narrow(x: Scaled, dim: int, start: int, length: int) -> Scaled:
     return Scaled(qdata, scale, replace(x.grid, dim, (block, offset)))
 
 
-def run_reference(signature: Any, *arguments: Any) -> Tensor:
-    a, b, bias, shape, dtype, _ = arguments
+def run_reference(
+    signature: ProductSignature | None,
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    shape: tuple[int, int] | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
     return reference.matmul(*unpadded(a, b, shape), dtype, bias)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -20,9 +19,9 @@ def result_shape(a: Tensor, b: Tensor, ends: Tensor) -> tuple[int, ...]:
     return (a.shape[0], b.shape[1]) if b.ndim == 3 else (ends.shape[0], a.shape[0], b.shape[0])
 
 
-def _sliced(x: Any, dim: int, span: slice) -> Operand:
+def _sliced(x: Operand, dim: int, span: slice) -> Operand:
     if isinstance(x, Tensor):
-        return x[span]
+        return x.narrow(dim, span.start, span.stop - span.start)
     qdata, scale, grid = x
     qdata = qdata.narrow(dim, span.start, span.stop - span.start)
     if grid is None or grid[dim] == WHOLE:
@@ -33,24 +32,26 @@ def _sliced(x: Any, dim: int, span: slice) -> Operand:
     return Scaled(qdata, scale, replace(grid, dim, axis))
 
 
-def _operands(group: int, span: slice, a: Any, b: Any) -> list[Any]:
+def _operands(group: int, span: slice, a: Operand, b: Operand) -> list[Operand]:
     """One group's two matrices."""
-    if b.qdata.ndim == 3:
-        qdata, scale, grid = _sliced(b, 0, slice(group, group + 1))
-        return [
-            _sliced(a, 0, span),
-            Scaled(qdata[0], scale[0] if grid else scale, grid and grid[1:]),
-        ]
-    if b.grid[1] == WHOLE:
-        a, b = (x._replace(scale=x.scale[:, group, None]) for x in (a, b))
-    return [_sliced(a, 1, span), _sliced(b, 1, span)]
+    if data_of(b).ndim == 2:
+        return [_sliced(_with_own_scales(x, group), 1, span) for x in (a, b)]
+    b = _sliced(b, 0, slice(group, group + 1))
+    if isinstance(b, Scaled):
+        b = Scaled(b.qdata[0], b.scale[0] if b.grid else b.scale, b.grid and b.grid[1:])
+    return [_sliced(a, 0, span), b if isinstance(b, Scaled) else b[0]]
+
+
+def _with_own_scales(x: Operand, group: int) -> Operand:
+    is_per_group = isinstance(x, Scaled) and x.grid is not None and x.grid[1] == WHOLE
+    return x._replace(scale=x.scale[:, group, None]) if is_per_group else x  # type: ignore[union-attr]
 
 
 def _run(
     multiply: Callable[..., Tensor],
     signature: GroupedSignature,
     a: Operand,
-    b: Scaled,
+    b: Operand,
     ends: Tensor,
 ) -> Tensor:
     if gpus.is_capturing(signature.device):
@@ -61,7 +62,7 @@ def _run(
     bounds, tokens = [0, *ends.tolist()], signature.a.shape[signature.sums_tokens]
     if bounds != sorted(bounds) or bounds[-1] > tokens:
         raise ValueError(f"{BAD_OFFSETS}, {tokens}; got {bounds[1:]}")
-    out = b.qdata.new_zeros(result_shape(data_of(a), b.qdata, ends), dtype=signature.dtype)
+    out = ends.new_zeros(result_shape(data_of(a), data_of(b), ends), dtype=signature.dtype)
     for group, span in enumerate(map(slice, bounds, bounds[1:])):
         if span.start < span.stop:
             left, right = _operands(group, span, a, b)

@@ -1,7 +1,8 @@
 """Operand casts in stages: compute the matrix, find its scale, cast it, and lay the bytes out."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.blocks import scale_shape
 from float8_scalar.cast import Cast, cast_on
+from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.computed import Matrix, evaluate
 from float8_scalar.kernels.padding import pad, padded_shape
@@ -22,19 +24,32 @@ def refusal(signature: OperandSignature) -> str | None:
     return UNSUITED if signature.gpu is not None and signature.tracer else None
 
 
-def run(signature: OperandSignature, x: Matrix, *arguments: Any) -> Prepared:
-    """Each stage takes the best kernel for it."""
-    if signature.gpu is None or isinstance(x, Tensor):
-        return _cast(casts, signature, evaluate(x), *arguments)
-    from float8_scalar.kernels.selection import run
-    from float8_scalar.kernels.works.operands import OPERAND_CAST, fields_of
+def run(
+    prepare: Callable[..., Prepared],
+    signature: OperandSignature,
+    x: Matrix,
+    rows: Cast | None,
+    columns: Cast | None,
+    *states: CastState,
+) -> list[Prepared]:
+    """Each stage takes the best kernel for it. `prepare` is this work's own entry."""
+    if isinstance(x, Tensor):
+        return [_cast(casts, signature, x, rows, columns, states[0])]
+    matrices = zip(evaluate(x, x.dtype), states, strict=True)
+    return [prepare(matrix, rows, columns, state) for matrix, state in matrices]
 
-    x = evaluate(x)
-    return run(OPERAND_CAST, fields_of(x, *arguments), x, *arguments)
 
-
-def run_reference(signature: OperandSignature, x: Matrix, *arguments: Any) -> Prepared:
-    return _cast(reference, signature, evaluate(x), *arguments)
+def run_reference(
+    signature: OperandSignature,
+    x: Matrix,
+    rows: Cast | None,
+    columns: Cast | None,
+    *states: CastState,
+) -> list[Prepared]:
+    """An activation stays in float32, as it does in a GPU's registers."""
+    matrices = [x] if isinstance(x, Tensor) else evaluate(x, scale_dtype(x.dtype))
+    pairs = zip(matrices, states, strict=True)
+    return [_cast(reference, signature, matrix, rows, columns, state) for matrix, state in pairs]
 
 
 def amax_or_inf(x: Tensor, finite_amax: Tensor) -> Tensor:
@@ -45,27 +60,27 @@ def amax_or_inf(x: Tensor, finite_amax: Tensor) -> Tensor:
 
 
 def _cast(
-    stages: Any,
+    stages: ModuleType,
     signature: OperandSignature,
     x: Tensor,
     along_rows: Cast | None,
     along_columns: Cast | None,
     state: CastState,
 ) -> Prepared:
-    is_delayed = any(cast.scaling == "delayed" for cast in signature.casts)
-    present = stages.amax(x, None) if is_delayed else None
+    present = stages.amax(x, None) if signature.is_delayed else None
     padded = x if signature.gpu is None else pad(x, padded_shape(x.shape))
 
     def rounded(cast: Cast) -> Scaled:
         dtype, grid, scale = cast.dtype, cast.grid, cast.scale
-        if isinstance(scale, Tensor):
-            scale = pad(scale, scale_shape(padded.shape, grid), 1)
-        elif present is not None and scale == "delayed":
+        if isinstance(scale, Tensor) and padded is not x:
+            cast = cast_on(dtype, grid, pad(scale, scale_shape(padded.shape, grid), 1))
+        elif present is not None and isinstance(scale, str) and scale == "delayed":
             scale = reference.delayed_scale(state.past, present, state.margin, dtype)
-        return stages.quantize(padded, cast_on(dtype, grid, scale))
+            cast = cast_on(dtype, grid, scale)
+        return stages.quantize(padded, cast)
 
-    rows: Any = along_rows and rounded(along_rows)
-    columns: Any = rows if signature.same else along_columns and rounded(along_columns)
+    rows = None if along_rows is None else rounded(along_rows)
+    columns = rows if signature.same else None if along_columns is None else rounded(along_columns)
     if signature.gpu is not None:  # its products need the summed dimension adjacent
         rows = rows and rows._replace(qdata=rows.qdata.contiguous())
         columns = columns and columns._replace(qdata=columns.qdata.t().contiguous().t())

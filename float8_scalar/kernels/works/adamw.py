@@ -13,6 +13,7 @@ from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import compat, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.entries import Work
 from float8_scalar.kernels.generic.adamw_reference import (
     BLOCK,
     FORMAT,
@@ -20,7 +21,7 @@ from float8_scalar.kernels.generic.adamw_reference import (
     moment_grid,
     moment_runs,
 )
-from float8_scalar.kernels.selection import Work, run
+from float8_scalar.kernels.selection import run
 from float8_scalar.kernels.signatures import AdamWSignature
 from float8_scalar.kernels.works.custom_ops import define
 

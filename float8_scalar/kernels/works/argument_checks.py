@@ -1,5 +1,8 @@
 """What is checked before a kernel is given an address."""
 
+from typing import Protocol
+
+import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid, scale_shape
@@ -8,12 +11,21 @@ from float8_scalar.formats import format_of
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 
 
-def check_grid(data: Tensor, grid: Grid) -> None:
+class Shaped(Protocol):
+    """A tensor, or a matrix that is yet to be computed."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def device(self) -> torch.device: ...
+
+
+def check_grid(data: Shaped, grid: Grid) -> None:
     if grid is not None and len(grid) != len(data.shape):
         raise ValueError(f"grid {grid} needs one axis for each dimension of {tuple(data.shape)}")
 
 
-def check_scale(data: Tensor, scale: Tensor, grid: Grid) -> None:
+def check_scale(data: Shaped, scale: Tensor, grid: Grid) -> None:
     check_grid(data, grid)
     if scale.shape != (expected := scale_shape(data.shape, grid)):
         raise ValueError(
@@ -24,7 +36,7 @@ def check_scale(data: Tensor, scale: Tensor, grid: Grid) -> None:
         raise ValueError(f"the scale is on {scale.device}; move it to the data's {data.device}")
 
 
-def check_cast(x: Tensor, cast: Cast) -> None:
+def check_cast(x: Shaped, cast: Cast) -> None:
     dtype, grid, scale = cast.dtype, cast.grid, cast.scale
     format_of(dtype)
     if isinstance(scale, Tensor):

@@ -1,7 +1,7 @@
 """Three works on tensors of any rank: measuring, casting and dequantizing."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,49 +12,54 @@ from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import compat, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.entries import Fields, Work
 from float8_scalar.kernels.layout import as_matrix
 from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.scales import with_float_scale
-from float8_scalar.kernels.selection import Work, run
+from float8_scalar.kernels.selection import run
 from float8_scalar.kernels.signatures import CastSignature, dense_strides
 from float8_scalar.kernels.works import argument_checks
 from float8_scalar.kernels.works.custom_ops import (
     define,
     define_with_results,
     flatten_grid,
+    flattened,
     unflatten_grid,
 )
+
+R = TypeVar("R", Tensor, Scaled)
 
 
 def amax(x: Tensor, grid: Grid) -> Tensor:
     """Each block's largest finite magnitude, in the shape and dtype of a scale."""
-    argument_checks.check_grid(x, grid)
-    return run(AMAX, _signature(x, x.dtype, torch.float8_e5m2, grid, "amax"), x, grid)
+    return run(AMAX, _fields_of(x, x.dtype, torch.float8_e5m2, grid, "amax"), x, grid)
 
 
 def quantize(x: Tensor, cast: Cast) -> Scaled:
     """Cast `x`, of any rank and strides. The bytes are laid out as `torch.empty_like(x)` is."""
-    argument_checks.check_cast(x, cast)
-    return run(CAST, _signature(x, x.dtype, cast.dtype, cast.grid, cast.scale), x, cast)
+    return run(CAST, _fields_of(x, x.dtype, cast.dtype, cast.grid, cast.scale), x, cast)
 
 
 def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
     """Dequantize any grid, offsets included, into the layout of `torch.empty_like(qdata)`."""
-    argument_checks.check_scale(*scaled)
-    qdata, scale, grid = scaled = with_float_scale(scaled)
-    return run(DEQUANTIZE, _signature(qdata, dtype, qdata.dtype, grid, scale), scaled, dtype)
+    if scaled.scale.dtype is torch.uint8:
+        scaled = with_float_scale(scaled)
+    qdata, scale, grid = scaled
+    return run(DEQUANTIZE, _fields_of(qdata, dtype, qdata.dtype, grid, scale), scaled, dtype)
 
 
-def _signature(
-    x: Tensor, dtype: torch.dtype, format: torch.dtype, grid: Grid, scale: Any
-) -> tuple[Any, ...]:
+def _fields_of(
+    x: Tensor, dtype: torch.dtype, format: torch.dtype, grid: Grid, scale: object
+) -> Fields:
+    """Those of a `CastSignature`, and then what else the check of the arguments reads."""
     device = x.device
-    if isinstance(scale, str):
-        tracer, rule = compat.tracer_of(x), scale
+    if not isinstance(scale, Tensor):
+        tracer, rule, checked = compat.tracer_of(x), scale, None
     else:
         tracer, rule = compat.tracer_of(x, scale), scale.dtype
+        checked = None if tracer else (scale.shape, scale.device)
     geometry = (None, None) if tracer else (x.shape, x.stride())
-    return device, gpus.gpu_at(device), tracer, dtype, format, grid, rule, *geometry
+    return device, gpus.gpu_at(device), tracer, dtype, format, grid, rule, *geometry, checked
 
 
 def _size_class(signature: CastSignature) -> CastSignature:
@@ -69,14 +74,14 @@ def _values(signature: CastSignature) -> Tensor:
     return probes.values(signature.shape, signature.dtype).to(signature.device)
 
 
-def _cast_probe(signature: CastSignature) -> tuple[Any, ...]:
+def _cast_probe(signature: CastSignature) -> tuple[object, ...]:
     rule, grid = signature.rule, signature.grid
     given = probes.scales(signature.shape, grid).to(signature.device)
     cast = cast_on(signature.format, grid, rule if isinstance(rule, str) else given)
     return _values(signature), cast
 
 
-def _dequantize_probe(signature: CastSignature) -> tuple[Any, ...]:
+def _dequantize_probe(signature: CastSignature) -> tuple[object, ...]:
     codes = probes.codes(signature.shape, signature.format, signature.grid)
     return probes.moved(codes, signature.device), signature.dtype
 
@@ -93,7 +98,9 @@ def _new_scale(x: Tensor, grid: list[int]) -> Tensor:
     return x.new_empty(scale_shape(x.shape, unflatten_grid(grid)), dtype=scale_dtype(x.dtype))
 
 
-def _quantize_kernel(x: Tensor, dtype: torch.dtype, grid: list[int], scale: Any) -> Any:
+def _quantize_kernel(
+    x: Tensor, dtype: torch.dtype, grid: list[int], scale: str | Tensor
+) -> tuple[Tensor, Tensor]:
     qdata, found, _ = quantize(x, cast_on(dtype, unflatten_grid(grid), scale))
     return _like(qdata, x), found.contiguous()
 
@@ -138,25 +145,35 @@ def _cast_as_op(x: Tensor, cast: Cast) -> Scaled:
     return Scaled(qdata, found, grid)
 
 
-def _work(name: str, as_op: Callable[..., Any], probe: Callable[..., Any]) -> Work:
+def _work(
+    name: str,
+    as_op: Callable[..., R],
+    probe: Callable[[CastSignature], tuple[object, ...]],
+    check: Callable[..., None],
+) -> Work[CastSignature, R]:
     return Work(
         name,
-        CastSignature._make,
+        lambda fields: CastSignature._make(fields[:-1]),
         as_op,
         _size_class,
         probe,
         agree=lambda _, actual, expected: probes.identical(actual, expected),
         same_bytes=lambda _: True,
         compiles=lambda s: s.gpu is None or s.gpu.has_triton_type(s.format),
+        check=check,
     )
 
 
-AMAX = _work(
-    "amax", lambda x, grid: _amax_op(x, flatten_grid(grid)), lambda s: (_values(s), s.grid)
+AMAX: Work[CastSignature, Tensor] = _work(
+    "amax",
+    lambda x, grid: _amax_op(x, flatten_grid(grid)),
+    lambda s: (_values(s), s.grid),
+    argument_checks.check_grid,
 )
-CAST = _work("cast", _cast_as_op, _cast_probe)
-DEQUANTIZE = _work(
+CAST = _work("cast", _cast_as_op, _cast_probe, argument_checks.check_cast)
+DEQUANTIZE: Work[CastSignature, Tensor] = _work(
     "dequantize",
-    lambda scaled, dtype: _dequantize_op(*scaled[:2], flatten_grid(scaled.grid), dtype),
+    lambda scaled, dtype: _dequantize_op(*flattened(scaled), dtype),
     _dequantize_probe,
+    lambda scaled, _: argument_checks.check_scale(*scaled),
 )

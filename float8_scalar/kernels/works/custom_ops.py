@@ -4,28 +4,30 @@ An op selects its kernel when it runs, so a cached graph works with or without t
 and Triton.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
 from float8_scalar import compat
 from float8_scalar.blocks import Grid
+from float8_scalar.compat import OpArgument as OpArgument
 from float8_scalar.kernels.scaled import Operand, Scaled
+
+OpKernel = Callable[..., OpArgument]
 
 _library = torch.library.Library("float8_kernels", "FRAGMENT")
 
 # Each op in torch's own ops, for graphs that must run without this library.
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[compat.OpOverload, OpKernel] = {}
 
 
 def define(
     schema: str,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    decomposition: Callable[..., Any] | None = None,
+    kernel: OpKernel,
+    fake: OpKernel,
+    decomposition: OpKernel | None = None,
     tags: tuple[torch.Tag, ...] = (),
-) -> Any:
+) -> OpKernel:
     name = schema.partition("(")[0]
     _library.define(
         schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag, *tags)
@@ -39,7 +41,7 @@ def define(
     return op
 
 
-def define_with_results(schema: str, *functions: Callable[..., Any]) -> Callable[..., Any]:
+def define_with_results(schema: str, *functions: OpKernel) -> OpKernel:
     """`define` for an op with several results, which gains an argument that `functions` never see.
 
     AOTAutograd merges equal calls, as of a layer that is used twice. From torch 2.16 it cannot
@@ -47,7 +49,7 @@ def define_with_results(schema: str, *functions: Callable[..., Any]) -> Callable
     result in one of them only. The checkpoint's number keeps those calls apart.
     """
     count = schema.partition("->")[0].count(",") + 1
-    bare: list[Any] = [lambda *given, each=each: each(*given[:count]) for each in functions]
+    bare = [lambda *given, each=each: each(*given[:count]) for each in functions]
     op = define(schema.replace(") ->", ", int checkpoint=0) ->"), *bare)
     return lambda *arguments: op(*arguments, compat.checkpoint_region())
 
@@ -60,15 +62,16 @@ def unflatten_grid(flat: list[int]) -> Grid:
     return tuple((flat[i] or None, flat[i + 1]) for i in range(0, len(flat), 2)) or None
 
 
-def flatten_operand(operand: Operand) -> tuple[torch.Tensor, torch.Tensor | None, list[int]]:
-    if isinstance(operand, torch.Tensor):
-        return operand, None, []
-    return operand.qdata, operand.scale, flatten_grid(operand.grid)
+def flattened(*operands: Operand) -> list[OpArgument]:
+    """Three arguments for each: its data, its scale and its grid."""
+    flat: list[OpArgument] = []
+    for x in operands:
+        flat += (x.qdata, x.scale, flatten_grid(x.grid)) if isinstance(x, Scaled) else (x, None, [])
+    return flat
 
 
-def unflatten_operands(flat: Any) -> list[Any]:
-    """The two that a product's arguments start with."""
+def unflattened(flat: Sequence[OpArgument]) -> list[Operand]:
     return [
         data if scale is None else Scaled(data, scale, unflatten_grid(grid))
-        for data, scale, grid in (flat[:3], flat[3:6])
+        for data, scale, grid in zip(flat[::3], flat[1::3], flat[2::3], strict=True)
     ]

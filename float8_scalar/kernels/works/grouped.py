@@ -1,7 +1,8 @@
 """The work of multiplying groups of tokens, each group with its own matrix.
 
-Both operands have the summed dimension last, and `ends` says where each group ends. Two forms:
-  - a (T, K), plain or float8, and b (E, N, K) give (T, N). Rows after the last group are zeros.
+Either operand may be plain. Both have the summed dimension last, and `ends` says where each
+group ends. Two forms:
+  - a (T, K) and b (E, N, K) give (T, N). Rows after the last group are zeros.
   - a (M, T) and b (N, T) give (E, M, N). Each group must hold a positive multiple of 16 tokens, and
     whole blocks. With no blocks along T, each group has its own scales: (M, E) and (N, E).
 """
@@ -13,32 +14,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar.blocks import WHOLE, Grid, scale_shape
+from float8_scalar.blocks import EACH, WHOLE, scale_shape
 from float8_scalar.cast import Cast
 from float8_scalar.kernels import compat, reference
 from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus, grouped_product
+from float8_scalar.kernels.entries import Work
 from float8_scalar.kernels.generic.per_group import result_shape
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of, tensors_of
-from float8_scalar.kernels.selection import Choice, Work, explain, run
+from float8_scalar.kernels.selection import Choice, explain, run
 from float8_scalar.kernels.signatures import GroupedSignature, OperandMeta, dense_strides, static
-from float8_scalar.kernels.works.custom_ops import define, flatten_operand, unflatten_operands
+from float8_scalar.kernels.works.custom_ops import OpArgument, define, flattened, unflattened
 
-_SYNCING = ("per_group", "reference")
+SYNCING = ("per_group", "reference")
 
 
 def grouped_matmul(
-    a: Operand, b: Scaled, ends: Tensor, dtype: torch.dtype, fast_accum: bool = False
+    a: Operand, b: Operand, ends: Tensor, dtype: torch.dtype, fast_accum: bool = False
 ) -> Tensor:
     """The products as one contiguous tensor of `dtype`. `fast_accum` is as in `matmul`."""
     signature = _signature(a, b, ends, dtype, fast_accum)
     if signature.tracer is None and not ends.is_meta:
         return run(GROUPED_PRODUCT, signature, a, b, ends)
     op = _op_with_sync if signature.gpu and _syncs(signature) else _op
-    return op(*flatten_operand(a), *flatten_operand(b), ends, dtype, fast_accum)
+    return op(*flattened(a, b), ends, dtype, fast_accum)
 
 
-def has_grouped_kernel(a: Operand, b: Scaled, ends: Tensor, dtype: torch.dtype) -> bool:
+def has_grouped_kernel(a: Operand, b: Operand, ends: Tensor, dtype: torch.dtype) -> bool:
     """Whether `grouped_matmul` would take these in one GPU kernel, with no sync."""
     if gpus.gpu_at(ends.device) is None:
         return False
@@ -47,7 +49,7 @@ def has_grouped_kernel(a: Operand, b: Scaled, ends: Tensor, dtype: torch.dtype) 
 
 
 def _syncs(signature: GroupedSignature) -> bool:
-    return explain(GROUPED_PRODUCT, signature._replace(tracer=None)).name in _SYNCING
+    return explain(GROUPED_PRODUCT, signature._replace(tracer=None)).name in SYNCING
 
 
 def _meta_of(x: Operand) -> OperandMeta:
@@ -59,7 +61,7 @@ def _meta_of(x: Operand) -> OperandMeta:
 
 
 def _signature(
-    a: Operand, b: Scaled, ends: Tensor, dtype: torch.dtype, fast_accum: bool
+    a: Operand, b: Operand, ends: Tensor, dtype: torch.dtype, fast_accum: bool
 ) -> GroupedSignature:
     device, tracer = data_of(a).device, compat.tracer_of(*tensors_of(a, b), ends)
     where, (groups,) = (device, gpus.gpu_at(device), tracer), static(ends.shape)
@@ -67,37 +69,21 @@ def _signature(
 
 
 def explain_grouped(
-    grids: tuple[Grid, Grid],
-    sizes: tuple[int, int, int, int],
+    inputs: Cast | None,
+    stack: Operand,
+    tokens: int,
     dtype: torch.dtype,
     device: torch.device,
     gpu: gpus.Gpu | None,
 ) -> Choice:
-    """The kernel for e4m3 operands on these grids, where `sizes` are T, E, N and K."""
-    (tokens, groups, n, k), format = sizes, gpus.native_format(torch.float8_e4m3fn, gpu)
-    a, b = (
-        OperandMeta(format, shape, dense_strides(shape), grid, torch.float32)
-        for shape, grid in zip(((tokens, k), (groups, n, k)), grids, strict=True)
-    )
-    return explain(GROUPED_PRODUCT, GroupedSignature(device, gpu, None, a, b, dtype, groups, False))
-
-
-def explain_frozen_experts(
-    inputs: Cast | None,
-    stack: Scaled,
-    tokens: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    gpu: gpus.Gpu,
-) -> Choice:
-    """The kernel for a stack of (E, N, K) on a GPU, where torch's `grouped_mm` is called."""
-    groups, _, k = stack.qdata.shape
+    """The kernel for tokens that are cast as `inputs` says, and a stack of (E, N, K)."""
+    groups, _, k = data_of(stack).shape
     a = OperandMeta(dtype, (tokens, k), (k, 1))
     if inputs is not None:
-        a = a._replace(dtype=inputs.dtype, grid=inputs.grid, scale_dtype=torch.float32)
+        grid = EACH, inputs.grid[1] if inputs.grid else WHOLE
+        a = a._replace(dtype=inputs.dtype, grid=grid, scale_dtype=torch.float32)
     signature = GroupedSignature(device, gpu, None, a, _meta_of(stack), dtype, groups, False)
-    choice = explain(GROUPED_PRODUCT, signature)
-    return choice._replace(name="dequantize") if choice.name in _SYNCING else choice
+    return explain(GROUPED_PRODUCT, signature)
 
 
 def _resized(meta: OperandMeta, shape: tuple[int, ...], groups: int | None = None) -> OperandMeta:
@@ -129,7 +115,7 @@ def _size_class(signature: GroupedSignature) -> GroupedSignature:
     )
 
 
-def _probe(signature: GroupedSignature) -> tuple[Any, ...]:
+def _probe(signature: GroupedSignature) -> tuple[object, ...]:
     """Of the rows, one group has several tiles, most have none, and some belong to no group."""
     seed, device, groups = 2 * len(self_check.faults), signature.device, signature.groups or 1
     operands: Any = [probes.operand(x, seed + i, device) for i, x in enumerate(signature[3:5])]
@@ -143,8 +129,8 @@ def _probe(signature: GroupedSignature) -> tuple[Any, ...]:
     return *operands, torch.tensor([128, 384, 512] if in_blocks else [16, 352, 624], device=device)
 
 
-def _dequantized(*flat: Any) -> Any:
-    (a, b), (ends, dtype, _) = unflatten_operands(flat), flat[6:]
+def _dequantized(*flat: OpArgument) -> Tensor:
+    (a, b), (ends, dtype, _) = unflattened(flat[:6]), flat[6:]
     if data_of(b).ndim == 2:
         return NotImplemented
     left, right = (reference.dequantize(x, dtype) if isinstance(x, Scaled) else x for x in (a, b))
@@ -152,14 +138,14 @@ def _dequantized(*flat: Any) -> Any:
 
 
 def _define(name: str, *tags: torch.Tag) -> Callable[..., Tensor]:
-    def kernel(*flat: Any) -> Tensor:
-        a, b = unflatten_operands(flat)
+    def kernel(*flat: OpArgument) -> Tensor:
+        a, b = unflattened(flat[:6])
         return run(
             GROUPED_PRODUCT, _signature(a, b, *flat[6:])._replace(tracer=None), a, b, flat[6]
         )
 
     return define(
-        f"{name}(Tensor a, Tensor? a_scale, int[] a_grid, Tensor b, Tensor b_scale, int[] b_grid, "
+        f"{name}(Tensor a, Tensor? a_scale, int[] a_grid, Tensor b, Tensor? b_scale, int[] b_grid, "
         "Tensor ends, ScalarType dtype, bool fast_accum) -> Tensor",
         kernel,
         lambda *x: x[0].new_empty(result_shape(x[0], x[3], x[6]), dtype=x[7]),
@@ -172,7 +158,7 @@ _op = _define("grouped_matmul")
 # Inductor cannot see a sync inside an op. The tag keeps this one out of its CUDA graphs.
 _op_with_sync = _define("grouped_matmul_with_sync", torch.Tag.cudagraph_unsafe)
 
-GROUPED_PRODUCT = Work(
+GROUPED_PRODUCT: Work[GroupedSignature, Tensor] = Work(
     "grouped product",
     GroupedSignature._make,
     _op,

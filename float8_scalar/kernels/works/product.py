@@ -1,7 +1,5 @@
 """The work of multiplying two matrices, either of which may be float8."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,13 +9,14 @@ from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import compat
 from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import few_tokens, gpus
+from float8_scalar.kernels.entries import Fields, Work
 from float8_scalar.kernels.generic import dequantized_product
 from float8_scalar.kernels.padding import padded_shape
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
-from float8_scalar.kernels.selection import Choice, Work, explain, run
+from float8_scalar.kernels.selection import Choice, explain, run
 from float8_scalar.kernels.signatures import OperandMeta, ProductSignature, dense_strides, static
 from float8_scalar.kernels.works import argument_checks
-from float8_scalar.kernels.works.custom_ops import define, flatten_operand, unflatten_operands
+from float8_scalar.kernels.works.custom_ops import define, flattened, unflattened
 
 
 def matmul(
@@ -38,8 +37,15 @@ def matmul(
     return run(PRODUCT, fields_of(*arguments), *arguments)
 
 
-def fields_of(a: Operand, b: Operand, bias: Any, shape: Any, *options: Any) -> tuple[Any, ...]:
-    """Those of a `ProductSignature`. `options` are the dtype and `fast_accum`."""
+def fields_of(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    shape: tuple[int, int] | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> Fields:
+    """Those of a `ProductSignature`."""
     tensors: list[Tensor] = []
     metas = meta_of(a, tensors), meta_of(b, tensors)
     added = None if bias is None else meta_of(bias, tensors)
@@ -51,7 +57,7 @@ def fields_of(a: Operand, b: Operand, bias: Any, shape: Any, *options: Any) -> t
     if tracer:
         metas, added = (_traced(metas[0]), _traced(metas[1])), added and _traced(added)
         sizes = shape and static(shape)
-    return device, gpus.gpu_at(device), tracer, *metas, options[0], added, sizes, options[1]
+    return device, gpus.gpu_at(device), tracer, *metas, dtype, added, sizes, fast_accum
 
 
 def explain_product(
@@ -80,29 +86,25 @@ def explain_product(
     return explain(work or PRODUCT, signature)
 
 
-def meta_of(x: Operand, tensors: list[Tensor]) -> tuple[Any, ...]:
+def meta_of(x: Operand, tensors: list[Tensor]) -> Fields:
     """The fields of an `OperandMeta`. Its tensors are added to `tensors`."""
     if isinstance(x, Scaled):
         qdata, scale, grid = x
         tensors += qdata, scale
-        return (
-            qdata.dtype,
-            qdata.shape,
-            qdata.stride(),
-            grid,
-            scale.dtype,
-            scale.shape,
-            scale.stride(),
-        )
+        data = qdata.dtype, qdata.shape, qdata.stride()
+        return *data, grid, scale.dtype, scale.shape, scale.stride()
     tensors.append(x)
     return x.dtype, x.shape, x.stride(), None, None, None, None
 
 
-def _traced(meta: tuple[Any, ...]) -> OperandMeta:
-    return OperandMeta(meta[0], static(meta[1]), None, *meta[3:5])
+def _traced(fields: Fields) -> OperandMeta:
+    meta = OperandMeta._make(fields)
+    return meta._replace(
+        shape=static(meta.shape), strides=None, scale_shape=None, scale_strides=None
+    )
 
 
-def _signature(fields: tuple[Any, ...]) -> ProductSignature:
+def _signature(fields: Fields) -> ProductSignature:
     plain = ProductSignature._make(fields)
     a, b, bias = (each and OperandMeta._make(each) for each in (plain.a, plain.b, plain.bias))
     return plain._replace(a=a, b=b, bias=bias)  # type: ignore[arg-type]
@@ -143,7 +145,7 @@ def _size_class(signature: ProductSignature) -> ProductSignature:
     )
 
 
-def _probe(signature: ProductSignature) -> tuple[Any, ...]:
+def _probe(signature: ProductSignature) -> tuple[object, ...]:
     # New values each time: torch builds its kernels for other GPUs as empty functions, which
     # would leave an earlier probe's right answer in the result's memory.
     seed, device = 2 * len(self_check.faults), signature.device
@@ -154,22 +156,29 @@ def _probe(signature: ProductSignature) -> tuple[Any, ...]:
     return a, b, bias, None, signature.dtype, signature.fast_accum
 
 
-def _as_op(a: Operand, b: Operand, bias: Any, shape: Any, dtype: Any, fast_accum: bool) -> Tensor:
+def _as_op(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    shape: tuple[int, int] | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
     shape = shape or (data_of(a).shape[0], data_of(b).shape[1])
-    return _matmul_op(*flatten_operand(a), *flatten_operand(b), dtype, bias, shape, fast_accum)
+    return _matmul_op(*flattened(a, b), dtype, bias, shape, fast_accum)
 
 
 _matmul_op = define(
     "matmul(Tensor a, Tensor? a_scale, int[] a_grid, Tensor b, Tensor? b_scale, int[] b_grid, "
     "ScalarType dtype, Tensor? bias, SymInt[] shape, bool fast_accum) -> Tensor",
-    lambda *x: matmul(*unflatten_operands(x), x[6], x[7], tuple(x[8]), x[9]),  # type: ignore[call-arg,arg-type,misc]
+    lambda *x: matmul(*unflattened(x[:6]), x[6], x[7], tuple(x[8]), x[9]),  # type: ignore[call-arg,arg-type,misc]
     lambda *x: x[0].new_empty(x[8], dtype=x[6]),
     lambda *x: dequantized_product.run_reference(
-        None, *unflatten_operands(x), x[7], tuple(x[8]), x[6], x[9]
+        None, *unflattened(x[:6]), x[7], tuple(x[8]), x[6], x[9]
     ),
 )
 
-PRODUCT = Work(
+PRODUCT: Work[ProductSignature, Tensor] = Work(
     "product",
     _signature,
     _as_op,

@@ -1,0 +1,1 @@
+"""Fusion, found from the data flow of the model's own forward as it runs or is traced."""

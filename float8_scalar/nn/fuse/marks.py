@@ -1,0 +1,57 @@
+"""What `fuse` leaves on a linear layer, and the product of a layer that has it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from float8_scalar import compat
+from float8_scalar.nn.fuse import graph
+from float8_scalar.nn.fuse.sealing import GatedValue, Seal, Sealed, context_of
+from float8_scalar.products.deferred import Deferred
+from float8_scalar.products.product import Projection, product
+from float8_scalar.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """It says only where to look. What is fused follows from what the forward does."""
+
+    gates: bool = False  # the output may be the gate or the up of an MLP
+    compact: bool = False  # in such an MLP, backward gets those in float8
+
+    def product(self, x: Tensor, layer: Projection, recipe: Recipe) -> Tensor:
+        if torch.compiler.is_compiling():
+            y = product(x, layer, recipe)
+            if torch.compiler.is_dynamo_compiling():
+                compat.at_trace_time(graph.join_siblings, y, self.compact)
+                if not recipe.serves:
+                    compat.at_trace_time(graph.fuse_activation, y, self.compact)
+            return y
+        y = _eager_product(x, layer, recipe)
+        if self.gates and type(y) is Tensor and not recipe.serves:
+            Seal([y], self.compact)
+        return y
+
+
+def _eager_product(x: Tensor, layer: Projection, recipe: Recipe) -> Tensor:
+    """The product only reads `x`, so it gets it unwatched."""
+    kind = type(x)
+    if isinstance(x, Sealed) and x.seal.compact is None:
+        seal, x.__class__ = x.seal, Tensor
+        try:
+            if not seal.holds(x):
+                seal.lift()
+                return product(x, layer, recipe)
+            y = product(x, layer, recipe, None, seal.casts)
+            seal.state = compat.sharing_state(x)
+            return y
+        finally:
+            x.__class__ = kind if "seal" in vars(x) else Tensor
+    if isinstance(x, GatedValue) and x.matrix and x.context == context_of(x.matrix.device):
+        x.is_consumed, x.__class__ = True, Deferred  # type: ignore[assignment]
+        try:
+            return product(x, layer, recipe)
+        finally:
+            x.__class__ = kind
+    return product(x, layer, recipe)

@@ -1,0 +1,222 @@
+"""Eager fusion of sibling layers and of gated MLPs.
+
+A *sealed* tensor is watched, and no other tensor has its memory. So layers that read it can share
+one cast, and its activation can wait for the cast of the next product.
+"""
+
+import weakref
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import Module
+
+from float8_scalar import compat
+from float8_scalar.kernels.cuda import gpus
+from float8_scalar.nn.fuse.watched import (
+    MULTIPLY,
+    OBSERVERS,
+    Arguments,
+    Function,
+    Keywords,
+    Watched,
+    become,
+    can_watch,
+)
+from float8_scalar.products import gated
+from float8_scalar.products.deferred import Deferred
+from float8_scalar.products.formula import SharedCasts
+
+_SILU, _GELU = F.silu, F.gelu
+# Adapters do this with a layer's input. It only reads, and gives new memory or the same object.
+READERS = {F.linear, F.dropout, Tensor.to}
+
+
+def activation_of(func: object, args: Arguments, kwargs: Keywords) -> str | None:
+    """The kernels' name for this call, if it is an activation that they have."""
+    if func is _SILU and not any(args[1:]) and not any(kwargs.values()):
+        return "silu"
+    if func is _GELU and len(args) == 1 and kwargs.keys() <= {"approximate"}:
+        return {"none": "gelu", "tanh": "gelu_tanh"}.get(kwargs.get("approximate", "none"))
+    return None
+
+
+def context_of(device: torch.device) -> tuple[object, ...]:
+    """Work may move between two ops only if this is the same for both."""
+    return gpus.stream_of(device), *compat.recording_context()
+
+
+class Seal:
+    """One piece of memory. `compact` is None for an input, and else that of a gated MLP."""
+
+    def __init__(self, tensors: list[Tensor], compact: bool | None) -> None:
+        self.compact, self.context = compact, context_of(tensors[0].device)
+        self.members: list[weakref.ref[Tensor]] = []
+        self.readers: list[weakref.ref[GatedValue]] = []  # that have yet to read it
+        self.casts: SharedCasts = {}
+        self.adopt(tensors)
+
+    def adopt(self, tensors: list[Tensor]) -> None:
+        self.state = compat.sharing_state(tensors[0])
+        for x in tensors:
+            x.__class__, vars(x)["seal"] = Sealed, self
+            self.members.append(weakref.ref(x))
+
+    def holds(self, x: Tensor) -> bool:
+        """Whether `x`, which is plain for the moment, was not reached by C++ code either."""
+        users, version = compat.sharing_state(x)
+        is_alone = users <= self.state[0] and version == self.state[1]
+        return is_alone and self.context == context_of(x.device)
+
+    def lift(self) -> None:
+        for value in filter(lambda x: isinstance(x, GatedValue), (each() for each in self.readers)):
+            value.values()  # type: ignore[union-attr]
+        for x in (each() for each in self.members):
+            if x is not None and vars(x).pop("seal", None) is self:
+                x.__class__ = Tensor
+
+
+def _rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
+    x = args[0] if args else None
+    if func in OBSERVERS:
+        return _observed(func, args, kwargs)
+    if func in MULTIPLY and len(args) == 2 and not kwargs:
+        return _multiplied(*(args if isinstance(x, GatedValue) else args[::-1]))
+    if not isinstance(x, Sealed) or x.seal.context != context_of(x.device):
+        return NotImplemented
+    seal = x.seal
+    if seal.compact is None:
+        others = (*args[1:], *kwargs.values())
+        if func in READERS and not kwargs.get("inplace") and all(map(_is_ordinary, others)):
+            result = func(*args, **kwargs)
+            seal.state = compat.sharing_state(x)  # autograd may keep a view
+            return result
+    elif func in (Tensor.chunk, torch.chunk):  # of a layer that holds gate above up
+        seal.adopt(list(halves := func(*args, **kwargs)))  # type: ignore[call-overload]
+        return halves
+    elif activation := activation_of(func, args, kwargs):
+        value, gate = gated.activated(x, activation, seal.compact)
+        return _watched(value, [seal], gate)
+    return NotImplemented
+
+
+def _is_ordinary(x: object) -> bool:
+    return not isinstance(x, Tensor) or type(x) in compat.PLAIN_TYPES
+
+
+def _multiplied(value: object, up: object) -> object:
+    if not (isinstance(value, GatedValue) and value.gate and value.known is None):
+        return NotImplemented
+    if not isinstance(up, Sealed) or up.seal.compact is None:
+        return NotImplemented
+    fits = (value.shape, value.dtype, value.device) == (up.shape, up.dtype, up.device)
+    if not fits or not value.context == up.seal.context == context_of(up.device):
+        return NotImplemented
+    value.is_consumed = True
+    return _watched(gated.multiplied(value, value.gate, up), [*value.seals, up.seal], None)
+
+
+def _watched(value: Deferred, seals: list[Seal], gate: gated.Gate | None) -> "GatedValue":
+    value.__class__ = GatedValue
+    assert isinstance(value, GatedValue)
+    value.seals, value.gate, value.context = seals, gate, seals[0].context
+    for seal in seals:
+        seal.readers.append(weakref.ref(value))
+    return value
+
+
+def _observed(func: Function, args: Arguments, kwargs: Keywords) -> object:
+    """The gradient from a product that has consumed a value arrives at that very object."""
+    if func is not torch.autograd.grad:
+        is_consumed = isinstance(args[0], GatedValue) and args[0].is_consumed
+        return func(*args, **kwargs) if is_consumed else NotImplemented
+    outputs, inputs = args
+    if not any(isinstance(x, GatedValue) and x.is_consumed for x in inputs):
+        return NotImplemented
+    edges = [get_gradient_edge(x) if isinstance(x, GatedValue) else x for x in inputs]
+    with compat.with_subclass_overrides():
+        return func(outputs, edges, **kwargs)
+
+
+class Sealed(Watched):
+    """A real tensor, which has this class until its seal is lifted."""
+
+    seal: Seal
+    rule = staticmethod(_rule)
+
+    def as_plain(self) -> Tensor:
+        self.seal.lift()
+        return self
+
+
+class GatedValue(Watched, Deferred):  # type: ignore[misc]
+    """The activation of a sealed gate, or that times a sealed up."""
+
+    seals: list[Seal]
+    gate: gated.Gate | None  # of an activation
+    context: tuple[object, ...]
+    is_consumed = False
+    rule = staticmethod(_rule)
+
+    def values(self) -> Tensor:
+        """A mode that began since must not see this, or a recomputation would show it less."""
+        with compat.without_subclass_overrides(), torch.inference_mode(self.is_inference()):
+            is_later = self.context != context_of(self.device)
+            with compat.without_dispatch_modes() if is_later else nullcontext():
+                return super().values()
+
+    def as_plain(self) -> Tensor:
+        with compat.without_subclass_overrides(), torch.inference_mode(self.is_inference()):
+            plain = self.values()
+            if self.requires_grad and not plain.requires_grad:
+                with torch.enable_grad():
+                    plain = self.known = _Values.apply(self)
+            return plain if self.is_consumed else become(self, plain)
+
+
+class _Values(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: compat.Context, value: GatedValue) -> Tensor:
+        return value.values()
+
+    @staticmethod
+    def backward(ctx: compat.Context, grad: Tensor) -> Tensor:
+        return grad
+
+
+def seal(x: object) -> None:
+    """Seal an input, if it is the only way to its memory. The base of a view is sealed too.
+
+    A selective checkpoint counts its ops, so there nothing may depend on who else holds `x`.
+    """
+    if not isinstance(x, Tensor) or not can_watch(x) or compat.in_selective_checkpoint():
+        return
+    base = compat.view_base(x)
+    tensors = [x] if base is None else [x, base]
+    is_ours = type(tensors[-1]) is Tensor and x.untyped_storage().resizable()  # unlike NumPy's
+    if is_ours and compat.sharing_state(x)[0] == len(tensors):
+        Seal(tensors, None)
+
+
+def seal_inputs(module: Module, args: Arguments, kwargs: Keywords) -> None:
+    if not torch.compiler.is_compiling():
+        for x in (*args, *kwargs.values()):
+            seal(x)
+
+
+def lift_inputs(module: Module, args: Arguments, kwargs: Keywords, output: object) -> None:
+    """Nothing is remembered past the call: a CUDA graph, for one, writes with no sign at all."""
+    if not torch.compiler.is_compiling():
+        for x in (*args, *kwargs.values()):
+            if isinstance(x, Sealed):
+                x.seal.lift()
+
+
+def seal_output(module: Module, args: Arguments, kwargs: Keywords, output: object) -> None:
+    if not torch.compiler.is_compiling():
+        seal(output)
+
+
+HOOKS = seal_inputs, lift_inputs, seal_output

@@ -1,0 +1,84 @@
+"""Tensors that see each use of themselves, and turn plain at the first that fusion has no rule for.
+
+Every way to a tensor's memory, be it `.data`, NumPy or an optimizer, is a call that torch shows to
+the tensor's class first. So while a tensor is still watched, nothing can have changed it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from float8_scalar import compat
+
+Function = Callable[..., object]
+Arguments = Sequence[compat.OpArgument]
+Keywords = Mapping[str, compat.OpArgument]
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu")
+_METADATA = {getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "is_nested", "is_meta")}
+_METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
+# These ask for the gradient that arrives at a tensor.
+OBSERVERS = {Tensor.retain_grad, Tensor.register_hook, Tensor.grad.__get__, torch.autograd.grad}  # type: ignore[attr-defined]
+
+MULTIPLY = {torch.mul, torch.multiply, Tensor.mul, Tensor.multiply, Tensor.__mul__, Tensor.__rmul__}
+_STOCK = {name: each for name, each in vars(F).items() if type(each) is FunctionType}
+
+
+class Watched(Tensor):
+    """Its subclasses have the rules."""
+
+    def as_plain(self) -> Tensor:
+        """Stop watching. The result is this object, unless autograd needs both."""
+        raise NotImplementedError
+
+    @staticmethod
+    def rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
+        """The result of the call, or `NotImplemented` to run it on plain tensors."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or func in _METADATA:
+            with compat.without_subclass_overrides():
+                return func(*args, **kwargs)
+        return _call(cls, func, args, kwargs)
+
+
+@compat.never_traced
+def _call(kind: type[Watched], func: Function, args: Arguments, kwargs: Keywords) -> object:
+    if type(func) is FunctionType and _STOCK.get(func.__name__) is not func:
+        # A stock function that has been wrapped in its module passes on the wrapper, by its name.
+        func = next((stock for name, stock in _STOCK.items() if vars(F).get(name) is func), func)
+    with compat.without_subclass_overrides():
+        if (result := kind.rule(func, args, kwargs)) is not NotImplemented:
+            return result
+    return func(*map(_plain, args), **{name: _plain(value) for name, value in kwargs.items()})
+
+
+def _plain(x: object) -> object:
+    if isinstance(x, Watched):
+        return x.as_plain()
+    if isinstance(x, list | tuple) and any(isinstance(each, Watched | list | tuple) for each in x):
+        return [*map(_plain, x)] if isinstance(x, list) else tuple(map(_plain, x))
+    return x
+
+
+def can_watch(x: object) -> bool:
+    """Whether `x` is an ordinary floating-point tensor, under no transform."""
+    if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested or x.ndim == 0:
+        return False
+    return x.is_floating_point() and not compat.is_transformed()
+
+
+def become(wrapper: Tensor, plain: Tensor) -> Tensor:
+    """Make the object `wrapper`, which has no memory, the tensor `plain`. That one is used up."""
+    compat.swap_contents(wrapper, plain)
+    plain.__class__, wrapper.__class__ = type(wrapper), Tensor
+    plain.__dict__, wrapper.__dict__ = wrapper.__dict__, {}
+    return wrapper

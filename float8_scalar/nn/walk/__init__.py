@@ -1,0 +1,1 @@
+"""Finding a model's layers, and converting, quantizing or reverting them."""

@@ -1,0 +1,125 @@
+"""Turning a model's linear layers into float8 ones."""
+
+import warnings
+from typing import TypeVar
+
+import torch
+from torch.nn import Module
+from torch.nn.utils import parametrize
+
+from float8_scalar.nn.experts import Float8Experts, experts_class, kind_of
+from float8_scalar.nn.linear import Float8Layer, check_shards, float8_class
+from float8_scalar.nn.offloading import follow_class, has_patched_forward
+from float8_scalar.nn.quantized import QuantizedLayer, only_multiplies
+from float8_scalar.nn.walk.coverage import warn_of_large_weights
+from float8_scalar.nn.walk.installing import follow_layers
+from float8_scalar.nn.walk.layers import ATTENTION, Filter, Layer, filtered, layers_of, listed
+from float8_scalar.nn.walk.stacks import stacks_of
+from float8_scalar.products.checks import check_experts_recipe
+from float8_scalar.recipe import Recipe, as_recipe
+
+M = TypeVar("M", bound=Module)
+
+# Per token, float8 saves time in proportion to in * out, and casts cost in proportion to in + out.
+# An H100's rates put the break-even ratio near 600; the rest allows for weights and launches.
+_BREAK_EVEN = 1024
+
+
+def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None = None) -> M:
+    """Make a model's linear layers and stacked experts run their products in float8, in place.
+
+    The layers stay the same objects, with the same parameters and hooks. One that is already
+    converted takes the new recipe. Routers and PEFT's adapters stay in high precision. A layer that
+    cannot be converted, or a large weight that no layer covers, is named in a warning.
+
+    Args:
+        model: Any module.
+        recipe: A `Recipe`, or "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8",
+            "delayed" or "speculative".
+        filter: A function `(module, name) -> bool` that chooses among the layers.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: `model` is not a module, or `filter` is not a function.
+        ValueError: The recipe is unknown, or is one that the chosen experts cannot follow.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
+        >>> model = f8.convert(model, "rowwise", filter=lambda module, name: name != "2")
+        >>> model(torch.randn(32, 64)).sum().backward()
+        >>> [isinstance(layer, f8.nn.Linear) for layer in model]
+        [True, False, False]
+    """
+    recipe, found = as_recipe(recipe), layers_of(model)
+    # An embedding has no product to speed up.
+    chosen = filtered((x for x in found if x.kind != "embedding" and not x.is_router), filter)
+    left: dict[str | None, list[Layer]] = {}
+    for layer in chosen:
+        left.setdefault(obstacle(layer), []).append(layer)
+    layers = left.pop(None, [])
+    for _, module, kind, weights, _ in layers:
+        if kind == "experts":
+            check_experts_recipe(recipe)
+        else:
+            check_shards(module, recipe, weights[0].transposed)
+    for _, module, kind, _, _ in layers:
+        if not isinstance(module, Float8Layer | Float8Experts):
+            follow_class(module)
+            module.__class__ = (experts_class if kind == "experts" else float8_class)(type(module))
+        module.recipe = recipe  # type: ignore[assignment]
+    follow_layers(model)
+    for why, group in left.items():
+        names = listed([layer.name for layer in group])
+        warnings.warn(f"left in high precision: {names} ({why})", stacklevel=2)
+    if not chosen:
+        cause = "the model has none" if filter is None else "the filter chose none"
+        warnings.warn(f"no linear layer was converted to float8: {cause}", stacklevel=2)
+        return model
+    float8 = [each for each in model.modules() if isinstance(each, Float8Layer | Float8Experts)]
+    known = [layer.module for layer in found if layer.kind != "experts" or layer in chosen]
+    warn_of_large_weights(model, [p for each in float8 for p in each.parameters(False)], known)
+    return model
+
+
+def obstacle(layer: Layer) -> str | None:
+    """Why it cannot be converted, if it cannot."""
+    module = layer.module
+    if isinstance(module, Float8Layer | Float8Experts):
+        return None
+    if layer.kind == "attention":
+        return ATTENTION
+    if isinstance(module, QuantizedLayer):
+        return "its weights are float8 already, and frozen; convert the unquantised model"
+    if layer.kind == "experts":
+        is_known = kind_of(type(module)) is not None
+        return None if is_known else "it has a forward of its own; call f8.nn.grouped_mm there"
+    if not only_multiplies(type(module)) or has_patched_forward(module):
+        return "it has its own forward; call f8.linear there"
+    if isinstance(module, torch.nn.LazyLinear):
+        return "it is lazy; run the model once before converting"
+    if parametrize.is_parametrized(module):
+        return "it is parametrized; convert before parametrizing"
+    return None
+
+
+def large_enough(module: Module, name: str) -> bool:
+    """A filter for `convert` that keeps the layers whose products should outweigh their casts.
+
+    Args:
+        module: A linear layer, or a stack of experts.
+        name: Its name in the model.
+
+    Returns:
+        Whether the layer is expected to be faster in float8 on a GPU.
+
+    Example:
+        >>> layers = nn.Linear(64, 64), nn.Linear(4096, 14336, device="meta")
+        >>> [f8.large_enough(layer, "proj") for layer in layers]
+        [False, True]
+    """
+    stacks = [] if hasattr(module, "weight") else stacks_of(module, name)
+    weight = getattr(module, stacks[0].weight if stacks else "weight")
+    in_features, out_features = weight.shape[-2:]  # the bound is symmetric
+    return in_features * out_features >= _BREAK_EVEN * (in_features + out_features) > 0

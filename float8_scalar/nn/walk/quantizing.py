@@ -1,0 +1,166 @@
+"""`quantize_`: choosing a model's layers and replacing their weights."""
+
+import warnings
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from float8_scalar import kernels
+from float8_scalar.blocks import Block
+from float8_scalar.nn.classes import Float8Module
+from float8_scalar.nn.quantized import QuantizedLayer, input_format
+from float8_scalar.nn.walk.choosing import Notes, chosen_weights, is_transposed, warn_of
+from float8_scalar.nn.walk.coverage import warn_of_large_weights
+from float8_scalar.nn.walk.installing import (
+    can_round_inputs,
+    check_revertible,
+    follow_layers,
+    make_quantized,
+)
+from float8_scalar.nn.walk.layers import Filter, is_conv1d
+from float8_scalar.nn.walk.pretrained import support_save_pretrained
+from float8_scalar.nn.walk.stacks import stacks_of
+from float8_scalar.nn.walk.ties import Place
+from float8_scalar.ptq.calibration import Seen, importance, observe
+from float8_scalar.ptq.weights import check_options, quantize_weight, stored_block
+from float8_scalar.tensor import Float8Tensor
+
+M = TypeVar("M", bound=Module)
+
+
+def quantize_(
+    model: M,
+    block: Block = (1, None),
+    activations: bool | Literal["dynamic", "static"] = False,
+    filter: Filter | None = None,
+    *,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    scale: str = "amax",
+    calibrate: Callable[[M], object] | None = None,
+) -> M:
+    """Give a model's linear layers, embeddings and stacked experts frozen float8 weights, in place.
+
+    Routers and PEFT's adapters stay as they are. A weight that is float8 already is not rounded
+    again. A large weight that stays in high precision is named in a warning.
+
+    Args:
+        model: Any module.
+        block: The extent that shares a scale, in (out_features, in_features). None stands for a
+            whole dimension, and `block=None` for one scale per weight.
+        activations: True or "dynamic" also quantizes the inputs of linear layers and experts, with
+            scales found on the fly. "static" gives each linear layer one calibrated scale.
+        filter: A function `(module, name) -> bool` that chooses the layers. A tied weight needs
+            all of its layers chosen.
+        dtype: The float8 format.
+        scale: "amax", "pow2" or "mx" as in `quantize`, or "mse" to search for the least error.
+        calibrate: A function that runs the model on typical inputs. "static" needs it. With "mse"
+            it makes the search favour the weights that meet large inputs.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: `model` is not a module, `dtype` is not float8, or "static" has no `calibrate`.
+        ValueError: An option is unknown.
+
+    Example:
+        >>> model = f8.quantize_(nn.Sequential(nn.Linear(8, 4)))
+        >>> model[0].weight.scale.shape, model(torch.randn(2, 8)).shape
+        (torch.Size([4, 1]), torch.Size([2, 4]))
+    """
+    check_options(block, dtype, scale)
+    check_activations(activations, scale, calibrate)
+    notes: Notes = {}
+    groups, excused = chosen_weights(model, filter, notes)
+    layers = {layer: name for group in groups for name, layer, _ in group}
+    linear = [layer for layer in layers if isinstance(layer, torch.nn.Linear) or is_conv1d(layer)]
+    seen = {} if calibrate is None else observe(model, linear, calibrate)
+    trained = {m: name for m, name in layers.items() if not isinstance(m, QuantizedLayer)}
+    check_revertible(trained)
+    for layer in trained:
+        if isinstance(layer, Float8Module):
+            layer._revert()
+    # The results must serve autograd too, wherever this is called from.
+    with torch.inference_mode(False), torch.no_grad():
+        for group in groups:
+            is_new = not isinstance(getattr(*group[0][1:]), Float8Tensor)
+            _replace_weight(group, block, dtype, scale, seen, notes)
+            for place in group:
+                weight = getattr(*place[1:])
+                input_scale = _input_scale(*place[:2], activations, seen, notes)
+                make_quantized(
+                    place, weight.qdata.dtype, weight.block, bool(activations), input_scale
+                )
+                if is_new and isinstance(place[1], QuantizedLayer):
+                    place[1]._weight_rule = scale
+    follow_layers(model)
+    support_save_pretrained(model)
+    warn_of(notes)
+    warn_of_large_weights(model, excused=excused)
+    if not groups and not notes:
+        warnings.warn(
+            "nothing was quantised: no linear layer or embedding was chosen", stacklevel=2
+        )
+    return model
+
+
+def check_activations(activations: object, scale: str, calibrate: object) -> None:
+    if not isinstance(activations, bool) and activations not in ("dynamic", "static"):
+        raise ValueError(
+            f'activations is {activations!r}; accepted are False, True, "dynamic" and "static"'
+        )
+    if (calibrate is not None or activations == "static") and not callable(calibrate):
+        raise TypeError(
+            f"calibrate is a {type(calibrate).__name__}; accepted is a function that runs the "
+            'model on typical inputs, such as lambda model: model(batch), and "static" needs one'
+        )
+    if calibrate is not None and activations != "static" and scale != "mse":
+        raise ValueError('calibrate has no effect here; pass activations="static" or scale="mse"')
+
+
+def _replace_weight(
+    group: list[Place],
+    block: Block,
+    dtype: torch.dtype,
+    scale: str,
+    seen: dict[Module, Seen],
+    notes: Notes,
+) -> None:
+    layers = [layer for _, layer, _ in group]
+    weight, transposed = getattr(*group[0][1:]), any(map(is_transposed, group))
+    if not isinstance(weight, Float8Tensor):
+        alike = (seen[each] for each in layers if each in seen and is_conv1d(each) == transposed)
+        weight = quantize_weight(weight, block, dtype, scale, transposed, importance(alike))
+    elif (weight.block, weight.qdata.dtype) != (
+        stored_block(block, transposed, weight.ndim),
+        dtype,
+    ):
+        note = f"kept as it is (it is {weight.qdata.dtype} already, with block {weight.block})"
+        notes.setdefault(note, []).append(group[0][0])
+    parameter = torch.nn.Parameter(weight, requires_grad=False)
+    for _, layer, attribute in group:
+        setattr(layer, attribute, parameter)
+
+
+def _input_scale(
+    name: str, layer: Module, activations: object, seen: dict[Module, Seen], notes: Notes
+) -> Tensor | None:
+    if not activations or isinstance(layer, torch.nn.Embedding):
+        return None
+    if not can_round_inputs(layer, name):
+        note = "its input stays in high precision (it has its own forward)"
+    elif activations != "static":
+        return None
+    elif stacks_of(layer, name):
+        note = "its inputs are scaled on the fly (experts have no static scales)"
+    elif layer in seen and seen[layer].largest > 0:
+        return kernels.scale_from_amax(
+            seen[layer].largest, input_format(layer.get_parameter("weight").qdata.dtype)
+        )
+    else:
+        note = "its input is scaled on the fly (calibrate gave it no input, or only zeros)"
+    notes.setdefault(note, []).append(name)
+    return None

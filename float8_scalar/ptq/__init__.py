@@ -1,0 +1,1 @@
+"""Calibration, and the rounding of weights after training."""

@@ -1,0 +1,44 @@
+"""Refusing the writes that update a float8 parameter, or a copy of one.
+
+Neighbouring float8 values are 6% or more apart, so rounding would drop most of an optimizer's step
+or of a merged adapter. Other writes, such as a fill or new values, land as on any tensor.
+"""
+
+import re
+from functools import cache
+
+from torch import Tensor
+
+from float8_scalar import compat, kernels
+from float8_scalar.kernels import Scaled
+
+_ADDS = re.compile(r"add|sub|lerp|_reduce|^_fused_")
+_LOST = (
+    "this would update a float8 weight, and rounding would lose most of the change. To train the "
+    "weight or to merge adapters into it, call f8.revert(model) first and keep the result in high "
+    "precision. Add adapters that rewrite it, such as PiSSA's, before f8.quantize_. To replace it, "
+    "use load_state_dict, or write the result of f8.quantize"
+)
+
+
+@cache
+def _adds(op: compat.OpOverload) -> bool:
+    return op.namespace == "aten" and bool(_ADDS.search(op.overloadpacket.__name__))
+
+
+def refuse_addition(op: compat.OpOverload, accumulates: bool) -> None:
+    """For an op that both reads and writes a parameter."""
+    if accumulates or _adds(op):
+        raise RuntimeError(_LOST)
+
+
+def refuse_update(old: Scaled, values: Tensor, new: Scaled) -> None:
+    """For `values` that replace all of a parameter, and round to `new`. They are an update if they
+    lie closer to the old values than zero does, and float8 does not hold them."""
+    before, after = (kernels.dequantize(each, values.dtype).float() for each in (old, new))
+    change, error = ((values.float() - each).norm() for each in (before, after))
+    is_update = (change < before.norm()) & (error > change / 256)
+    if compat.is_traced(is_update):
+        compat.require(~is_update, _LOST)
+    elif not is_update.is_meta and is_update:
+        raise RuntimeError(_LOST)
