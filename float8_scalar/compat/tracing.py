@@ -145,16 +145,22 @@ def checkpoint_region() -> int:
     return max((getattr(mode, "ac_graph_id", None) or 0 for mode in modes), default=0)
 
 
-def at_trace_time(function: Callable[[torch.fx.Node, bool], None], y: Tensor, flag: bool) -> None:
-    """For code that Dynamo reads: call `function` with the node of `y` in the growing graph."""
+def mark_for_rewrite(
+    y: Tensor, mark: bool, rewrite: Callable[[torch.fx.GraphModule], None]
+) -> None:
+    """For code that Dynamo reads: put `mark` in the `meta` of the node of `y`, under the name of
+    `rewrite`, and call that on the finished graph before any back end gets it."""
     from torch._dynamo.comptime import comptime
 
-    comptime(_with_node)
+    comptime(_mark)
 
 
-def _with_node(context: Any) -> None:
-    function, flag = (context.get_local(name).as_python_constant() for name in ("function", "flag"))
-    function(context.get_local("y").as_proxy().node, flag)
+def _mark(context: Any) -> None:
+    mark, rewrite = (context.get_local(name).as_python_constant() for name in ("mark", "rewrite"))
+    context.get_local("y").as_proxy().node.meta[rewrite.__qualname__] = mark
+    graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if rewrite not in graph.register_finalizer_fns:
+        graph.add_graph_finalizer(rewrite)
 
 
 def aot_autograd_compares_storages() -> bool:
@@ -186,8 +192,9 @@ def never_traced(function: F) -> F:
 
 
 def outside_graphs(function: F) -> F:
-    """`never_traced`, and a graph break where Dynamo meets a call of it, as in compiled autograd."""
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    """`never_traced`, and a graph break where Dynamo meets a call of it. Under `fullgraph=True`
+    that is an error, which quotes the docstring."""
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=function.__doc__)
     return never_traced(function)
 
 

@@ -5,6 +5,8 @@ from functools import cache
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from float8_scalar import compat
+
 _COPIES = "modules_to_save"
 _MARK = "_holds_trained_copies"
 
@@ -34,6 +36,7 @@ def note_holder(parent: Module, name: str, child: Module) -> None:
         vars(child)[_MARK] = True
 
 
+@compat.never_traced
 def _note_child(parent: Module, name: str, child: Module | None) -> None:
     if child is not None:
         note_holder(parent, name, child)

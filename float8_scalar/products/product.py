@@ -12,6 +12,7 @@ from float8_scalar import compat, kernels
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.bound import like_input
+from float8_scalar.kernels.computed import activate
 from float8_scalar.kernels.scaled import Operand
 from float8_scalar.products import checks, gated, sharded
 from float8_scalar.products.casting import cast_matrix, settled
@@ -197,16 +198,20 @@ def _siblings(
     ]
 
 
+@compat.never_traced
 def _op(
     x: Tensor, up: Tensor | None, activation: str, compact: bool, *rest: compat.OpArgument
 ) -> list[Tensor]:
     """With `up`, the input is `activation(x) * up`. The last argument ties the compile caches to
     the code that was traced."""
     *fields, offsets, recipe, scales, _ = rest
-    if up is not None:
+    plan = plan_of(recipe_from(recipe, scales), x.device)
+    if up is not None and plan.serves:  # it keeps nothing for backward, and Inductor fuses the rest
+        x = activate(x, activation) * up
+    elif up is not None:
         x = gated.multiplied(*gated.activated(x, activation, compact), up)
     layers = [Projection(*each) for each in zip(*fields, strict=True)]
-    return _siblings(x, layers, plan_of(recipe_from(recipe, scales), x.device), offsets)
+    return _siblings(x, layers, plan, offsets)
 
 
 LIBRARY.define(

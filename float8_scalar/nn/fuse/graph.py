@@ -1,13 +1,10 @@
-"""Fusion under `torch.compile`: rewrites of a product's node, as soon as Dynamo has added it.
-
-The nodes before it show all that has happened to its operands, so any back end gets the result.
-"""
+"""Fusion under `torch.compile`, as a rewrite of Dynamo's graph that any back end gets."""
 
 import operator
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from float8_scalar import compat
 from float8_scalar.nn.fuse.sealing import READERS, activation_of
@@ -16,6 +13,17 @@ from float8_scalar.products.product import PRODUCT_OP
 
 # Where the op has its operand, its layers' lists, and the rest of its arguments.
 _OPERAND, _LAYERS, _REST = slice(0, 4), slice(4, 10), slice(10, None)
+
+
+def fuse_products(root: GraphModule) -> None:
+    """Fuse what can be, around the products of layers that `fuse` has marked."""
+    for module in (each for each in root.modules() if isinstance(each, GraphModule)):
+        for result in list(module.graph.nodes):
+            compact = result.meta.pop(fuse_products.__qualname__, None)
+            if compact is not None and (call := _product_of(result)) is not None:
+                _fuse_activation(call, compact)
+                _join_siblings(call, result)
+        module.recompile()
 
 
 def _product_of(result: object) -> Node | None:
@@ -50,37 +58,35 @@ def _is_fresh(node: object) -> bool:
     return _product_of(node) is not None
 
 
-def fuse_activation(result: Node, compact: bool) -> None:
-    """Have the product compute `activation(gate) * up`. The old nodes stay, for any later use."""
-    call = _product_of(result)
-    hidden = call and call.args[0]
-    if (
-        not isinstance(hidden, Node)
-        or _function(hidden) not in MULTIPLY
-        or _users(hidden) != [call]
-    ):
+def _fuse_activation(call: Node, compact: bool) -> None:
+    """Have the product compute `activation(gate) * up`, if nothing else uses any of those."""
+    hidden = call.args[0]
+    if not isinstance(hidden, Node) or _function(hidden) not in MULTIPLY or hidden.kwargs:
         return
-    for value, up in (hidden.args, hidden.args[::-1]) if len(hidden.args) == 2 else ():
+    if _users(hidden) != [call]:
+        return
+    for value, up in (hidden.args, hidden.args[::-1]):
         if not isinstance(value, Node) or not _is_fresh(up) or _users(value) != [hidden]:
             continue
         activation = activation_of(value.target, value.args, value.kwargs)
-        if activation and not hidden.kwargs and _is_fresh(gate := value.args[0]):
+        if activation and _is_fresh(gate := value.args[0]):
             g, u, a, h = map(_value, (gate, up, value, hidden))  # type: ignore[arg-type]
             fits = g.dtype == u.dtype and compat.surely_equal(tuple(g.shape), tuple(u.shape))
             flows = a.requires_grad, h.requires_grad  # not so across a `no_grad` region
             if fits and flows == (g.requires_grad, g.requires_grad or u.requires_grad):
-                call.args = gate, up, activation, compact, *call.args[_OPERAND.stop :]  # type: ignore[union-attr]
+                call.args = gate, up, activation, compact, *call.args[_OPERAND.stop :]
+                for unused in (node for node in (hidden, value) if not node.users):
+                    call.graph.erase_node(unused)
             return
 
 
-def join_siblings(result: Node, _: bool) -> None:
+def _join_siblings(call: Node, result: Node) -> None:
     """Move the product into an earlier one of the same input, so that they share its cast."""
-    if (call := _product_of(result)) is None or not isinstance(x := call.args[0], Node):
-        return
+    x = call.args[0]
     if any(node.op != "placeholder" for node in call.all_input_nodes if node is not x):
         return
     memory, earlier = _memory(call), call.prev
-    while earlier.op in ("call_function", "call_method"):
+    while earlier is not x and earlier.op in ("call_function", "call_method"):
         if earlier.target is PRODUCT_OP and all(
             earlier.args[part] == call.args[part] for part in (_OPERAND, _REST)
         ):
@@ -90,7 +96,7 @@ def join_siblings(result: Node, _: bool) -> None:
             earlier.meta["example_value"] = [*_value(earlier), *_value(call)]
             result.args = earlier, len(layers[0]) - 1
             return call.graph.erase_node(call)
-        if earlier is x or not _is_harmless(earlier, memory):
+        if not _is_harmless(earlier, memory):
             return
         earlier = earlier.prev
 

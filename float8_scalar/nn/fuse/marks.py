@@ -8,12 +8,13 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.nn.fuse import graph
 from float8_scalar.nn.fuse.sealing import GatedValue, Seal, Sealed, context_of
+from float8_scalar.nn.fuse.watched import is_worth_watching
 from float8_scalar.products.deferred import Deferred
 from float8_scalar.products.product import Projection, product
 from float8_scalar.recipe import Recipe
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fusion:
     """It says only where to look. What is fused follows from what the forward does."""
 
@@ -24,16 +25,15 @@ class Fusion:
         if torch.compiler.is_compiling():
             y = product(x, layer, recipe)
             if torch.compiler.is_dynamo_compiling():
-                compat.at_trace_time(graph.join_siblings, y, self.compact)
-                if not recipe.serves:
-                    compat.at_trace_time(graph.fuse_activation, y, self.compact)
+                compat.mark_for_rewrite(y, self.compact, graph.fuse_products)
             return y
         y = _eager_product(x, layer, recipe)
-        if self.gates and type(y) is Tensor and not recipe.serves:
-            Seal([y], self.compact)
+        if self.gates and type(y) is Tensor and not recipe.serves and is_worth_watching(self):
+            Seal([y], self, self.compact)
         return y
 
 
+@compat.never_traced
 def _eager_product(x: Tensor, layer: Projection, recipe: Recipe) -> Tensor:
     """The product only reads `x`, so it gets it unwatched."""
     kind = type(x)

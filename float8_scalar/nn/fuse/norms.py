@@ -7,7 +7,6 @@ A compiler's partitioner finds the same saving by itself.
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,7 @@ from torch.nn import Module
 
 from float8_scalar import compat
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
+from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn.fuse.watched import (
     MULTIPLY,
     OBSERVERS,
@@ -25,8 +25,13 @@ from float8_scalar.nn.fuse.watched import (
     Watched,
     become,
     can_watch,
+    is_worth_watching,
+    note_end,
 )
+from float8_scalar.products.checks import refuse_double_backward
 from float8_scalar.products.deferred import Deferred
+
+Op = tuple[Function, Arguments, Keywords]
 
 _rms_norm = F.rms_norm
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -57,28 +62,32 @@ def _stage_after(name: str | None, operands: list[object], rank: int) -> str | N
     return None
 
 
+def _run(ops: list[Op], source: Tensor) -> list[Tensor]:
+    """An op's argument that is a `_Place` stands for that value."""
+    values = [source]
+    for func, args, kwargs in ops:
+        values.append(func(*(values[x] if type(x) is _Place else x for x in args), **kwargs))  # type: ignore[arg-type]
+    return values
+
+
+class _Place(int):
+    """The index of a value on a tape."""
+
+
 class Tape:
     """The ops so far. Value 0 is the copy of the input, and value `i` the result of op `i`."""
 
     def __init__(self, x: Tensor) -> None:
         self.source, self.context, self.eps = x.clone(), compat.recording_context(), 0.0
-        self.ops: list[tuple[Function, Arguments, Keywords]] = []
+        self.ops: list[Op] = []
         self.steps: list[weakref.ref[Step]] = []
         self.is_played = self.is_fused = False
-
-    def run(self, source: Tensor) -> list[Tensor]:
-        values = [source]
-        for func, args, kwargs in self.ops:
-            values.append(
-                func(*(values[x.start] if type(x) is slice else x for x in args), **kwargs)
-            )  # type: ignore[arg-type]
-        return values
 
     def play(self) -> None:
         """Give each step that is still alive the value, and the history, that it would have had."""
         self.is_played = True
         with torch.inference_mode(False), torch.enable_grad():
-            values = self.run(self.source)
+            values = _run(self.ops, self.source)
         for step, value in zip([each() for each in self.steps], values[1:], strict=True):
             if isinstance(step, Step):
                 become(step, value)
@@ -102,7 +111,7 @@ def _rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
     first, name = ours[0], _NAMES.get(func)
     others = [x for x in args if not isinstance(x, NormInput | Step)]
     if name == "mul" and first.stage == "unit" and len(others) == 1 and not kwargs:
-        return _weighted(first, others[0], func, first is args[0])  # type: ignore[arg-type]
+        return _weighted(first, others[0])  # type: ignore[arg-type]
     stage, dtype = _step(name, args, kwargs, first)
     if stage is None:
         return NotImplemented
@@ -113,7 +122,7 @@ def _rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
     tape = _tape_for(ours, tape)
     if stage == "mean + eps":
         tape.eps = others[0]
-    places = [slice(x.index, None) if isinstance(x, NormInput | Step) else x for x in args]
+    places = [_Place(x.index) if isinstance(x, NormInput | Step) else x for x in args]
     tape.ops.append((func, places, kwargs))
     shape = tape.source.shape
     shape = shape if stage in ("x", "square", "unit") else torch.Size((*shape[:-1], 1))
@@ -162,7 +171,7 @@ def _tape_for(operands: "list[NormInput | Step]", tape: Tape | None) -> Tape:
     return tape
 
 
-def _weighted(unit: "Step", gain: object, func: Function, is_first: bool) -> object:
+def _weighted(unit: "Step", gain: object) -> object:
     """The last step. `gain` is the weight, or what the forward has made of it."""
     tape = unit.tape
     if not isinstance(gain, Tensor) or type(gain) not in compat.PLAIN_TYPES:
@@ -170,12 +179,8 @@ def _weighted(unit: "Step", gain: object, func: Function, is_first: bool) -> obj
     if gain.shape != unit.shape[-1:] or gain.device != unit.device or not gain.is_floating_point():
         return NotImplemented
 
-    def forward(x: Tensor, gain: Tensor) -> Tensor:
-        values = tape.run(x)[unit.index]
-        return func(values, gain) if is_first else func(gain, values)  # type: ignore[return-value]
-
-    tape.is_fused = True
-    return _Norm.apply(tape.source, gain, tape.eps, forward)
+    tape.is_fused, ops = True, tape.ops[: unit.index]
+    return _Norm.apply(tape.source, gain, tape.eps, lambda x, gain: _run(ops, x)[-1] * gain)
 
 
 def _whole_norm(
@@ -195,8 +200,10 @@ class NormInput(Watched):
     stage, index = "x", 0
     rule = staticmethod(_rule)
 
+    @compat.outside_graphs
     def as_plain(self) -> Tensor:
         vars(self).pop("tape", None)
+        note_end(vars(self).pop("norm"))
         self.__class__ = Tensor  # type: ignore[assignment]
         return self
 
@@ -205,8 +212,10 @@ class Step(Watched, Deferred):  # type: ignore[misc]
     tape: Tape
     stage: str
     index: int  # type: ignore[assignment]
+    has_memory = False
     rule = staticmethod(_rule)
 
+    @compat.outside_graphs
     def as_plain(self) -> Tensor:
         with compat.without_subclass_overrides():
             self.tape.play()
@@ -220,26 +229,26 @@ class _Step(torch.autograd.Function):
     def forward(
         ctx: compat.Context, source: Tensor, tape: Tape, shape: torch.Size, dtype: torch.dtype
     ) -> Deferred:
-        ctx.tape, ctx.index = tape, len(tape.ops)
-        compute = partial(lambda index: tape.run(tape.source.detach())[index], ctx.index)
-        return Deferred(shape, dtype, source.device, compute)
+        ops, copy = [*tape.ops], source.detach()
+        ctx.ops, ctx.source = ops, copy
+        return Deferred(shape, dtype, source.device, lambda: _run(ops, copy)[-1])
 
     @staticmethod
     @compat.outside_graphs
     def backward(ctx: compat.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tape = ctx.tape
-        return *_through(lambda x: tape.run(x)[ctx.index], [tape.source], grad), None, None, None
+        refuse_double_backward()
+        return *_through(lambda x: _run(ctx.ops, x)[-1], [ctx.source], grad), None, None, None
 
 
 class _Norm(torch.autograd.Function):
-    """Forward is the model's own. Backward is that of torch's norm, one kernel on a GPU."""
+    """Backward runs the norm again: on a GPU as torch's one kernel, and else by the same ops."""
 
     @staticmethod
     def forward(
         ctx: compat.Context, x: Tensor, gain: Tensor, eps: float, forward: Callable[..., Tensor]
     ) -> Tensor:
         ctx.save_for_backward(x, gain)
-        ctx.eps = eps
+        ctx.eps, ctx.ops = eps, forward
         return forward(x, gain)
 
     @staticmethod
@@ -247,10 +256,11 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: compat.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         def norm(x: Tensor, gain: Tensor) -> Tensor:
             dtype = torch.promote_types(x.dtype, gain.dtype)
-            with compat.no_autocast(x.device):
-                return _rms_norm(x.to(dtype), gain.shape, gain.to(dtype), ctx.eps).to(grad.dtype)
+            return _rms_norm(x.to(dtype), gain.shape, gain.to(dtype), ctx.eps).to(grad.dtype)
 
-        return *_through(norm, ctx.saved_tensors, grad), None, None
+        with compat.no_autocast(grad.device):
+            again = ctx.ops if gpus.gpu_at(grad.device) is None else norm
+            return *_through(again, ctx.saved_tensors, grad), None, None
 
 
 def _through(
@@ -266,11 +276,11 @@ def _through(
 
 
 def watch_input(module: Module, args: Arguments, kwargs: Keywords) -> None:
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and is_worth_watching(module):
         for x in (*args, *kwargs.values())[:1]:
             x = x.as_plain() if isinstance(x, Watched) else x
             if can_watch(x) and x.requires_grad and x.dtype in HIGH_PRECISION:
-                x.__class__ = NormInput
+                x.__class__, vars(x)["norm"] = NormInput, module
 
 
 def release_input(module: Module, args: Arguments, kwargs: Keywords, output: object) -> None:

@@ -24,6 +24,8 @@ from float8_scalar.nn.fuse.watched import (
     Watched,
     become,
     can_watch,
+    is_worth_watching,
+    note_end,
 )
 from float8_scalar.products import gated
 from float8_scalar.products.deferred import Deferred
@@ -51,7 +53,8 @@ def context_of(device: torch.device) -> tuple[object, ...]:
 class Seal:
     """One piece of memory. `compact` is None for an input, and else that of a gated MLP."""
 
-    def __init__(self, tensors: list[Tensor], compact: bool | None) -> None:
+    def __init__(self, tensors: list[Tensor], owner: object, compact: bool | None) -> None:
+        self.owner = owner
         self.compact, self.context = compact, context_of(tensors[0].device)
         self.members: list[weakref.ref[Tensor]] = []
         self.readers: list[weakref.ref[GatedValue]] = []  # that have yet to read it
@@ -71,6 +74,7 @@ class Seal:
         return is_alone and self.context == context_of(x.device)
 
     def lift(self) -> None:
+        note_end(self.owner)
         for value in filter(lambda x: isinstance(x, GatedValue), (each() for each in self.readers)):
             value.values()  # type: ignore[union-attr]
         for x in (each() for each in self.members):
@@ -146,6 +150,7 @@ class Sealed(Watched):
     seal: Seal
     rule = staticmethod(_rule)
 
+    @compat.outside_graphs
     def as_plain(self) -> Tensor:
         self.seal.lift()
         return self
@@ -157,7 +162,7 @@ class GatedValue(Watched, Deferred):  # type: ignore[misc]
     seals: list[Seal]
     gate: gated.Gate | None  # of an activation
     context: tuple[object, ...]
-    is_consumed = False
+    is_consumed = has_memory = False
     rule = staticmethod(_rule)
 
     def values(self) -> Tensor:
@@ -167,6 +172,7 @@ class GatedValue(Watched, Deferred):  # type: ignore[misc]
             with compat.without_dispatch_modes() if is_later else nullcontext():
                 return super().values()
 
+    @compat.outside_graphs
     def as_plain(self) -> Tensor:
         with compat.without_subclass_overrides(), torch.inference_mode(self.is_inference()):
             plain = self.values()
@@ -186,7 +192,7 @@ class _Values(torch.autograd.Function):
         return grad
 
 
-def seal(x: object) -> None:
+def seal(x: object, owner: Module) -> None:
     """Seal an input, if it is the only way to its memory. The base of a view is sealed too.
 
     A selective checkpoint counts its ops, so there nothing may depend on who else holds `x`.
@@ -196,14 +202,14 @@ def seal(x: object) -> None:
     base = compat.view_base(x)
     tensors = [x] if base is None else [x, base]
     is_ours = type(tensors[-1]) is Tensor and x.untyped_storage().resizable()  # unlike NumPy's
-    if is_ours and compat.sharing_state(x)[0] == len(tensors):
-        Seal(tensors, None)
+    if is_ours and is_worth_watching(owner) and compat.sharing_state(x)[0] == len(tensors):
+        Seal(tensors, owner, None)
 
 
 def seal_inputs(module: Module, args: Arguments, kwargs: Keywords) -> None:
     if not torch.compiler.is_compiling():
         for x in (*args, *kwargs.values()):
-            seal(x)
+            seal(x, module)
 
 
 def lift_inputs(module: Module, args: Arguments, kwargs: Keywords, output: object) -> None:
@@ -216,7 +222,7 @@ def lift_inputs(module: Module, args: Arguments, kwargs: Keywords, output: objec
 
 def seal_output(module: Module, args: Arguments, kwargs: Keywords, output: object) -> None:
     if not torch.compiler.is_compiling():
-        seal(output)
+        seal(output, module)
 
 
 HOOKS = seal_inputs, lift_inputs, seal_output

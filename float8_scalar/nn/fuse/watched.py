@@ -30,6 +30,8 @@ _STOCK = {name: each for name, each in vars(F).items() if type(each) is Function
 class Watched(Tensor):
     """Its subclasses have the rules."""
 
+    has_memory = True
+
     def as_plain(self) -> Tensor:
         """Stop watching. The result is this object, unless autograd needs both."""
         raise NotImplementedError
@@ -44,14 +46,15 @@ class Watched(Tensor):
         cls, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or func in _METADATA:
+        if func in _METADATA or (torch.compiler.is_dynamo_compiling() and cls.has_memory):
             with compat.without_subclass_overrides():
                 return func(*args, **kwargs)
         return _call(cls, func, args, kwargs)
 
 
-@compat.never_traced
+@compat.outside_graphs
 def _call(kind: type[Watched], func: Function, args: Arguments, kwargs: Keywords) -> object:
+    """A graph cannot start inside a fused MLP or norm; compile all of it, or do not fuse it."""
     if type(func) is FunctionType and _STOCK.get(func.__name__) is not func:
         # A stock function that has been wrapped in its module passes on the wrapper, by its name.
         func = next((stock for name, stock in _STOCK.items() if vars(F).get(name) is func), func)
@@ -67,6 +70,17 @@ def _plain(x: object) -> object:
     if isinstance(x, list | tuple) and any(isinstance(each, Watched | list | tuple) for each in x):
         return [*map(_plain, x)] if isinstance(x, list) else tuple(map(_plain, x))
     return x
+
+
+def note_end(owner: object) -> None:
+    """A tensor that `owner` had watched has turned plain. If Dynamo did that, its guards will want
+    a plain one next time too."""
+    if torch.compiler.is_compiling():
+        vars(owner)["_feeds_a_graph"] = True
+
+
+def is_worth_watching(owner: object) -> bool:
+    return "_feeds_a_graph" not in vars(owner)
 
 
 def can_watch(x: object) -> bool:
