@@ -1,27 +1,28 @@
 """AdamW with both moments in block-scaled float8."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from float8_scalar import kernels
-from float8_scalar.blocks import scale_shape
-from float8_scalar.formats import check_high_precision, scale_dtype
-from float8_scalar.kernels.generic.adamw_reference import FORMAT, encode_moment, moment_grid
+from float8_scalar.formats import check_high_precision
+from float8_scalar.optim import state as states
 from float8_scalar.optim.update import update
-from float8_scalar.tensor import Float8Tensor, new
-from float8_scalar.tensor.dtensors import local, map_local
+from float8_scalar.tensor import Float8Tensor
+from float8_scalar.tensor.dtensors import local
 
-STATE_VERSION = 1
-_STATE = ("exp_avg", "exp_avg_rms", "step")
+STATE_VERSION = 2  # version 1 has no folded blocks, and is otherwise the same
+Loss = TypeVar("Loss")
 
 
 class AdamW(torch.optim.Optimizer):
-    """`torch.optim.AdamW` with float8 moments, which take about a quarter of the memory.
+    """`torch.optim.AdamW` with float8 moments, a quarter the size of float32 ones.
 
     Per parameter it keeps `step`, `exp_avg`, and `exp_avg_rms`, the root of `exp_avg_sq`.
+    Between steps these may be edited, or replaced by any tensors, `exp_avg_sq` among them.
     Parameters in bfloat16 or float16 are rounded stochastically, so that small steps add up.
 
     Args:
@@ -50,7 +51,7 @@ class AdamW(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -79,30 +80,27 @@ class AdamW(torch.optim.Optimizer):
                 raise TypeError("a gradient is sparse; use torch.optim.SparseAdam for it")
             if not self.state[param]:
                 _check_parameter(param)
-                self.state[param].update(
-                    step=torch.zeros((), dtype=torch.int64, device=param.device),
-                    exp_avg=map_local(param, _zero_moment),
-                    exp_avg_rms=map_local(param, _zero_moment),
-                )
+            states.prepare(param, self.state[param], group["eps"])
             params.append(param)
             grads.append(param.grad)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            work: list[Any] = [(group, [], []) for group in self.param_groups]
+            work: list[tuple[dict[str, Any], list[Tensor], list[Tensor]]]
+            work = [(group, [], []) for group in self.param_groups]
             for group, params, grads in work:
                 self._init_group(group, params, grads)
             apply = torch.ops.float8_scalar.adamw_ if torch.compiler.is_compiling() else update
             for group, params, _ in work:
                 for device in dict.fromkeys(param.device for param in params):
                     here = [param for param in params if param.device == device]
-                    states = [[self.state[param][name] for param in here] for name in _STATE]
+                    lists = [[self.state[param][name] for param in here] for name in states.KEYS]
                     grads = [param.grad for param in here]
-                    apply(here, grads, *states, _settings(group, device), kernels.compile_key())
+                    apply(here, grads, *lists, _settings(group, device), kernels.compile_key())
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -110,12 +108,14 @@ class AdamW(torch.optim.Optimizer):
         groups = [self.defaults | group for group in state_dict["param_groups"]]
         for group in groups:
             _check_settings(group)
+            group["state_version"] = STATE_VERSION
         before = self.state, self.param_groups
         super().load_state_dict(state_dict | {"param_groups": groups})
         try:
-            for param, state in self.state.items():
-                if state:
-                    self.state[param] = _loaded(param, state)
+            for group in self.param_groups:
+                for param in group["params"]:
+                    if state := self.state.get(param):
+                        self.state[param] = states.adopted(param, state, group["eps"])
         except Exception:
             self.state, self.param_groups = before
             raise
@@ -139,10 +139,10 @@ def _refuse_amsgrad(amsgrad: bool) -> None:
 
 
 def _check_settings(group: dict[str, Any]) -> None:
-    if group["state_version"] != STATE_VERSION:
+    if group["state_version"] not in (1, STATE_VERSION):
         raise ValueError(
             f"the optimizer state has version {group['state_version']!r}, and this release reads "
-            f"version {STATE_VERSION}; upgrade float8-scalar"
+            f"versions 1 and {STATE_VERSION}; upgrade float8-scalar"
         )
     _refuse_amsgrad(group.get("amsgrad", False))
     for name in ("lr", "eps", "weight_decay"):
@@ -159,36 +159,3 @@ def _check_parameter(param: Tensor) -> None:
             "a parameter is a Float8Tensor, on which small steps would round to nothing; train "
             "high-precision weights, as f8.convert keeps them, or freeze it"
         )
-
-
-def _loaded(param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
-    if "exp_avg_sq" in state:
-        state = state | {"exp_avg_rms": state["exp_avg_sq"].to(scale_dtype(param.dtype)).sqrt()}
-    for name in ("exp_avg", "exp_avg_rms"):
-        if name not in state or "step" not in state or state[name].shape != param.shape:
-            found = {key: tuple(getattr(value, "shape", ())) for key, value in state.items()}
-            raise ValueError(
-                f"the state of a parameter of shape {tuple(param.shape)} is {found}; accepted is "
-                "the state of f8.optim.AdamW or torch.optim.AdamW for the same model"
-            )
-    return {
-        "step": torch.as_tensor(state["step"]).to(param.device, torch.int64, copy=True),
-        "exp_avg": map_local(state["exp_avg"], lambda x: _as_moment(x, positive=False)),
-        "exp_avg_rms": map_local(state["exp_avg_rms"], lambda x: _as_moment(x, positive=True)),
-    }
-
-
-def _zero_moment(param: Tensor) -> Float8Tensor:
-    grid, dtype = moment_grid(param.shape), scale_dtype(param.dtype)
-    scale = param.new_ones(scale_shape(param.shape, grid), dtype=dtype)
-    return new(kernels.Scaled(param.new_zeros(param.shape, dtype=FORMAT), scale, grid), dtype)
-
-
-def _as_moment(x: Tensor, positive: bool) -> Tensor:
-    grid, wide = moment_grid(x.shape), scale_dtype(x.dtype)
-    x = x.to(wide, copy=True)
-    if isinstance(x, Float8Tensor):
-        if x._grid == grid and x.qdata.dtype == FORMAT and x.is_contiguous():
-            return x
-        x = x.dequantize()
-    return new(encode_moment(x.contiguous(), grid, 0.5, positive), wide)

@@ -12,9 +12,16 @@ from float8_scalar.tensor import LIBRARY, dequantize_no_grad
 from float8_scalar.tensor.dtensors import is_dtensor
 
 
-def update(*arguments: Any) -> None:
-    """Takes the arguments of the op below. `settings` is that of `adamw_step`."""
-    params, grads, means, rms, steps, settings, _ = arguments
+def update(
+    params: list[Tensor],
+    grads: list[Tensor],
+    means: list[Tensor],
+    rms: list[Tensor],
+    steps: list[Tensor],
+    settings: Tensor,
+    code: str,
+) -> None:
+    """The op below. `settings` is that of `adamw_step`, and `code` only keys compile caches."""
     adamw_step(list(map(_slot, params, grads, means, rms)), steps, settings)
     if type(settings) is Tensor:  # the kernels write behind autograd's back
         torch.autograd.graph.increment_version(params)

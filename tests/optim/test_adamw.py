@@ -123,6 +123,10 @@ def test_the_cpu_kernel_follows_the_reference_on_every_instruction_set(dtype):
         optimizer = f8.optim.AdamW(params, lr=0.01)
         with f8.use_kernels("reference"):
             run(optimizer, 2)
+            params[6].grad[::3, 7], params[7].grad[5] = 6e4, 3e4
+            params[6].grad[::2] *= 1e-4
+            params[8].data *= 1e-5
+            optimizer.step()
         params[3].grad[[5, 200]] = torch.tensor([torch.inf, torch.nan], dtype=dtype)
         params[4].grad *= 1e-30
         with f8.use_kernels(*kernels) as ran:
@@ -156,6 +160,18 @@ def test_small_steps_add_up_in_16_bit_parameters(kernel, dtype):
             optimizer.step()
     assert abs(1 - moving.float().mean() - 0.01) < 3e-4 and (still == 1).all()
     assert moving.float().std() < 0.007  # that of independent roundings
+
+
+@pytest.mark.parametrize("kernel", ["cpu_adamw", "reference"])
+@pytest.mark.parametrize("start", [0.0, 1e-6, -6.2e-5, 6.2e-5])
+def test_small_steps_add_up_in_subnormal_float16_parameters(kernel, start):
+    param = torch.nn.Parameter(torch.full((4096,), start, dtype=torch.float16))
+    before, param.grad = param.detach().double(), torch.ones_like(param)
+    optimizer = f8.optim.AdamW([param], lr=1e-8, weight_decay=0)
+    with f8.use_kernels(kernel):
+        for _ in range(200):
+            optimizer.step()
+    assert (param - before).mean().item() == pytest.approx(-200e-8, rel=0.02)
 
 
 def test_autograd_notices_a_step():
@@ -217,7 +233,7 @@ def test_refusals_name_the_cause_and_change_nothing():
     with pytest.raises(ValueError, match="same model"):
         optimizer.load_state_dict(other.state_dict())
     newer = optimizer.state_dict()
-    newer["param_groups"][0]["state_version"] = 2
+    newer["param_groups"][0]["state_version"] = 3
     with pytest.raises(ValueError, match="upgrade"):
         optimizer.load_state_dict(newer)
     assert next(iter(optimizer.state.values()))["step"] == 2

@@ -4,7 +4,7 @@ import importlib
 import warnings
 from typing import Any
 
-INTERFACE = 3
+INTERFACE = 4
 NOT_BUILT = "the C extension is not built; reinstall with a C compiler present"
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # as csrc/kernels.h numbers them
 AMAX, QUANTIZE, DEQUANTIZE = range(3)  # the kinds of cast in csrc/module.c

@@ -12,6 +12,11 @@
 #define MAX_BLOCK 256
 #define BLOCKS_PER_TASK 64
 #define E4M3_MAX 448.0f
+#define OCTAVE (1 << 23) /* these five are explained in adamw_folding.py */
+#define RANGE 15
+#define KNEE 6
+#define SPAN 6
+#define MAX_SLOPE 31
 #define DITHER_STEP 10368889u
 #define DITHER_COLUMN 12664745u
 
@@ -35,6 +40,11 @@ INLINE void store_block(Dtype dtype, char *restrict out, int64_t start, int n,
         uint32_t mixed = (seed + i) * 0x2C1B3C6Du;
         uint32_t noise = ((mixed ^ mixed >> 15) * 0x297A2D39u) >> (32 - dropped);
         uint32_t rounded = (bits_of(values[i]) + noise) >> dropped << dropped;
+        if (dtype == FLOAT16) {
+            float size = fabsf(values[i]), lift = size < 0x1p-14f ? 0x1p-14f : 0.0f;
+            size = float_of((bits_of(size + lift) + noise) >> dropped << dropped) - lift;
+            rounded = bits_of(size) | (bits_of(values[i]) & SIGN_BIT);
+        }
         rounded = magnitude_of(values[i]) > (int32_t)INF_BITS ? 0x7FFF0000u : rounded;
         if (dtype == BFLOAT16)
             ((uint16_t *)out)[start + i] = rounded >> 16;
@@ -43,15 +53,61 @@ INLINE void store_block(Dtype dtype, char *restrict out, int64_t start, int n,
     }
 }
 
-INLINE float encode_moment(bool positive, const float *restrict values, int n,
-                           const float *restrict thresholds, uint8_t *restrict codes) {
-    int32_t largest = 0, wide[MAX_BLOCK];
+INLINE int32_t peak_of(const float *restrict values, int n) {
+    int32_t largest = 0;
     for (int i = 0; i < n; i++) {
         int32_t magnitude = magnitude_of(values[i]);
         magnitude &= -(magnitude < (int32_t)INF_BITS);
         largest = MAX(largest, magnitude);
     }
-    float scale = MAX(float_of(largest) / E4M3_MAX, FLT_MIN), inverse = 1.0f / scale;
+    return largest;
+}
+
+INLINE float scale_for(int32_t peak) { return MAX(float_of(peak) / E4M3_MAX, FLT_MIN); }
+
+static void unfold(float *restrict m, float *restrict r, int n, uint32_t fields) {
+    int32_t knee = (fields & 0xFF) << 23, top = (fields >> 8 & 0xFF) << 23, slope = fields >> 16 & MAX_SLOPE;
+    for (int i = 0; i < n; i++) {
+        int32_t stored = magnitude_of(r[i]);
+        if (stored >= knee - OCTAVE / 2) continue;
+        int64_t depth = MIN(MAX((int64_t)knee - OCTAVE - stored, -OCTAVE), 8 * OCTAVE);
+        float root = float_of(MAX(MIN(top - depth * slope, (int64_t)stored + 5 * OCTAVE), OCTAVE));
+        m[i] = stored ? m[i] / float_of(stored) * root : 0.0f;
+        r[i] = stored ? root : 0.0f;
+    }
+}
+
+static float fold_wide(float *restrict m, float *restrict r, int n, int32_t least, int32_t peak,
+                       int32_t lowest) {
+    int32_t knee = (peak >> 23) - KNEE, top = 0;
+    for (int i = 0; i < n; i++) {
+        int32_t bits = MAX(magnitude_of(r[i]), least);
+        if (r[i] > 0 && bits >> 23 < knee) top = MAX(top, (bits >> 23) + 1);
+    }
+    int32_t slope = MIN((top - (lowest >> 23) + SPAN - 1) / SPAN, MAX_SLOPE);
+    for (int i = 0; i < n; i++) {
+        int32_t bits = MAX(magnitude_of(r[i]), least);
+        if (!(r[i] > 0 && bits >> 23 < knee)) continue;
+        r[i] = float_of(((knee - 1) << 23) - MIN(((top << 23) - bits) / slope, SPAN * OCTAVE));
+        m[i] = m[i] / float_of(bits) * r[i];
+    }
+    uint32_t fields = knee | top << 8 | slope << 16;
+    return -float_of(((bits_of(scale_for(peak)) - fields + OCTAVE - 1) & -OCTAVE) + fields);
+}
+
+/* Gives the scale of `r`. */
+INLINE float fold(float *restrict m, float *restrict r, int n, float eps) {
+    uint32_t below = INF_BITS; /* a zero wraps around, and so does not count */
+    for (int i = 0; i < n; i++) below = MIN(below, (uint32_t)magnitude_of(r[i]) - 1);
+    int32_t peak = peak_of(r, n), least = MAX(magnitude_of(eps / 16), OCTAVE);
+    int32_t lowest = MAX((int32_t)below + 1, least);
+    return peak - lowest > RANGE * OCTAVE ? fold_wide(m, r, n, least, peak, lowest) : scale_for(peak);
+}
+
+INLINE void encode_moment(bool positive, const float *restrict values, int n, float scale,
+                          const float *restrict thresholds, uint8_t *restrict codes) {
+    int32_t wide[MAX_BLOCK], negated = bits_of(scale) >> 24 & 0x80;
+    float inverse = 1.0f / fabsf(scale);
     for (int i = 0; i < n; i++) {
         float quotient = values[i] * inverse;
         int32_t magnitude = magnitude_of(quotient);
@@ -62,8 +118,7 @@ INLINE float encode_moment(bool positive, const float *restrict values, int n,
         int32_t code = MIN(count + ((exponent - (121 << 23)) >> 20), 0x7E);
         wide[i] = magnitude >= (int32_t)INF_BITS ? 0x7F : code | (bits_of(steps) >> 24 & 0x80);
     }
-    for (int i = 0; i < n; i++) codes[i] = (uint8_t)wide[i];
-    return scale;
+    for (int i = 0; i < n; i++) codes[i] = (uint8_t)(positive ? wide[i] | negated : wide[i]);
 }
 
 INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t start,
@@ -71,7 +126,8 @@ INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t 
     const AdamWTensor *t = a->tensors + tensor;
     const float *f = a->factors + 7 * tensor;
     uint8_t *mean_codes = t->mean + start, *rms_codes = t->rms + start;
-    float keep1 = t->mean_scale[block] * f[0], take1 = f[1], keep2 = t->rms_scale[block] * f[2];
+    float mean_scale = t->mean_scale[block], rms_scale = t->rms_scale[block];
+    float keep1 = f[0], take1 = f[1], keep2 = f[2];
     float take2 = f[3], shrink = f[4], size = f[5], least = f[6];
     _Alignas(64) float p[MAX_BLOCK], g[MAX_BLOCK], m[MAX_BLOCK], r[MAX_BLOCK], thresholds[MAX_BLOCK];
     int32_t old_m[MAX_BLOCK], old_r[MAX_BLOCK];
@@ -79,13 +135,16 @@ INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t 
     WITH_DTYPE(a->dtype, load_block, t->param, start, n, p);
     WITH_DTYPE(a->grad_dtype, load_block, t->grad, start, n, g);
     for (int i = 0; i < n; i++) old_m[i] = mean_codes[i], old_r[i] = rms_codes[i];
+    for (int i = 0; i < n; i++)
+        m[i] = e4m3_to_float(old_m[i]) * mean_scale, r[i] = e4m3_to_float(old_r[i]) * rms_scale;
+    if (rms_scale < 0) unfold(m, r, n, bits_of(rms_scale));
     for (int i = 0; i < n; i++) {
         /* Magnitudes compare as their bits do, and so a NaN is the larger. */
-        int32_t old = magnitude_of(e4m3_to_float(old_r[i]) * keep2), now = magnitude_of(g[i] * take2);
+        int32_t old = magnitude_of(r[i] * keep2), now = magnitude_of(g[i] * take2);
         int32_t larger = MAX(old, now);
         float ratio = float_of(MIN(old, now)) / float_of(MAX(larger, 1 << 23));
         r[i] = float_of(larger) * sqrtf(1 + ratio * ratio);
-        m[i] = e4m3_to_float(old_m[i]) * keep1 + g[i] * take1;
+        m[i] = m[i] * keep1 + g[i] * take1;
         p[i] = p[i] * shrink - size * m[i] / (r[i] + least);
     }
     WITH_DTYPE(a->dtype, store_block, t->param, start, n, p, step);
@@ -96,8 +155,10 @@ INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t 
             thresholds[done + i] = (int32_t)((phase + i * DITHER_COLUMN) & 0xFFFFFF) * 0x1p-24f;
         done += count;
     }
-    t->mean_scale[block] = encode_moment(false, m, n, thresholds, mean_codes);
-    t->rms_scale[block] = encode_moment(true, r, n, thresholds, rms_codes);
+    t->rms_scale[block] = rms_scale = fold(m, r, n, least);
+    t->mean_scale[block] = mean_scale = scale_for(peak_of(m, n));
+    encode_moment(false, m, n, mean_scale, thresholds, mean_codes);
+    encode_moment(true, r, n, rms_scale, thresholds, rms_codes);
 }
 
 typedef struct {

@@ -7,7 +7,7 @@
 
 #include "kernels.h"
 
-#define INTERFACE 3 /* kernels/cpu/extension.py refuses a build with another number */
+#define INTERFACE 4 /* kernels/cpu/extension.py refuses a build with another number */
 #define ADDRESS(value) ((void *)(intptr_t)(value))
 
 static const char *const INSTRUCTION_NAMES[] = {"portable", "avx2", "avx512"};

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,10 @@ from torch import Tensor
 from float8_scalar.blocks import EACH, WHOLE, Grid
 from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import reference
+from float8_scalar.kernels.generic.adamw_folding import fold, unfold
 from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.scales import spread
+from float8_scalar.kernels.signatures import AdamWSignature
 
 FORMAT = torch.float8_e4m3fn
 BLOCK = 128
@@ -72,19 +74,34 @@ def dither(step: Tensor, columns: Tensor) -> Tensor:
     return ((step * 10_368_889 + columns * 12_664_745) & 0xFF_FFFF) * 2.0**-24
 
 
-def encode_moment(values: Tensor, grid: Grid, threshold: Tensor | float, positive: bool) -> Scaled:
+def encode_moments(
+    mean: Tensor, rms: Tensor, grid: Grid, threshold: Tensor | float, eps: Tensor
+) -> tuple[Scaled, Scaled]:
+    """Both moments as they are stored. `eps` is what a step adds to `rms`."""
+    mean, rms, rms_scale = fold(mean, rms, grid, eps / 16)
+    mean_scale = reference.scale_from_amax(reference.amax(mean, grid), FORMAT)
+    rms_codes = _codes(rms, rms_scale.abs(), grid, threshold, positive=True).view(torch.uint8)
+    negated = (spread(rms_scale, rms.shape, grid) < 0).to(torch.uint8) << 7
+    return (
+        Scaled(_codes(mean, mean_scale, grid, threshold, positive=False), mean_scale, grid),
+        Scaled((rms_codes | negated).view(FORMAT), rms_scale, grid),
+    )
+
+
+def _codes(
+    values: Tensor, scale: Tensor, grid: Grid, threshold: Tensor | float, positive: bool
+) -> Tensor:
     """Round up with a probability that is the distance from the value below.
 
     Rounding to nearest would undo any change under 3%, so a slow average would never move. With
     `positive`, a value above zero stays above zero.
     """
-    scale = reference.scale_from_amax(reference.amax(values, grid), FORMAT)
     quotient = values * spread(scale.reciprocal(), values.shape, grid)
     spacing = reference.floor_pow2(quotient.abs().clamp(_SMALLEST_NORMAL, _LIMITS.max)) * _SPACING
     steps = (quotient / spacing + threshold).floor()
     if positive:
         steps = torch.where(values > 0, steps.clamp(min=1), steps)
-    return Scaled(reference.encode(steps * spacing, scale.new_ones(()), None, FORMAT), scale, grid)
+    return reference.encode(steps * spacing, scale.new_ones(()), None, FORMAT)
 
 
 def round_stochastically(x: Tensor, dtype: torch.dtype, step: Tensor, start: int) -> Tensor:
@@ -96,17 +113,23 @@ def round_stochastically(x: Tensor, dtype: torch.dtype, step: Tensor, start: int
     mixed = ((index + step * 0x632B_E5AB) & 0xFFFF_FFFF) * 0x2C1B_3C6D & 0xFFFF_FFFF
     mixed = (mixed ^ (mixed >> 15)) * 0x297A_2D39 & 0xFFFF_FFFF
     noise = (mixed >> (32 - DROPPED_BITS[dtype])).int()
-    rounded = ((x.view(torch.int32) + noise) & -(1 << DROPPED_BITS[dtype])).view(x.dtype)
-    return torch.where(x == x, rounded, x)
+    # Subnormal numbers are spaced as those of the lowest octave are, so they are rounded there.
+    tiny = torch.finfo(dtype).tiny
+    lift = (x.abs() < tiny) * (tiny if dtype == torch.float16 else 0.0)
+    rounded = ((x.abs() + lift).view(torch.int32) + noise) & -(1 << DROPPED_BITS[dtype])
+    return torch.where(x == x, (rounded.view(x.dtype) - lift).copysign(x), x)
 
 
 def update(slot: Slot, grid: Grid, step: Tensor, factors: Tensor, start: int) -> None:
     keep1, take1, keep2, take2, shrink, size, floor = factors.unbind()
     param, wide, shape = slot.param, factors.dtype, slot.param.shape
     grad = slot.grad.to(wide)
-    mean = reference.dequantize(Scaled(slot.mean, slot.mean_scale * keep1, grid), wide)
-    mean = mean + grad * take1
-    old = reference.dequantize(Scaled(slot.rms, slot.rms_scale * keep2, grid), wide)
+    mean, old = unfold(
+        reference.dequantize(Scaled(slot.mean, slot.mean_scale, grid), wide),
+        reference.dequantize(Scaled(slot.rms, slot.rms_scale, grid), wide),
+        spread(slot.rms_scale, shape, grid),
+    )
+    mean, old = mean * keep1 + grad * take1, (old * keep2).abs()
     # A hypotenuse that squares neither side, so a gradient of 1e-25 does not vanish.
     new = (grad * take2).abs()
     larger = torch.maximum(old, new)
@@ -118,10 +141,9 @@ def update(slot: Slot, grid: Grid, step: Tensor, factors: Tensor, start: int) ->
     param.copy_(moved)
     columns = torch.arange(shape[-1] if shape else 1, device=param.device).view(shape[-1:])
     threshold = dither(step, columns).to(wide)
-    for (qdata, scale), values in ((slot[2:4], mean), (slot[4:], rms)):
-        encoded = encode_moment(values, grid, threshold, values is rms)
-        qdata.copy_(encoded.qdata)
-        scale.copy_(encoded.scale)
+    new_mean, new_rms = encode_moments(mean, rms, grid, threshold, floor)
+    for target, source in zip(slot[2:], (*new_mean[:2], *new_rms[:2]), strict=True):
+        target.copy_(source)
 
 
 def _pieces(slot: Slot, grid: Grid) -> Iterator[tuple[Slot, int]]:
@@ -138,7 +160,7 @@ def _pieces(slot: Slot, grid: Grid) -> Iterator[tuple[Slot, int]]:
         yield Slot(*(x[index] for x, index in zip(slot, indices, strict=True))), start * width
 
 
-def run(signature: Any, slots: list[Slot], steps: Tensor, factors: Tensor) -> list[Slot]:
+def run(signature: AdamWSignature, slots: list[Slot], steps: Tensor, factors: Tensor) -> list[Slot]:
     for slot, step, own in zip(slots, steps, factors, strict=True):
         grid = moment_grid(slot.param.shape)
         for piece, start in _pieces(slot, grid):

@@ -3,20 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from float8_scalar.cast import cast_on
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels import compat, reference
+from float8_scalar.kernels import compat
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.generic.adamw_reference import (
     BLOCK,
-    FORMAT,
     Slot,
+    encode_moments,
     moment_grid,
     moment_runs,
 )
@@ -40,6 +38,36 @@ def adamw_step(slots: Sequence[Slot], steps: Sequence[Tensor], settings: Tensor)
 
 
 def _step(slots: Sequence[Slot], steps: Sequence[Tensor], settings: Tensor) -> None:
+    """A kernel works on its parameters at once, so those that share memory take turns."""
+    start = 0
+    for end in [*_overlapping([slot.param for slot in slots]), len(slots)]:
+        _step_together(slots[start:end], steps[start:end], settings)
+        start = end
+
+
+def _overlapping(params: Sequence[Tensor]) -> list[int]:
+    """Positions at which to cut `params`, so that no piece has two whose memory may overlap."""
+    spans = sorted(
+        (param.data_ptr(), _bytes_spanned(param), position)
+        for position, param in enumerate(params)
+        if param.numel() and not param.is_meta and compat.is_untraced(param)
+    )
+    cuts, reach, owner = set(), 0, 0
+    for start, length, position in spans:
+        if start < reach:
+            cuts |= {owner, position}
+        if start + length > reach:
+            reach, owner = start + length, position
+    return sorted(cuts - {0})
+
+
+def _bytes_spanned(x: Tensor) -> int:
+    if x.is_contiguous():
+        return x.nbytes
+    return x.itemsize * (1 + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)))
+
+
+def _step_together(slots: Sequence[Slot], steps: Sequence[Tensor], settings: Tensor) -> None:
     device, gpu = settings.device, gpus.gpu_at(settings.device)
     batches = defaultdict(list)
     for slot, step in zip(slots, steps, strict=True):
@@ -75,14 +103,16 @@ def step_factors(settings: Tensor, steps: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*factors), 1)
 
 
-def _probe(signature: AdamWSignature) -> tuple[Any, ...]:
+def _probe(signature: AdamWSignature) -> tuple[list[Slot], Tensor, Tensor]:
     shapes = [(40, 384), (272,), (9, 576)] if signature.is_regular else [(9, 200), (5, 20, 9), ()]
     slots, device = [], signature.device
     for shape in shapes:
         param, grad, mean, rms = (probes.normal(shape, seed) for seed in range(4))
         grad.view(-1)[300:302] = math.inf
-        cast = cast_on(FORMAT, moment_grid(shape))
-        moments = [x for m in (mean, rms.abs() + 0.1) for x in reference.quantize(m, cast)[:2]]
+        rms = rms.abs() + 0.1
+        rms.view(-1)[200::500] = 1e7  # these blocks are folded
+        stored = encode_moments(mean, rms, moment_grid(shape), 0.5, rms.new_zeros(()))
+        moments = [x for moment in stored for x in moment[:2]]
         tensors = param.to(signature.dtype), grad.to(signature.grad_dtype), *moments
         slots.append(Slot(*(tensor.to(device) for tensor in tensors)))
     steps = torch.tensor([1, 7, 1000], device=device)

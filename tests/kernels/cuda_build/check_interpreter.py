@@ -178,6 +178,10 @@ def test_adamw_follows_the_reference_over_many_tensors_in_a_launch(dtype, launch
         for step, name in enumerate(("reference", kernel)):
             for i, param in enumerate(params):
                 param.grad = probes.normal(param.shape, i + step).to(dtype) if i or step else None
+            for param in params[1:4]:  # wide blocks, and subnormal numbers of float16
+                param.grad[1:] *= 2.0**-10
+                param.grad[1, 5 + step] = 2.0**15
+                param.data[0] *= 2.0**-20
             with f8.use_kernels(name):
                 optimizer.step()
         moments = [[optimizer.state[p][n] for n in ("exp_avg", "exp_avg_rms")] for p in params]
