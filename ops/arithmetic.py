@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar import kernels
-from float8_scalar.compat import OpOverload, require, stack
+from float8_scalar.compat import OpOverload, require
 from float8_scalar.formats import FORMATS, HIGH_PRECISION, scale_dtype
 from float8_scalar.kernels.scales import spread
 from float8_scalar.ops.common import aten, like, raw
@@ -17,7 +17,6 @@ from float8_scalar.tensor.overflow import is_on_host
 
 SIGN, MAGNITUDE = 0x80, 0x7F
 _LARGE = 0x70  # the code of a finite number above 1, in every format
-_ALPHA_DROPOUT = torch.nn.functional.feature_alpha_dropout.__code__
 
 
 def block_factor(t: Any, factor: Any) -> tuple[Any, torch.dtype] | None:
@@ -84,16 +83,8 @@ def _rescale(op: OpOverload, t: Any, other: Any) -> Tensor:
 
 @rule(aten.mul.Tensor, aten.mul.Scalar, result="float8")
 def mul(op: OpOverload, a: Any, b: Any) -> Tensor:
-    if isinstance(b, Tensor) and b.ndim > 1 and _inside_alpha_dropout():
-        return NotImplemented
     result = _rescale(aten.mul.Tensor, a, b)
     return _rescale(aten.mul.Tensor, b, a) if result is NotImplemented else result
-
-
-def _inside_alpha_dropout() -> bool:
-    """That function's C++ adds to its product in place, which would round a float8 product.
-    Only the pieces reach this class, so the Python stack is the one sign of it."""
-    return any(frame.f_code is _ALPHA_DROPOUT for frame in stack.frames(stack.NEARBY))
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, result="float8")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat
-from float8_scalar.blocks import EACH, WHOLE, Axis, common_axis, common_block, replace
+from float8_scalar.blocks import Axis, common_axis, common_block, replace
 from float8_scalar.compat import OpOverload
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import refine, refine_dim
@@ -42,18 +42,18 @@ def cat(op: OpOverload, tensors: Sequence[Any], dim: int = 0) -> Tensor:
 
 
 def _joined_axis(inputs: Sequence[Scaled], dim: int) -> Axis:
-    """The coarsest axis with a boundary at each joint, and wherever a each has one."""
+    """The coarsest axis with a boundary at each joint, and wherever an input has one."""
     if len(inputs) == 1:
         return axes_of(inputs[0])[dim]
     sizes = [each.qdata.shape[dim] for each in inputs]
-    if not isinstance(sizes[0], int) and axes_of(inputs[0])[dim] == WHOLE:
-        return EACH  # a block of that size would tie the graph to it
     cuts = sizes[:-1]
     for each in inputs:
         block, offset = axes_of(each)[dim]
         if block is not None:
             cuts += [block, offset]
-    first = axes_of(inputs[0])[dim][0] or sizes[0]
+    # A symbolic size becomes a constant here: other blocks than eager's would round a later write
+    # in another way.
+    first = axes_of(inputs[0])[dim][0] or int(sizes[0])
     return common_block(first, *cuts), 0
 
 

@@ -1,5 +1,7 @@
 """Float8 tensors under torch.compile, make_fx and torch.export."""
 
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -434,3 +436,54 @@ def test_a_write_to_a_dynamic_transpose_that_requires_grad():
         result = torch.compile(program, backend="aot_eager", dynamic=True)(t)
     assert_same(result, torch.zeros(10, 3))
     assert_same(t, torch.zeros(10, 3))
+
+
+@pytest.mark.parametrize("weight", [0.25, 0.75, torch.tensor(0.75)], ids=str)
+@pytest.mark.parametrize("compile", [f8.compile, torch.compile], ids=["ours", "stock"])
+def test_foreach_lerp_rounds_once(compile, weight):
+    def program(t, x, ends, weight):
+        torch._foreach_lerp_([t, x], ends, weight)
+
+    def outcome(run):
+        t, x = quantized(varied(6, 8), "rowwise"), varied(6, 8)
+        run(t, x, [varied(6, 8, seed=1), varied(6, 8, seed=2)], weight)
+        return t, x
+
+    for pair in zip(outcome(compile(program, backend="aot_eager")), outcome(program), strict=True):
+        assert_close(*pair)
+
+
+def test_foreach_lerp_rounds_once_if_the_tensor_is_older_than_dynamo():
+    program = """
+import torch, float8_scalar as f8
+t, end = f8.quantize(torch.randn(64)), torch.randn(64)
+expected = t.clone().lerp_(end, 0.75)
+torch.compile(lambda t, end: torch._foreach_lerp_([t], [end], 0.75), backend="eager")(t, end)
+assert torch.equal(t, expected)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("granularity", SOME)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_join_of_dynamic_sizes_has_eagers_blocks(granularity, dim):
+    def program(t):
+        return torch.cat([t, t * 2], dim).add_(1)
+
+    function = compiled(program, dynamic=True)
+    for shape in ((6, 8), (9, 12)):
+        t = quantized(varied(*shape), granularity)
+        assert function(t).block == program(t).block
+        assert_same(function(t), program(t))
+
+
+@pytest.mark.parametrize("block", [(3, 5), (128, 128), (1, None)], ids=str)
+def test_a_copy_of_a_view_from_another_graph_rounds_as_in_eager(block):
+    def program(t):
+        views = t.unflatten(-1, (2, -1)), t.diagonal()
+        torch._dynamo.graph_break()
+        return [view.clone().add_(1) for view in views]
+
+    t = f8.quantize(varied(3, 4), block=block)
+    for pair in zip(torch.compile(program, backend="aot_eager")(t), program(t), strict=True):
+        assert_same(*pair)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from float8_scalar.blocks import EACH, WHOLE, Axes, Axis, merge_axes
+from float8_scalar.blocks import EACH, WHOLE, Axes, Axis, count, merge_axes
 from float8_scalar.kernels.signatures import is_dense
 
 
@@ -60,7 +60,8 @@ def view_grid(view: Geometry, base: Geometry, grid: Axes) -> Axes | None:
             return None
         axis, length = WHOLE, 1
         for dim in reversed(base.outer_to_inner()):
-            axis = merge_axes(base.size[dim], grid[dim], length, axis)
+            own = WHOLE if count(base.size[dim], grid[dim]) == 1 else grid[dim]
+            axis = merge_axes(base.size[dim], own, length, axis)
             length *= base.size[dim]
         grid, placement = (axis,), place(view, Geometry([length], [1], base.offset))
         if placement is None:
@@ -79,6 +80,8 @@ def _view_axis(dim: int, view: Geometry, placement: Placement, grid: Axes) -> Ax
     # Other dimensions may run along the same one. Longer steps shift the block boundaries, and
     # shorter ones must fit between two steps of this dimension.
     others = {d: s for d, (a, s) in placement.moves.items() if a == along and d != dim}
+    if others and start // block == (offset + placement.last[along]) // block:
+        return WHOLE
     block = math.gcd(block, *(s for s in others.values() if s > step))
     inner_reach = sum((view.size[d] - 1) * s for d, s in others.items() if s <= step)
     if block % step or start % step + inner_reach >= step:

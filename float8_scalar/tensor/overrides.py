@@ -1,9 +1,12 @@
-"""Two ops that torch gets wrong for a subclass before its `__torch_dispatch__` is asked.
+"""Ops that torch gets wrong for a subclass before its `__torch_dispatch__` is asked.
 
 `plain.data = float8_tensor` would give the plain tensor the wrapper's storage, which has no memory,
 and crash the process. `linalg.matrix_rank(float8_tensor, out=out)` would leave `out` unset.
+The alpha dropouts add to their product in place, which would round a float8 product. Dynamo makes
+two writes of `_foreach_lerp_`, and each would round.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -13,14 +16,18 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat
+from float8_scalar.tensor.dispatch import check_may_dequantize
 
 _library = torch.library.Library("aten", "IMPL")
 _lock = threading.Lock()
 _installed: list[type] = []
+_stock_lerp: list[Callable[..., None]] = []
 
 
 def install_overrides(kind: type) -> None:
     """Answer those ops from now on. Calls that involve no `kind` get torch's own answer."""
+    if not _stock_lerp and "torch._dynamo.polyfills" in sys.modules:
+        _override_compiled_lerp()
     if _installed:
         return
     with _lock:
@@ -30,6 +37,8 @@ def install_overrides(kind: type) -> None:
             for name in rank.overloads():
                 if "out" in name:
                     _override(getattr(rank, name), _dequantize_first, kind)
+            for op in (torch.ops.aten.alpha_dropout, torch.ops.aten.feature_alpha_dropout):
+                _override(op.default, partial(_alpha_dropout, op.default), kind)
             _installed.append(kind)
 
 
@@ -52,3 +61,34 @@ def _dequantize_first(
     kind: Any, stock: Any, keys: Any, x: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     return stock(keys, x.dequantize() if type(x) is kind else x, *args, **kwargs)
+
+
+def _alpha_dropout(
+    op: compat.OpOverload,
+    kind: type,
+    stock: Callable[..., Tensor],
+    keys: torch.DispatchKeySet,
+    x: Tensor,
+    p: float,
+    train: bool,
+) -> Tensor:
+    if type(x) is kind and train and p != 0:
+        check_may_dequantize(op)
+        x = x.dequantize()
+    return stock(keys, x, p, train)
+
+
+def _override_compiled_lerp() -> None:
+    polyfills = sys.modules["torch._dynamo.polyfills"]
+    with _lock:
+        if not _stock_lerp and hasattr(polyfills, "foreach_lerp_inplace"):
+            _stock_lerp.append(polyfills.foreach_lerp_inplace)
+            polyfills.foreach_lerp_inplace = _lerp_each  # type: ignore[attr-defined]
+
+
+def _lerp_each(starts: list[Tensor], ends: list[Tensor], weight: float | Tensor) -> None:
+    """Dynamo traces this."""
+    if not any(isinstance(start, _installed[0]) for start in starts):
+        return _stock_lerp[0](starts, ends, weight)
+    for start, end in zip(starts, ends, strict=True):
+        start.lerp_(end, weight)

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import re
 import warnings
 from dataclasses import dataclass, field
 
@@ -136,10 +135,6 @@ def generate(seed, low_precision=True):
         last = rng.choice(RESULTS + TRANSPOSES[:6]).replace("{}", "{a}").format(a=float8[-1])
         program.returned.append(last if _run(program, f"last = {last}") else "t + 0")
     return program
-
-
-def is_write(line):
-    return line != BREAK and "register_hook" not in line and not re.match(r"v\d+ = ", line)
 
 
 def _cast(rng):

@@ -7,41 +7,21 @@ Program `n` depends on `n` alone, so `--seed n --programs 1` repeats a failure.
 
 import argparse
 import collections
+import dataclasses
 import itertools
 import logging
 import re
 import sys
-import traceback
 import warnings
 
 import torch
 
 import float8_scalar as f8
-from tests.fuzz.tensor_programs import BREAK, CONTEXTS, generate, is_write, namespace, stand_in
+from tests.fuzz.tensor_programs import BREAK, CONTEXTS, generate, namespace, stand_in
 from tests.support import assert_same, value, varied
 
-# The errors that docs/tensor.md lists under "Limits".
-LIMITS = ["without its base", "also takes an alias", "flushed towards zero", "two graph outputs"]
-FINER_BLOCKS = "the graph gave a result other blocks, so a later write rounds differently"
-
-
-def is_limit(error, program):
-    if any(text in str(error) for text in LIMITS) or (FINER_BLOCKS in str(error)):
-        return True
-    if program.context == "copies" and "modified by an inplace operation" in str(error):
-        # Hooks that copy what is saved excuse a later write in eager. A graph has no such hooks.
-        return "BackendCompilerFailed" in type(error).__name__
-    # AOTAutograd miscounts the outputs of a graph that writes to a subclass which requires grad.
-    # Inductor then compiles the backward pass for the strides of other tensors.
-    strides = "_aot_stage2b_bw_compile" in _frames_of(error) or "Error in op: input" in str(error)
-    # With dynamic sizes, torch 2.11 takes one of those sizes for a saved tensor.
-    sizes = "collect_fw_donated_buffer_idxs" in _frames_of(error)
-    return (strides or sizes) and program.gradients and any(map(is_write, program.lines))
-
-
-def _frames_of(error):
-    cause = getattr(error, "inner_exception", error)
-    return [frame.name for frame in traceback.extract_tb(cause.__traceback__)]
+# The refusals that docs/tensor.md lists. An error is no result, so it cannot disagree with one.
+REFUSALS = ["without its base", "also takes an alias", "flushed towards zero", "two graph outputs"]
 
 
 def storage_of(x):
@@ -124,8 +104,7 @@ def check_eager(program):
 
 
 def observe(program, function, quantize, grow, backward):
-    """All that a caller can see: results, arguments, gradients, and what a later write reaches.
-    Also the blocks that such a write has rounded in."""
+    """All that a caller can see: results, arguments, gradients, and what a later write reaches."""
     inputs, leaves = program.inputs(quantize, grow)
     results = function(**inputs)
     tensors = [*results, *inputs.values()]
@@ -134,57 +113,62 @@ def observe(program, function, quantize, grow, backward):
     if program.passed == "{}":
         inputs["t"].detach()[1].fill_(50.0)
         seen += [(type(x), value(x.detach()).clone()) for x in tensors]
-    blocks = [None] * len(seen)
     for name, result in zip(program.returned, results, strict=True):
         if name in program.owners:
             result.detach().mul_(2).add_(1)
             seen += [(type(x), value(x.detach()).clone()) for x in tensors]
-            blocks += [getattr(x, "block", None) for x in tensors]
-    return [(*each, block) for each, block in zip(seen, blocks, strict=True)]
+    return seen
 
 
-def check_compiled(program, backend, backward, quantize=f8.quantize):
+def differences(program, backend, backward, quantize):
+    """Where the compiled program departs from eager: each observation, or its error."""
     compile_ = torch.compile if program.stock else f8.compile
     breaks = any(line == BREAK or "out=" in line for line in program.lines)
     options = {"dynamic": program.dynamic, "fullgraph": not breaks}
-    eager = program.function(quantize)
+    eager, found = program.function(quantize), {}
     compiled = compile_(program.function(quantize), backend=backend, **options)
     for grow in (0, 2)[: 1 + program.dynamic]:
         expected = observe(program, eager, quantize, grow, backward)
-        actual = observe(program, compiled, quantize, grow, backward)
-        for (kind, a, block), (wanted, e, eager_block) in zip(actual, expected, strict=True):
+        try:
+            actual = observe(program, compiled, quantize, grow, backward)
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            return found | {(type(cause), re.match(r"\D{0,60}", str(cause))[0]): error}
+        for i, ((kind, a), (wanted, e)) in enumerate(zip(actual, expected, strict=True)):
             assert kind is wanted
-            if block != eager_block:
-                raise RuntimeError(FINER_BLOCKS)
-            assert_near(a, e, precision(program), precision(program))
+            try:
+                assert_near(a, e, precision(program), precision(program))
+            except AssertionError as error:
+                found[grow, i] = error
+    return found
 
 
-def fails_on_plain_tensors(program, backend, backward, kind):
-    try:
-        check_compiled(program, backend, backward, stand_in)
-    except Exception as error:
-        return type(error) is kind
-    return False
+def is_refusal(error):
+    return not isinstance(error, AssertionError) and any(text in str(error) for text in REFUSALS)
 
 
 def check(program, backend):
-    """The outcome: "agree", "limit", or "torch" if torch fails so with no float8 tensor."""
+    """The outcome: "agree", "refused", or "as torch".
+
+    The last means that torch's own graph, with no float8 tensor, departs from eager in each of the
+    same observations, or raises the same error. Any other difference raises.
+    """
     with CONTEXTS[program.context](), warnings.catch_warnings(action="ignore"):
-        backward = None
         try:
             backward = check_eager(program)
-            if backend != "none":
-                check_compiled(program, backend, backward)
+            ours = {} if backend == "none" else differences(program, backend, backward, f8.quantize)
+            wrong = {key: error for key, error in ours.items() if not is_refusal(error)}
+            if not wrong:
+                return "refused" if ours else "agree"
+            stock = dataclasses.replace(program, stock=True)
+            for key in wrong.keys() - differences(stock, backend, backward, stand_in).keys():
+                raise wrong[key]
+            return "as torch"
         except Exception as error:
-            if is_limit(error, program):
-                return "limit"
-            if backward is not None and fails_on_plain_tensors(
-                program, backend, backward, type(error)
-            ):
-                return "torch"
+            if is_refusal(error):
+                return "refused"
             error.add_note(str(program))
             raise
-    return "agree"
 
 
 def main():

@@ -186,3 +186,24 @@ def test_any_strided_view_reads_the_right_scales(block):
         stride = [rng.choice([0, 1, 2, 3, 4, 6, 8, 12, 48, 96]) for _ in size]
         view = size, stride, rng.randrange(200)
         assert_same(t.as_strided(*view), t.dequantize().as_strided(*view))
+
+
+@pytest.mark.parametrize(
+    "dropout",
+    [
+        torch.feature_alpha_dropout,
+        torch.alpha_dropout,
+        F.feature_alpha_dropout,
+        torch.ops.aten.feature_alpha_dropout,
+        lambda *args: torch.compile(F.feature_alpha_dropout, backend="aot_eager")(*args),
+        torch.inference_mode()(torch.feature_alpha_dropout),
+    ],
+)
+@pytest.mark.parametrize("block", [(1, 1, None), (1, 1, 1)], ids=str)
+def test_alpha_dropout_rounds_nothing(dropout, block):
+    t, results = f8.quantize(varied(4, 8, 16), block=block), []
+    for each in (t, t.dequantize()):
+        torch.manual_seed(1)
+        results.append(dropout(each, 0.3, True))
+    assert_same(*results)
+    assert isinstance(dropout(t, 0.3, False), f8.Float8Tensor)
