@@ -176,3 +176,12 @@ def show_grouped_mm_to_modes() -> None:
     from torch._dynamo.variables.torch import get_overridable_functions
 
     get_overridable_functions().add(torch._grouped_mm)
+
+
+def restart_if_tracing(function: Callable[..., None]) -> None:
+    """Make Dynamo start its frame again, if it is inside `function`."""
+    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
+    frame = dynamo and getattr(dynamo.tls, "current_tx", None)
+    if frame and frame.output.current_tx.f_code is function.__code__:
+        frame.speculation_log.clear()
+        raise torch._dynamo.exc.RestartAnalysis(restart_reason=f"{function.__name__} was replaced")
