@@ -14,6 +14,9 @@ from float8_scalar.ops.common import aten, like
 from float8_scalar.tensor import Float8Tensor, new
 from float8_scalar.tensor.dispatch import rule
 from float8_scalar.tensor.dtensors import refuse_scatter
+from float8_scalar.tensor.overflow import is_on_host
+
+_OVERFLOWS = "a scale of a float64 Float8Tensor overflows float32; call dequantize() first"
 
 
 @rule(aten.clone.default, aten.alias_copy.default, aten.detach_copy.default, result="float8")
@@ -35,12 +38,15 @@ def to_copy(op: OpOverload, t: Float8Tensor, dtype: Any = None, **kwargs: Any) -
     """Between floating-point dtypes only the outer one changes. Autocast arrives here."""
     if (dtype or t.dtype) not in HIGH_PRECISION or kwargs.get("layout") not in (None, t.layout):
         return NotImplemented
-    qdata = op(t.qdata, **kwargs)
-    kwargs["memory_format"] = torch.contiguous_format
     scale = t.scale
     if t.dtype == torch.float64 and dtype not in (None, torch.float64):
-        limit = torch.finfo(torch.float32).max  # an infinite scale would turn zeros into NaN
-        scale = scale.clamp(-limit, limit)
+        # An infinite scale would turn zeros into NaN.
+        overflows = (scale.isfinite() & scale.float().isinf()).any()
+        if is_on_host(scale) and overflows:
+            return NotImplemented
+        compat.require(~overflows, _OVERFLOWS)
+    qdata = op(t.qdata, **kwargs)
+    kwargs["memory_format"] = torch.contiguous_format
     # The copy may still be under way, so the new scale is not read again on the host.
     scale = op(scale, dtype=scale_dtype(dtype or t.dtype), **kwargs)
     return new(Scaled(qdata, scale, t._grid), dtype or t.dtype, t._base_state.pow2)

@@ -431,9 +431,7 @@ def test_a_write_to_a_dynamic_transpose_that_requires_grad():
         return t.mul_(2).contiguous()
 
     t = f8.quantize(varied(3, 10).requires_grad_() * 2, block=(16, 4)).mT
-    # docs/tensor.md gives this remedy for torch 2.11.
-    with torch._functorch.config.patch(donated_buffer=torch.__version__ >= "2.13"):
-        result = torch.compile(program, backend="aot_eager", dynamic=True)(t)
+    result = torch.compile(program, backend="aot_eager", dynamic=True)(t)
     assert_same(result, torch.zeros(10, 3))
     assert_same(t, torch.zeros(10, 3))
 
@@ -487,3 +485,21 @@ def test_a_copy_of_a_view_from_another_graph_rounds_as_in_eager(block):
     t = f8.quantize(varied(3, 4), block=block)
     for pair in zip(torch.compile(program, backend="aot_eager")(t), program(t), strict=True):
         assert_same(*pair)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_writes_to_an_input_that_requires_grad(dynamic):
+    def program(t, x):
+        t.mul_(x)
+        return t.mH
+
+    def outcome(run):
+        source, x = varied(6, 4).requires_grad_(), varied(6, 4, seed=1).requires_grad_()
+        result = run(f8.quantize(source), x)
+        (result * varied(4, 6, seed=2)).sum().backward()
+        return result.detach(), source.grad, x.grad
+
+    for pair in zip(
+        outcome(torch.compile(program, dynamic=dynamic)), outcome(program), strict=True
+    ):
+        assert_close(*pair)

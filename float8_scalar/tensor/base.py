@@ -13,6 +13,7 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.blocks import Axes, count
 from float8_scalar.kernels import Scaled
+from float8_scalar.tensor.compiler_faults import repair_compiler
 from float8_scalar.tensor.geometry import Geometry
 
 
@@ -28,6 +29,8 @@ class BaseState:
     )
 
     def __init__(self, data: Scaled | None, pow2: bool) -> None:
+        if data is not None and compat.is_traced(data.qdata):
+            repair_compiler()
         self.data = data  # None where a compiled graph was handed a view without its base
         self.is_stand_in = False  # `data` is a transpose of a base that may yet arrive
         self.pow2 = pow2  # writes keep the scales powers of two

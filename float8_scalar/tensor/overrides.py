@@ -2,11 +2,9 @@
 
 `plain.data = float8_tensor` would give the plain tensor the wrapper's storage, which has no memory,
 and crash the process. `linalg.matrix_rank(float8_tensor, out=out)` would leave `out` unset.
-The alpha dropouts add to their product in place, which would round a float8 product. Dynamo makes
-two writes of `_foreach_lerp_`, and each would round.
+The alpha dropouts add to their product in place, which would round a float8 product.
 """
 
-import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -21,13 +19,10 @@ from float8_scalar.tensor.dispatch import check_may_dequantize
 _library = torch.library.Library("aten", "IMPL")
 _lock = threading.Lock()
 _installed: list[type] = []
-_stock_lerp: list[Callable[..., None]] = []
 
 
 def install_overrides(kind: type) -> None:
     """Answer those ops from now on. Calls that involve no `kind` get torch's own answer."""
-    if not _stock_lerp and "torch._dynamo.polyfills" in sys.modules:
-        _override_compiled_lerp()
     if _installed:
         return
     with _lock:
@@ -76,19 +71,3 @@ def _alpha_dropout(
         check_may_dequantize(op)
         x = x.dequantize()
     return stock(keys, x, p, train)
-
-
-def _override_compiled_lerp() -> None:
-    polyfills = sys.modules["torch._dynamo.polyfills"]
-    with _lock:
-        if not _stock_lerp and hasattr(polyfills, "foreach_lerp_inplace"):
-            _stock_lerp.append(polyfills.foreach_lerp_inplace)
-            polyfills.foreach_lerp_inplace = _lerp_each  # type: ignore[attr-defined]
-
-
-def _lerp_each(starts: list[Tensor], ends: list[Tensor], weight: float | Tensor) -> None:
-    """Dynamo traces this."""
-    if not any(isinstance(start, _installed[0]) for start in starts):
-        return _stock_lerp[0](starts, ends, weight)
-    for start, end in zip(starts, ends, strict=True):
-        start.lerp_(end, weight)

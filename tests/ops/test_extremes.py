@@ -71,3 +71,10 @@ def test_such_a_factor_raises_in_a_graph():
 def test_matrix_rank_sets_out():
     out = torch.zeros((), dtype=torch.int64)
     assert torch.linalg.matrix_rank(f8.quantize(torch.eye(5)), out=out) is out and out == 5
+
+
+def test_float64_values_beyond_float32_become_infinite():
+    t = f8.quantize(torch.tensor([0.0, 1e42, -1e45], dtype=torch.float64))
+    assert_same(t.float(), torch.tensor([0.0, torch.inf, -torch.inf]))
+    with pytest.raises(RuntimeError, match="overflows float32"):
+        torch.compile(lambda t: t.float(), backend="aot_eager")(t)
