@@ -5,18 +5,18 @@ transformers' own cache layers hold those rows. They only ever move whole rows, 
 sliding, cropping and reordering round nothing, and cannot part a row from its scale.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
 from transformers.cache_utils import CacheLayerMixin
 
+from float8_scalar import compat
 from float8_scalar.formats import scale_dtype
-from float8_scalar.tensor import Float8Tensor, quantize
-
-FORMAT = torch.float8_e4m3fn
-PER_ROW = (1, None)
+from float8_scalar.integrations.transformers.packed_rows import guarded, pack, unpack
 
 
 class Float8Cache(Cache):
@@ -24,7 +24,8 @@ class Float8Cache(Cache):
 
     Each token is rounded once, as it is added. Attention gets the rounded keys and values in the
     model's dtype. The states of linear-attention layers stay in high precision. The `keys` and
-    `values` of `layers` are packed bytes. No gradient flows through the cache: backward raises.
+    `values` of `layers` are packed bytes, which refuse any op but a move of whole rows. No gradient
+    flows through the cache: backward raises.
 
     Args:
         config: The model's config.
@@ -47,7 +48,9 @@ class Float8Cache(Cache):
         torch.Size([1, 7])
     """
 
-    def __new__(cls, config: Any = None, max_cache_len: int | None = None) -> "Float8Cache":
+    def __new__(
+        cls, config: PreTrainedConfig | None = None, max_cache_len: int | None = None
+    ) -> "Float8Cache":
         is_static = cls is Float8Cache and max_cache_len is not None
         return super().__new__(StaticFloat8Cache if is_static else cls)
 
@@ -63,7 +66,12 @@ class Float8Cache(Cache):
                 "for a cache that grows"
             )
         _check_layers(layers, config)
+        layers = [guarded(x) if isinstance(x, CacheLayerMixin) else x for x in layers]
         Cache.__init__(self, layers=layers)
+        # By layer: a link to the autograd graph of all that it holds, if that needs a gradient,
+        self._sources: dict[int, Tensor] = {}
+        # and what counts the writes to the keys and values that it last returned.
+        self._returned: dict[int, list[Tensor]] = {}
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -71,10 +79,54 @@ class Float8Cache(Cache):
         """Add a layer's new keys and values, and return all that its attention reads."""
         if key_states is None:  # a layer that shares another's
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
-        keys, values = super().update(
-            _pack(key_states), _pack(value_states), layer_idx, *args, **kwargs
-        )
-        return _unpack(keys, like=key_states), _unpack(values, like=value_states)
+        states = key_states, value_states
+        if torch.compiler.is_compiling():
+            keys, values = self._add(*states, layer_idx, *args, **kwargs)
+        else:
+            with self._updating(layer_idx):
+                keys, values = self._add(*states, layer_idx, *args, **kwargs)
+            if not keys.is_inference():
+                self._returned[layer_idx] = [_write_counter(keys), _write_counter(values)]
+        if not torch.is_grad_enabled():
+            return keys, values
+        sources = [x[..., :0].sum() for x in states if x.requires_grad]
+        if layer_idx in self._sources:
+            sources.append(self._sources[layer_idx])
+        if not sources:
+            return keys, values
+        source = self._sources[layer_idx] = sum(sources[1:], sources[0])
+        return _NoBackward.apply(keys, source), _NoBackward.apply(values, source)
+
+    def _add(
+        self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        rows = super().update(pack(keys), pack(values), *args, **kwargs)
+        return unpack(rows[0], like=keys), unpack(rows[1], like=values)
+
+    @contextmanager
+    def _updating(self, index: int) -> Iterator[None]:
+        if any(map(compat.version, self._returned.pop(index, ()))):
+            raise RuntimeError(
+                "the keys or values that Float8Cache.update() returned were written to, but they "
+                "are a copy, so the cache missed it; edit them before update(), or out of place"
+            )
+        self.layers[index].is_updating = True
+        try:
+            yield
+        finally:
+            self.layers[index].is_updating = False
+
+    def reset(self) -> None:
+        """Forget all tokens."""
+        super().reset()
+        self._sources, self._returned = {}, {}
+
+    def __getstate__(self) -> dict[str, object]:
+        sources = {index: x.detach().requires_grad_() for index, x in self._sources.items()}
+        return vars(self) | {"_sources": sources, "_returned": {}}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"_sources": {}, "_returned": {}} | state)
 
     def early_initialization(
         self,
@@ -94,32 +146,22 @@ class StaticFloat8Cache(Float8Cache, StaticCache):
     """`generate` masks the unused slots for flash attention only if it sees a `StaticCache`."""
 
 
-def _pack(states: Tensor) -> Tensor:
-    rounded = quantize(states.detach(), FORMAT, PER_ROW)
-    scale = rounded.scale.flatten().view(torch.uint8)
-    scale = scale.view(*states.shape[:-1], rounded.scale.dtype.itemsize)
-    return torch.cat([rounded.qdata.view(torch.uint8), scale], dim=-1)
-
-
-def _unpack(rows: Tensor, like: Tensor) -> Tensor:
-    head_dim = like.shape[-1]
-    scale = rows[..., head_dim:].clone(memory_format=torch.contiguous_format)  # to align it
-    scale = scale.view(scale_dtype(like.dtype))
-    states = Float8Tensor(rows[..., :head_dim].view(FORMAT), scale, like.dtype, PER_ROW)
-    if like.requires_grad and torch.is_grad_enabled():
-        return _NoBackward.apply(states.dequantize(), like)
-    return states.dequantize()
+def _write_counter(x: Tensor) -> Tensor:
+    """An empty tensor whose version is that of `x`."""
+    counter = x.detach()
+    counter.data = x.new_empty(0)
+    return counter
 
 
 class _NoBackward(torch.autograd.Function):
     """Without it, backward would leave out every path through keys and values in silence."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, source: Tensor) -> Tensor:
+    def forward(ctx: object, states: Tensor, source: Tensor) -> Tensor:
         return states.view_as(states)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: object, *grads: Tensor) -> NoReturn:
         raise RuntimeError("no gradient flows through a Float8Cache; train without one")
 
 
@@ -136,7 +178,7 @@ def _check_config(config: PreTrainedConfig) -> None:
                 )
 
 
-def _check_layers(layers: list[Any], config: PreTrainedConfig) -> None:
+def _check_layers(layers: list[object], config: PreTrainedConfig) -> None:
     attention = [type(layer) for layer in layers if isinstance(layer, CacheLayerMixin)]
     if not attention:
         raise ValueError(

@@ -230,6 +230,65 @@ def test_forward_runs_with_gradients_on_but_backward_is_refused():
         logits.sum().backward()
 
 
+@STATIC
+@pytest.mark.parametrize("clone", [lambda x: x, copy.deepcopy], ids=["itself", "a copy"])
+def test_backward_to_a_prefix_in_the_cache_is_refused(clone, length):
+    model = llama().requires_grad_(False)
+    prefix = varied(1, 4, model.config.hidden_size).requires_grad_()
+    cache = Float8Cache(model.config, length)
+    model(inputs_embeds=prefix, cache=cache)
+    with pytest.raises(RuntimeError, match="no gradient flows through a Float8Cache"):
+        (model(PROMPTS[:1], cache=clone(cache)).logits.sum() + prefix.sum()).backward()
+    cache.reset()
+    assert not model(PROMPTS[:1], cache=cache).logits.requires_grad
+
+
+USES_OF_VALUES = {
+    "assign a number": lambda layer: layer.values.__setitem__((..., 1, slice(None)), 0.5),
+    "assign a tensor": lambda layer: layer.keys[0].copy_(torch.ones(2, 1, 1)),
+    "assign to a part of a row": lambda layer: layer.keys.__setitem__((..., -1), 0),
+    "scale in place": lambda layer: layer.values[:, 0].mul_(2),
+    "scale the data": lambda layer: layer.values.data.__imul__(2),
+    "mask": lambda layer: layer.keys.masked_fill_(torch.tensor(True), 1),
+    "add": lambda layer: layer.keys + 1,
+    "read": lambda layer: layer.keys.float(),
+}
+
+
+@STATIC
+@pytest.mark.parametrize("use", USES_OF_VALUES.values(), ids=USES_OF_VALUES)
+def test_packed_bytes_are_not_taken_for_values(use, length):
+    states, config = varied(1, 2, 4, 16), llama().config
+    ours, theirs = Float8Cache(config, length), oracle(config, length)
+    for cache in (ours, theirs):
+        cache.update(states, states, 0)
+    with pytest.raises(RuntimeError, match="Float8Cache's layers are packed"):
+        use(ours.layers[0])
+    assert_same(ours.update(states, states, 0), theirs.update(states, states, 0))
+
+
+@STATIC
+def test_whole_rows_can_be_moved_and_zeroed(length):
+    states, config, results = varied(1, 2, 4, 16), llama().config, []
+    for cache in (Float8Cache(config, length), oracle(config, length)):
+        cache.update(states, states, 0)
+        layer = cache.layers[0]
+        layer.keys[:, :, 1], layer.values[:, 0] = layer.keys[:, :, 3], 0
+        layer.values = layer.values.flip(1)
+        results.append(cache.update(states, states, 0))
+    assert_same(*results)
+
+
+@STATIC
+def test_other_writes_that_the_cache_would_miss_are_refused(length):
+    states, cache = varied(1, 2, 4, 16), Float8Cache(llama().config, length)
+    cache.update(states, states, 0)[1][:, :, 1] = 0.5
+    with pytest.raises(RuntimeError, match="the cache missed it"):
+        cache.update(states, states, 0)
+    with pytest.raises(RuntimeError, match="Float8Cache's layers are packed"):
+        cache.layers[0].keys = states
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
