@@ -8,14 +8,16 @@ import torch
 from torch.fx import GraphModule
 
 from .compat import dynamo, private
+from .fake_calls import mark_hidden_draws
 from .lowering.dynamo_graph import DynamoRewriter
 from .lowering.graph_io import ScalarInputs, ScalarOutputs
 from .lowering.routes import differs_from_eager
 from .lowering.scalars import ScalarLowering, float64_device
 from .lowering.subclass_inputs import join_inner_tensors
 from .nodes import CPU, fake_mode_of, is_float_item, tensors_in, value_of
+from .tape import entry_of, tape_of
 from .tracing import hooks
-from .tracing.tape import entry_of, tape_of
+from .tracing.int_tensors import lower_lookups
 
 SWITCH = "FLOAT8_SCALAR_PASS"
 
@@ -67,6 +69,8 @@ class Backend(hooks.HookedBackend):
         self, module: GraphModule, example_inputs: Sequence[Any], inner: Callable[..., Any]
     ) -> Callable[..., Any]:
         join_inner_tensors(module)
+        lower_lookups(module)
+        mark_hidden_draws(module)
         nodes = [n for m in module.modules() if isinstance(m, GraphModule) for n in m.graph.nodes]
         env = dynamo.shape_env()
         wanted = (is_float_item(n) or entry_of(value_of(n)) or differs_from_eager(n) for n in nodes)

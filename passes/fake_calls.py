@@ -9,15 +9,16 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from .compat import dispatcher, dynamo, fakes, private
-from .nodes import SYMBOLIC, hint_of, leaves, name_of, tensors_in, value_of
-from .tracing.tape import is_bare_symbol
+from .nodes import SYMBOLIC, hint_of, leaves, name_of, subgraphs_of, tensors_in, value_of
+from .tape import is_bare_symbol
 
 log = logging.getLogger(__name__)
 AUTOCAST = "float8_scalar_autocast"  # a key of `meta`
+MAY_DRAW = "float8_scalar_may_draw"  # another, set by `mark_hidden_draws`
 # torch's ops that take a shape from a float. Trial values would find most of them anyway.
 _SHAPE_OPS = (
     *("arange", "range", "interpolate", "upsample", "upsample_nearest", "upsample_bilinear"),
@@ -115,6 +116,37 @@ def fake_like(value: Any) -> Any:
 def layouts(result: Any) -> list[Any]:
     """Return what Dynamo has learnt from a result, in a form that compares without a guard."""
     return [(str(t.shape), t.dtype) if isinstance(t, Tensor) else None for t in leaves(result)]
+
+
+def mark_hidden_draws(root: GraphModule) -> None:
+    """Mark the custom ops that take a float inside a checkpoint, unless they say that they draw.
+
+    Eager's checkpoint replays every draw. A graph's replays only those of ops with that tag, and
+    a float may well be a probability.
+    """
+    if not _needs_gradients(*root.graph.output_node().all_input_nodes):
+        return
+    graphs = [module for module in root.modules() if isinstance(module, GraphModule)]
+    for outer, call in ((module, node) for module in graphs for node in module.graph.nodes):
+        if getattr(call.target, "__name__", "") == "tag_activation_checkpoint" and _needs_gradients(
+            call, *call.users
+        ):
+            inner = (m for body in subgraphs_of(outer, call) for m in body.modules())
+            for node in (n for m in inner if isinstance(m, GraphModule) for n in m.graph.nodes):
+                if _may_hide_draws(node):
+                    node.meta[MAY_DRAW] = True
+
+
+def _needs_gradients(*nodes: Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in([*map(value_of, nodes)]))
+
+
+def _may_hide_draws(node: Node) -> bool:
+    if dispatcher.fake_kernel(node.target) is None:
+        return False
+    operands = map(value_of, leaves((node.args, node.kwargs)))
+    says_so = torch.Tag.nondeterministic_seeded in dispatcher.custom_op(node.target).tags
+    return not says_so and any(isinstance(each, float | torch.SymFloat) for each in operands)
 
 
 def is_shape_op(node: Node) -> bool:

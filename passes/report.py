@@ -11,8 +11,8 @@ import torch
 from torch.fx import GraphModule
 
 from .backend import SWITCH, Backend
-from .compat import dynamo, private
-from .tracing.tape import PYTHON, Entry, Guard, Tape, ancestors, tape_of
+from .compat import dynamo, private, symbolic
+from .tape import PYTHON, Entry, Guard, Tape, ancestors, tape_of
 
 _NOWHERE = "a line inside torch"
 _SHAPE_OPS = ("getitem", "view", "reshape", "narrow", "topk", "zeros", "ones", "empty", "arange")
@@ -26,6 +26,8 @@ _BRANCH = (
     "For a branch, compute both sides and select with torch.where(torch.tensor(value) > limit, a, "
     "b). For a Python function, call torch's on torch.tensor(value, dtype=torch.float64)."
 )
+_READ_BY_TORCH = "it is a NumPy float or a 0-dim tensor, and its value is read as a constant"
+_AS_FLOAT = "Pass float(value), from outside the compiled function."
 _UNTRACED = "Dynamo made no graph of this call, so no float was examined."
 _OTHER_CAUSES = "For integers, shapes and other causes, run with TORCH_LOGS=recompiles."
 
@@ -125,6 +127,7 @@ class _ExplainBackend(Backend):
             self.findings += findings
             if guard.op != PYTHON:
                 self.routes += [Route(f.name, f.op, f.source, "specialised") for f in findings]
+        self.findings += _hidden_floats(tape)
         return compiled
 
 
@@ -193,6 +196,15 @@ def _findings(tape: Tape, guard: Guard) -> Iterator[Finding]:
         yield Finding(name, guard.op, _source(guard.stack), guard.reason or holds, remedy)
 
 
+def _hidden_floats(tape: Tape) -> Iterator[Finding]:
+    """Dynamo takes a NumPy float for a tensor, whose value torch may read behind the tape."""
+    ours = {symbol for entry in tape.entries for symbol in symbolic.symbols_of(entry.scalar)}
+    for guard in tape.env.guards:
+        for symbol in filter(symbolic.is_float_symbol, guard.expr.free_symbols - ours):
+            name, source = _variable_name(tape.origin(symbol)), guard.sloc.maybe_user_loc
+            yield Finding(name, PYTHON, source or _NOWHERE, _READ_BY_TORCH, _AS_FLOAT)
+
+
 def _names(tape: Tape, entries: list[Entry]) -> list[str]:
     """Return the names of the input floats behind some lines."""
     behind = ancestors(entries)
@@ -214,6 +226,7 @@ def _source(stack: Any) -> str:
 def _variable_name(source: str) -> str:
     """Turn Dynamo's `___as_tensor(L['self']._modules['norm'].eps).item()` into `self.norm.eps`."""
     source = re.sub(r"^___as_tensor\((.*)\)\.item\(\)$", r"\1", source)
+    source = re.sub(r"^___from_numpy\((.*)\)\.item\(\)$", r"\1", source)
     source = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
     source = re.sub(r"^___stack(\d+)", r"<value \1 held over a graph break>", source)
     source = re.sub(r"^fn(?=\._modules|\.)", "self", source)  # Dynamo's name for a torch.nn module

@@ -37,6 +37,17 @@ def clamp_passes_ties() -> bool:
         return bool(torch.autograd.grad(x.clamp(min=0.0), x)[0])
 
 
+def check(condition: torch.Tensor, message: str) -> None:
+    """Raise if `condition` is false. On a GPU this is a device-side assertion, with no sync."""
+    private._assert_async(condition, message)
+
+
+def rounded(value: float, dtype: torch.dtype) -> float:
+    """Return `value` as eager holds it in `dtype`."""
+    with private._disable_current_modes(), private.DisableTorchFunction():
+        return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
+
+
 def op_name(target: Any) -> tuple[str, str] | None:
     """Return the namespace and name of a `torch.ops` operator."""
     if isinstance(target, private.OpOverload):

@@ -74,12 +74,33 @@ def tracing_root_graph(output_graph: Any) -> Iterator[None]:
         output_graph.tracers.pop()
 
 
+def is_finishing_graph() -> bool:
+    """Whether Dynamo is past the program's own calls, and is gathering the graph's outputs."""
+    return private.InstructionTranslator.current_tx().output.should_exit
+
+
 def is_float_input(placeholder: Node) -> bool:
     """Whether Dynamo made this 0-dim tensor input from a Python float."""
     argument = placeholder.meta.get("grapharg")
     return bool(getattr(argument, "pass_arg_as_tensor", False)) and (
         placeholder.meta["example_value"].dtype == torch.float64
     )
+
+
+def input_item(placeholder: Node) -> torch.SymInt | torch.SymFloat | None:
+    """Return the symbol that torch gives a 0-dim input on the CPU, and that guards can read."""
+    fake, argument = placeholder.meta["example_value"], placeholder.meta.get("grapharg")
+    if argument is None or not fake.is_inference():
+        memo = getattr(fake, "item_memo", None)
+        return memo if memo is not None and memo.node.hint is not None else None
+    # An inference tensor does not remember its symbol.
+    env, name = shape_env(), f"{argument.source.name}.item()"
+    for symbol, sources in env.var_to_sources.items():
+        if sources[0].name == name:
+            kind = float if fake.is_floating_point() else int
+            hint = kind(env.backed_var_to_val[symbol])
+            return private.wrap_node(private.SymNode(symbol, env, kind, hint))
+    return None
 
 
 def copy_graph(module: GraphModule) -> None:

@@ -13,7 +13,7 @@ import torch
 
 # By module. `A.b` checks for `b` too.
 NAMES = {
-    "torch": "Tag.cudagraph_unsafe _TorchCompileInductorWrapper _TorchCompileWrapper",
+    "torch": "Tag.cudagraph_unsafe _TorchCompileInductorWrapper _TorchCompileWrapper _assert_async",
     "torch._C": "DisableTorchFunction DispatchKey _SetExcludeDispatchKeyGuard",
     "torch._C._functorch": "is_functorch_wrapped_tensor",
     "torch._decomp": "decomposition_table",
@@ -27,8 +27,9 @@ NAMES = {
     "torch._dynamo.source": "AttrSource CallFunctionNoArgsSource ConstantSource "
     "TensorPropertySource is_constant_source",
     "torch._dynamo.symbolic_convert": "InstructionTranslator.current_tx "
+    "InstructionTranslator.dispatch_table InliningInstructionTranslator.dispatch_table "
     "InstructionTranslator.run SpeculationLog.clear TensorifyState.force_specializations",
-    "torch._dynamo.variables": "ConstantVariable",
+    "torch._dynamo.variables": "ConstantVariable TensorVariable",
     "torch._dynamo.variables.builder": "VariableBuilder.wrap_symfloat",
     "torch._guards": "TracingContext.extract_stack TracingContext.try_get",
     "torch._library.simple_registry": "singleton",
@@ -55,8 +56,8 @@ SIGNATURES = {
 # Attributes that the pass reads from instances of these classes.
 ATTRIBUTES = {
     "torch._dynamo.output_graph:OutputGraph": "compiler_fn root_tracer root_tx shape_env "
-    "tracers tracked_fakes",
-    "torch._dynamo.symbolic_convert:InstructionTranslator": "f_code output speculation_log",
+    "should_exit tracers tracked_fakes",
+    "torch._dynamo.symbolic_convert:InstructionTranslator": "f_code output speculation_log stack",
     "torch._dynamo.variables.builder:VariableBuilder": "name source tx",
     "torch._dynamo.variables.builder:GraphArg": "pass_arg_as_tensor",
     "torch._dynamo.variables.base:VariableTracker": "is_python_constant",

@@ -10,11 +10,11 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from .. import fake_calls, rules
+from ..codegen import python_name
 from ..compat import dispatcher, fakes, private
 from ..nodes import leaves, name_of_function, replace, tensors_in, value_of
-from ..tracing.codegen import python_name
+from ..tape import Tape, entry_of, is_bare_symbol
 from ..tracing.sym_nodes import record_call
-from ..tracing.tape import Tape, entry_of, is_bare_symbol
 from .node_tracer import NodeTracer
 
 _OVERRIDE_CHECKS = [f"has_torch_function{kind}" for kind in ("", "_unary", "_variadic")]

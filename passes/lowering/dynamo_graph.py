@@ -7,8 +7,8 @@ from torch.fx import GraphModule, Node, map_arg
 
 from ..nodes import CPU, SYMBOLIC, hint_of, is_float_item, subgraphs_of, substitute, value_of
 from ..rules.scalar_ops import operation_of
+from ..tape import CALL_ID, Entry, Tape, ancestors, entry_of, is_bare_symbol
 from ..tracing.example_values import DECIDES_SIZE
-from ..tracing.tape import CALL_ID, Entry, Tape, ancestors, entry_of, is_bare_symbol
 from .routes import Router, constant_args
 from .scalars import ScalarLowering
 

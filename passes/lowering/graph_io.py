@@ -10,9 +10,9 @@ from torch.fx import GraphModule, Node
 
 from ..compat import dynamo
 from ..nodes import CPU, SYMBOLIC, is_float_item, value_of
-from ..tracing.example_values import is_dynamic
+from ..tape import Entry, Tape, define, entry_of, reachable
+from ..tracing.example_values import RETURNED, is_dynamic
 from ..tracing.sym_nodes import ensure_entry
-from ..tracing.tape import Entry, Tape, define, entry_of, reachable
 
 
 def upload(floats: Sequence[float], device: torch.device) -> torch.Tensor:
@@ -145,7 +145,7 @@ class ScalarOutputs:
         entries = {node: ensure_entry(value_of(scalar)) for node, scalar in scalars.items()}
         body = self.tape.statements(entries.values(), given, _integer_inputs(self._inputs))
         results = []
-        boxes: list[Callable[..., torch.Tensor]] = []
+        boxes: list[Callable[[float], torch.Tensor | _Item]] = []
         for node in returned:
             if node not in entries:
                 results.append(self._read(node) if isinstance(node, Node) else repr(node))
@@ -153,7 +153,8 @@ class ScalarOutputs:
                 results.append(entries[node].name)
             else:
                 results.append(f"boxes[{len(boxes)}]({entries[node].name})")
-                boxes.append(functools.partial(_box, dtype=value_of(node).dtype))
+                box = functools.partial(_box, dtype=value_of(node).dtype)
+                boxes.append(_Item if RETURNED in node.meta else box)
         self.output.args = (tuple(self._returned),)
         for node in [node for node, scalar in scalars.items() if node is not scalar]:
             node.graph.erase_node(node)
@@ -188,6 +189,16 @@ class ScalarOutputs:
             return f"args[{self._inputs.index(node)}]"
         self._returned.append(node)
         return f"results[{len(self._returned) - 1}]"
+
+
+class _Item:
+    """Stands for the tensor in which Dynamo returns a float. `max(1, s)` may be an int."""
+
+    def __init__(self, scalar: float) -> None:
+        self.scalar = scalar
+
+    def item(self) -> float:
+        return self.scalar
 
 
 def _box(scalar: Any, dtype: torch.dtype) -> torch.Tensor:

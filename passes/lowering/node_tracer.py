@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 from ..compat import dispatcher
 from ..fake_calls import fake_like
 from ..nodes import SYMBOLIC, is_method, tensors_in, value_of
-from ..tracing.tape import CALL_ID, entry_of
+from ..tape import CALL_ID, entry_of
 
 _VALUE_KEYS = ("example_value", "val", "tensor_meta", "unbacked_bindings", "grapharg", CALL_ID)
+_RETURN_NOTHING = ("_foreach", "__setitem__", "_assert_async")
 
 
 class NodeTracer:
@@ -74,7 +75,7 @@ class NodeTracer:
     def note(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
         """Add the nodes for a call that has been made."""
         name = function.__name__
-        if not tensors_in(result) and not name.startswith(("_foreach", "__setitem__")):
+        if not tensors_in(result) and not name.startswith(_RETURN_NOTHING):
             return result  # a query, such as `.dtype`
         if name == "__get__":  # a property, such as `.T`
             function, args = getattr, (*args, getattr(function, "__self__").__name__)  # noqa: B009

@@ -63,6 +63,7 @@ def _site(node: Node, floats: Sequence[Node]) -> CallSite:
     call = fake_calls.Call.of(node)
     kinds = tuple("float" if x in floats else _kind(value_of(x)) for x in node.all_input_nodes)
     effects = fake_calls.effects_of(call)
+    effects.random |= fake_calls.MAY_DRAW in node.meta
     outputs = effects.outputs(value_of(node), call.values)
     if not outputs or any(_kind(each) != "tensor" for each in outputs):
         raise NotImplementedError("its result is no tensor")
@@ -81,6 +82,7 @@ def _site(node: Node, floats: Sequence[Node]) -> CallSite:
         effects=effects,
         device=outputs[0].device,
         shapes=tuple(tuple(n if type(n) is int else None for n in t.shape) for t in outputs),
+        dtypes=tuple(t.dtype for t in outputs),
         orders=tuple(map(_order, outputs)),
         differentiable=tuple(t.requires_grad for t in outputs),
         requires_grad=tuple(i in tracked for i in positions),

@@ -35,6 +35,7 @@ class CallSite:
     effects: fake_calls.Effects
     device: torch.device
     shapes: tuple[tuple[int | None, ...], ...]  # of each output; None for a dynamic size
+    dtypes: tuple[torch.dtype, ...]
     orders: tuple[tuple[int, ...], ...]  # of each output's dimensions in memory
     differentiable: tuple[bool, ...]
     requires_grad: tuple[bool, ...]  # of each tensor input
@@ -111,7 +112,8 @@ def _forward(key: str, tensors: list[Tensor], scalars: list[Tensor], sizes: list
             f"{floats}, but was compiled for {list(site.shapes)}. Give it a fake kernel that "
             "computes its shapes from these floats, or compile with dynamic=False."
         )
-    return _fresh(outputs, site.orders, tensors)
+    # Under autocast, a custom op may return another dtype than its fake kernel does.
+    return _fresh(list(map(Tensor.to, outputs, site.dtypes)), site.orders, tensors)
 
 
 def _fits(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:

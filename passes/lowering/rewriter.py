@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from .. import rules
 from ..compat import dynamo
-from ..nodes import leaves, replace, tensors_in, value_of
+from ..nodes import leaves, name_of, replace, tensors_in, value_of
 from ..rules import Match, Op
 from .node_tracer import NodeTracer
 from .scalars import ScalarLowering
@@ -59,7 +59,8 @@ class Rewriter:
         """Erase the scalar nodes that nothing uses any more."""
         for node in reversed(self.module.graph.nodes):
             ours = node in self.lowering.dynamic or node in self.lowering.added
-            if ours and not node.users and node.op != "placeholder":
+            is_kept = node.op == "placeholder" or name_of(node)[1] == "_assert_async"
+            if ours and not node.users and not is_kept:
                 self.module.graph.erase_node(node)
 
 
@@ -82,9 +83,11 @@ def apply_rule(node: Node, match: Match, lowering: ScalarLowering) -> None:
             raise NotImplementedError("an integer computed from a float meets an integer tensor")
         tensor = op.mark_dynamic(tracer.read(lowering.tensor(arg, op.device, node)), scalar)
         if isinstance(scalar, torch.SymInt):
-            op.require(lambda scalar: abs(scalar) <= 2**53, tensor)  # a float64 holds it
+            op.cover(lambda scalar: abs(scalar) <= 2**53, tensor)  # a float64 holds it
         elif isinstance(scalar, torch.SymFloat) and not match.rule.nonfinite:
-            op.require(lambda scalar: abs(scalar) <= torch.finfo(op.compute).max, tensor)
+            op.cover(lambda scalar: abs(scalar) <= torch.finfo(op.compute).max, tensor)
+            if op.is_from_data(tensor):
+                op.require_fits(tensor, op.compute)
         return tensor
 
     values = {arg: read(arg) for arg in node.all_input_nodes}

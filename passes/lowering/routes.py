@@ -6,24 +6,31 @@ A constant goes into the graph itself, so it is part of every compile cache's ke
 
 import contextlib
 import logging
+import math
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from .. import rules
+from ..codegen import COMPARISONS
 from ..compat import dynamo, fakes, private
-from ..fake_calls import decides_shape, is_shape_op
+from ..fake_calls import MAY_DRAW, decides_shape, is_shape_op
 from ..nodes import CPU, hint_of, leaves, name_of, substitute, tensors_in, value_of
+from ..rules.op import HALF
+from ..tape import Tape, entry_of, is_bare_symbol
 from ..tracing.example_values import DECIDES_SIZE, is_float_of_int_input
 from ..tracing.sym_nodes import ensure_entry
-from ..tracing.tape import Tape, entry_of, is_bare_symbol
 from .decompose import decompose
 from .opaque_calls import replace_by_opaque_op
 from .rewriter import Rewriter
 from .scalars import ScalarLowering
 
 log = logging.getLogger(__name__)
+_COMPARING = (
+    *COMPARISONS,
+    *("not_equal", "less", "less_equal", "greater", "greater_equal", "hardshrink"),
+)
 
 
 class Router(Rewriter):
@@ -66,7 +73,7 @@ class Router(Rewriter):
         """Route a call with a constant float too, if a compiler would miss eager's result."""
         if not differs_from_eager(node) or self.by_rule(node) is None:
             return
-        if _rounds_to_integers(node) or _is_celu(node):
+        if _needs_eager(node) or _is_celu(node):
             with contextlib.suppress(NotImplementedError):
                 replace_by_opaque_op(node, [], lambda arg: arg)
 
@@ -95,7 +102,7 @@ class Router(Rewriter):
             return "its arithmetic has no tensor form"
         if is_shape_op(node) or decides_shape(node):
             return "it decides a shape"
-        if not _rounds_to_integers(node) and self.by_decomposition(node, kernels=True) is None:
+        if not _needs_eager(node) and self.by_decomposition(node, kernels=True) is None:
             return None
         try:
             replace_by_opaque_op(node, floats, lambda arg: self.lowering.tensor(arg, CPU, node))
@@ -130,8 +137,8 @@ class Router(Rewriter):
         """A float that has not yet changed is better off as a constant, in code that can fuse."""
         value = value_of(scalar)
         entry = ensure_entry(value)
-        # Compilers trip over a constant NaN, and do not round a float to an integer as eager does.
-        tricky = entry.value != entry.value or _rounds_to_integers(consumer)
+        # Compilers trip over a constant NaN.
+        tricky = entry.value != entry.value or _needs_eager(consumer)
         wanted = isinstance(value, torch.SymFloat) and not self.tape.is_specialised(entry)
         if wanted and (entry.changed or tricky):
             return False
@@ -161,8 +168,11 @@ class Router(Rewriter):
 def differs_from_eager(node: Node) -> bool:
     """Whether a call divides by a constant float into whole parts, or rounds one to an integer.
 
-    Inductor's `celu` differs too: it loses digits to a large `alpha`, and accepts 0.
+    Inductor's `celu` differs too: it loses digits to a large `alpha`, and accepts 0. And it
+    compares a half-precision tensor with a float that it has not rounded.
     """
+    if MAY_DRAW in node.meta:
+        return True
     result, operands = value_of(node), (*node.args, *node.kwargs.values())
     if not isinstance(result, torch.Tensor) or float not in map(type, operands):
         return False
@@ -172,7 +182,10 @@ def differs_from_eager(node: Node) -> bool:
     divides = match.rule in map(rules.RULES.get, ("floor_divide", "remainder"))
     floors = node.kwargs.get("rounding_mode") == "floor"
     rounds = _rounds_to_integers(node) and not match.rule.integers
-    return divides or floors or rounds or _is_celu(node)
+    compares = name_of(node)[1].strip("_") in _COMPARING and any(
+        tensor.dtype in HALF for tensor in tensors_in([*map(value_of, operands)])
+    )
+    return divides or floors or rounds or compares or _is_celu(node)
 
 
 def _is_celu(node: Node) -> bool:
@@ -183,6 +196,19 @@ def constant_args(node: Node) -> list[Any]:
     """Return the arguments of a call that no rule can take as tensors."""
     match = rules.match(node, node.args, node.kwargs)
     return node.all_input_nodes if match is None else list(leaves(match.fixed))
+
+
+def _needs_eager(node: Node) -> bool:
+    """Whether only eager's own kernel is sure to give a call's result, or its error."""
+    return _rounds_to_integers(node) or _overflows(node) or MAY_DRAW in node.meta
+
+
+def _overflows(node: Node) -> bool:
+    """Whether a call takes a finite float that is too large for its result's dtype."""
+    scalars = [x for x in map(value_of, node.all_input_nodes) if isinstance(x, torch.SymFloat)]
+    sizes = [abs(hint) for hint in map(hint_of, scalars) if hint is not None]
+    dtypes = [t.dtype for t in tensors_in(value_of(node)) if t.is_floating_point()]
+    return any(torch.finfo(dtype).max < size < math.inf for dtype in dtypes for size in sizes)
 
 
 def _rounds_to_integers(node: Node) -> bool:

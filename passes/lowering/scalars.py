@@ -1,17 +1,19 @@
 """Which nodes of a graph are dynamic floats, and the tensor that stands for each."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from ..codegen import literal
 from ..compat import private
 from ..nodes import CPU, SYMBOLIC, from_int_input, hint_of, is_float_item, name_of, value_of
-from ..rules.scalar_ops import APPROXIMATE, DISCONTINUOUS, OPERATIONS, operation_of
-from ..tracing.codegen import literal
+from ..rules.op import HALF, kept_rounded
+from ..rules.scalar_ops import APPROXIMATE, DISCONTINUOUS, compute, operation_of
+from ..tape import ancestors, define, entry_of, is_bare_symbol, reachable, tape_of
 from ..tracing.sym_nodes import ensure_entry
-from ..tracing.tape import ancestors, define, entry_of, is_bare_symbol, reachable, tape_of
 from . import opaque_ops
 from .graph_io import ScalarInputs, is_step, sources_of
 from .node_tracer import NodeTracer
@@ -136,7 +138,9 @@ class ScalarLowering:
             assert name is not None
             operands = tuple(self._tensors[_key(arg, device)] for arg in scalar.args)
             if (name, operands) not in self._tensors:
-                self._tensors[name, operands] = self._emit(anchor, OPERATIONS[name], *operands)
+                self._tensors[name, operands] = self._emit(
+                    anchor, partial(compute, name), *operands
+                )
             return self._tensors[name, operands]
         if scalar in self._held:
             held = self._held[scalar]
@@ -199,7 +203,5 @@ def _key(scalar: Any, device: torch.device) -> tuple[Any, torch.device]:
 
 def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().reshape(())
-    if tensor.dtype.itemsize == 2:
-        # Inductor drops a cast to half precision that an upcast follows. Reading the bits keeps it.
-        tensor = (~~tensor.view(torch.int16)).view(tensor.dtype)
+    tensor = kept_rounded(tensor) if tensor.dtype in HALF else tensor
     return tensor.to(float64_device(tensor.device)).to(torch.float64, copy=True)

@@ -10,6 +10,7 @@ from .table import rule
 @rule("leaky_relu", floats="negative_slope", nonfinite=True)
 def leaky_relu(op: Op, input: Tensor, negative_slope: Operand, inplace: bool = False) -> Tensor:
     x = op.wide(input)
+    op.require_fits(negative_slope, op.compute)
     return x * torch.where(x > 0, 1.0, op.wide(negative_slope))
 
 
@@ -26,7 +27,14 @@ def scaled_elu(
     x = op.wide(input)
     # The branch not taken must stay finite, or its gradient is inf * 0.
     expm1 = torch.expm1 if is_constant(input_scale, 1) else _expm1
-    negative = expm1(torch.where(x > 0, 0.0, x) * op.wide(input_scale)) * op.wide(alpha)
+    negative = expm1(torch.where(x > 0, 0.0, x) * op.wide(input_scale))
+    if op.differentiable and op.is_from_data(alpha) and is_constant(input_scale, 1):
+        # Finite factors stand for an infinite one, so that 0 stays 0 with an infinite gradient.
+        largest = torch.finfo(op.compute).max
+        large = torch.where(op.wide(alpha).isinf(), op.tensor(largest, op.compute), 1.0)
+        negative = negative * large * large * op.wide(alpha).clamp(-largest, largest)
+    else:
+        negative = negative * op.wide(alpha)
     linear = (x > 0) | ((x == 0) & negative.isnan())  # eager keeps a zero whatever alpha is
     return torch.where(linear, x, negative) * op.wide(scale)
 
@@ -64,7 +72,7 @@ def hardtanh(
     op: Op, input: Tensor, min_val: Operand = -1.0, max_val: Operand = 1.0, inplace: bool = False
 ) -> Tensor:
     op.require(lambda low, high: low <= high, min_val, max_val)
-    low, high = op.tensor(min_val), op.tensor(max_val)
+    low, high = op.fitted(min_val), op.fitted(max_val)
     input = op.compared_with(input, min_val, max_val)
     clamped = torch.where(input <= low, low, torch.where(input >= high, high, input))
     # A NaN bound makes every value NaN, but not the gradient.
@@ -77,16 +85,17 @@ def threshold(
 ) -> Tensor:
     if not input.is_floating_point():
         raise NotImplementedError("the input is not a floating tensor")
-    return torch.where(op.wide(input) <= op.wide(threshold), op.tensor(value), input)
+    return torch.where(op.wide(input) <= op.wide(threshold), op.fitted(value), input)
 
 
 @rule("hardshrink", floats="lambd")
 def hardshrink(op: Op, input: Tensor, lambd: Operand) -> Tensor:
-    return torch.where(input.abs() <= op.tensor(lambd), 0.0, op.compared_with(input, lambd))
+    return torch.where(input.abs() <= op.fitted(lambd), 0.0, op.compared_with(input, lambd))
 
 
 @rule("softshrink", floats="lambd")
 def softshrink(op: Op, input: Tensor, lambd: Operand) -> Tensor:
     op.require(lambda lambd: lambd >= 0, lambd)
+    op.require(lambda lambd: lambd <= torch.finfo(op.dtype).max, lambd)
     x, lambd = op.wide(op.compared_with(input, lambd)), op.wide(lambd)
     return torch.where(x.abs() <= lambd, 0.0, x - x.sign() * lambd)

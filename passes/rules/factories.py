@@ -26,24 +26,24 @@ def _writable_copy(input: Tensor) -> Tensor:
 @rule("full", floats="fill_value", integers=True, nonfinite=True)
 def full(op: Op, size: Any, fill_value: Operand, **options: Any) -> Tensor:
     _check_options(options)
-    return op.tensor(fill_value).expand(size).clone(memory_format=torch.contiguous_format)
+    return op.fitted(fill_value).expand(size).clone(memory_format=torch.contiguous_format)
 
 
 @rule("new_full", floats="fill_value", integers=True, nonfinite=True)
 def new_full(op: Op, input: Tensor, size: Any, fill_value: Operand, **options: Any) -> Tensor:
     _check_options(options)
-    return input.new_empty(size, **options).copy_(op.tensor(fill_value))
+    return input.new_empty(size, **options).copy_(op.fitted(fill_value))
 
 
 @rule("full_like", floats="fill_value", integers=True, nonfinite=True)
 def full_like(op: Op, input: Tensor, fill_value: Operand, **options: Any) -> Tensor:
     _check_options(options)
-    return torch.zeros_like(input, **options).copy_(op.tensor(fill_value))
+    return torch.zeros_like(input, **options).copy_(op.fitted(fill_value))
 
 
 @rule("fill", floats="value", writes=True, integers=True, nonfinite=True)
 def fill(op: Op, input: Tensor, value: Operand) -> Tensor:
-    return (input if op.in_place else _writable_copy(input)).copy_(op.tensor(value))
+    return (input if op.in_place else _writable_copy(input)).copy_(op.fitted(value))
 
 
 @rule(
@@ -65,6 +65,7 @@ def new_tensor(op: Op, input: Tensor, data: Any, **options: Any) -> Tensor:
 
 @rule("setitem", floats="value", writes=True, integers=True, nonfinite=True)
 def setitem(op: Op, input: Tensor, index: Any, value: Operand) -> Tensor:
+    op.require_fits(value, op.operand_limit)
     input[index] = op.tensor(value)
     return input
 
@@ -73,25 +74,26 @@ def setitem(op: Op, input: Tensor, index: Any, value: Operand) -> Tensor:
 def index_fill(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     # Not a mask and `where`: Inductor can schedule the read of a scattered mask before its write.
     where = (*(slice(None),) * (dim % input.ndim), index)
-    return setitem(op, _writable_copy(input), where, value)
+    return setitem(op, _writable_copy(input), where, op.fitted(value))
 
 
 @rule("scatter", floats="value", integers=True, nonfinite=True)
 def scatter(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    return input.scatter(dim, index, op.tensor(value).expand_as(index))
+    return input.scatter(dim, index, op.fitted(value).expand_as(index))
 
 
 @rule("index_add", floats="alpha")
 def index_add(
     op: Op, input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Operand
 ) -> Tensor:
+    op.require_fits(alpha, op.dtype)
     return input.index_add(dim, index, (op.wide(source) * op.wide(alpha)).to(op.dtype))
 
 
 @rule("constant_pad_nd", floats="value", integers=True, nonfinite=True)
 def constant_pad(op: Op, input: Tensor, pad: Any, value: Operand) -> Tensor:
     inside = F.pad(torch.ones_like(input, dtype=torch.bool), pad)
-    return torch.where(inside, F.pad(input, pad), op.tensor(value))
+    return torch.where(inside, F.pad(input, pad), op.fitted(value))
 
 
 @rule("pad", floats="value", integers=True, nonfinite=True)
@@ -106,5 +108,7 @@ def linspace(op: Op, start: Operand, end: Operand, steps: int, **options: Any) -
     _check_options(options)
     if not op.dtype.is_floating_point:
         raise NotImplementedError("the result is not a real floating tensor")
+    op.require_fits(start, op.dtype)
+    op.require_fits(end, op.dtype)
     weights = torch.linspace(0, 1, steps, dtype=op.compute, device=op.device)
     return torch.lerp(op.tensor(start, op.compute), op.tensor(end, op.compute), weights)

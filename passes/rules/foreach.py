@@ -72,6 +72,7 @@ def _additive(name: str, single: Callable[..., Tensor]) -> None:
         if not _uniform(op, input, other):
             return _each(op, single, input, other, alpha)
         terms = _tensors(op, other)
+        op.require_fits(alpha, op.dtype)
         if not is_constant(alpha, 1):
             terms = _foreach("mul", terms, _tensors(op, alpha))
         return _finish(op, name, input, terms)
@@ -90,6 +91,7 @@ def _fused(name: str, single: Callable[..., Tensor]) -> None:
         value = value if scalars is None else scalars
         if not _uniform(op, input, tensor1, tensor2):
             return _each(op, single, input, tensor1, tensor2, value=value)
+        op.require_fits(value, op.dtype)
         scaled = _foreach("mul", tensor1, _tensors(op, value))
         return _finish(op, "add", input, _foreach(name, scaled, tensor2))
 

@@ -31,7 +31,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: Operand = 0.0,
 ) -> Tensor:
-    op.require(lambda smoothing: 0 <= smoothing <= 1, label_smoothing)
+    op.require_probability(label_smoothing)
     smoothing, classes = op.wide(label_smoothing), min(1, input.ndim - 1)
     log_p = op.wide(input).log_softmax(classes)
     weighted = log_p

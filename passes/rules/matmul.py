@@ -35,5 +35,6 @@ _scaled_sum("addbmm", lambda a, b: torch.bmm(a, b).sum(0))
 
 @rule("scaled_dot_product_attention", floats="scale")
 def attention(op: Op, query: Tensor, *args: Any, scale: Operand = None, **kwargs: Any) -> Tensor:
+    op.cover(lambda scale: scale > 0, scale)  # eager may scale the -inf of a causal mask too
     scaled = (op.wide(query) * op.wide(scale)).to(query.dtype)
     return F.scaled_dot_product_attention(scaled, *args, **{**kwargs, "scale": 1.0})

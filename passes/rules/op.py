@@ -12,6 +12,11 @@ from ..nodes import hint_of
 
 # A constant, a dynamic float as a 0-dim float64 tensor, or a tensor of the program.
 Operand = Any
+HALF = (torch.float16, torch.bfloat16)
+_OUT_OF_RANGE = (
+    "a float that comes from .item() is outside the range that its op, or that op's dtype, "
+    "accepts; run the function without compiling it to see which op"
+)
 
 
 class Op:
@@ -50,6 +55,11 @@ class Op:
         """The real dtype that eager's kernel computes in."""
         return torch.float64 if self.dtype.to_real() == torch.float64 else torch.float32
 
+    @property
+    def operand_limit(self) -> torch.dtype:
+        """The dtype that a float must fit to be assigned. In half precision it may become inf."""
+        return torch.float64 if self.dtype in HALF else self.dtype
+
     def wide(self, value: Operand) -> Operand:
         """Return a tensor or dynamic float at the compute dtype. Constants pass through."""
         if not isinstance(value, Tensor) or value.is_complex():
@@ -62,13 +72,17 @@ class Op:
         """Return any operand as a tensor of `dtype`, by default the result's."""
         dtype = dtype or self.dtype
         if not isinstance(value, Tensor):
+            if dtype in HALF and isinstance(value, int | float):
+                value = dispatcher.rounded(value, dtype)
             # `full` refuses a scalar that is too large, where an operand becomes inf.
             large = dtype.is_floating_point and _exceeds(value, torch.finfo(dtype).max)
             exact = torch.float64 if large else dtype
             return torch.full((), value, dtype=exact, device=self.device).to(dtype)
         if self.is_dynamic(value) and not (dtype.is_floating_point or dtype.is_complex):
-            self._require_fits(value, dtype)
+            self.require_fits(value, dtype)
         tensor = value.to(dtype)
+        if self.is_dynamic(value) and dtype in HALF:
+            tensor = kept_rounded(tensor)
         return (
             tensor.to(self.device)
             if self.is_dynamic(value) and value.device != self.device
@@ -84,10 +98,27 @@ class Op:
             nan = nan | self.tensor(bound, self.compute).isnan()
         return torch.where(nan, input.detach(), input)
 
-    def _require_fits(self, value: Operand, dtype: torch.dtype) -> None:
-        if dtype != torch.bool:
-            limits = torch.iinfo(dtype)
-            self.require(lambda scalar: limits.min <= scalar <= limits.max, value)
+    def fitted(self, value: Operand, dtype: torch.dtype | None = None) -> Tensor:
+        """`tensor`, for a parameter that eager refuses if it is finite and overflows `dtype`."""
+        self.require_fits(value, dtype or self.dtype)
+        return self.tensor(value, dtype)
+
+    def require_fits(self, value: Operand, dtype: torch.dtype) -> None:
+        if not self.is_dynamic(value) or dtype in (torch.bool, torch.float64, torch.complex128):
+            return
+        if not (dtype.is_floating_point or dtype.is_complex):
+            self.require(lambda scalar: torch.iinfo(dtype).min <= scalar, value)
+            self.require(lambda scalar: scalar <= torch.iinfo(dtype).max, value)
+            return
+        limit = torch.finfo(dtype).max
+        if self.is_from_data(value):
+            dispatcher.check(~(value.isfinite() & (value.abs() > limit)), _OUT_OF_RANGE)
+        # A single guard, so that the infinities and NaN need no graph of their own.
+        self.cover(lambda scalar: (abs(scalar) > limit) == (abs(scalar) == torch.inf), value)
+
+    def is_from_data(self, value: Operand) -> bool:
+        """Whether `value` is a float that only the running graph has, so no guard can read it."""
+        return self.is_dynamic(value) and not self._holds(lambda _: True, value)
 
     def is_zero(self, value: Operand) -> bool:
         """Whether a float is 0 in this call. Only a graph that relies on a yes gets a guard."""
@@ -101,9 +132,28 @@ class Op:
         return known and bool(condition(*scalars))
 
     def require(self, condition: Callable[..., Any], *values: Operand) -> None:
-        """Guard on what eager checks, so that a bad value still raises eager's error."""
+        """Check what eager checks: by a guard, so that a bad value raises eager's error, or else
+        as the graph runs. `condition` must work on tensors too, and so cannot be a chain."""
+        if any(map(self.is_from_data, values)):
+            holds = condition(*values)
+            for value in filter(self.is_dynamic, values):
+                holds = holds | value.isnan()  # many ops take a NaN, and pass it on
+            dispatcher.check(holds, _OUT_OF_RANGE)
+        self.cover(condition, *values)
+
+    def require_probability(self, value: Operand) -> None:
+        self.require(lambda p: p >= 0, value)
+        self.require(lambda p: p <= 1, value)
+
+    def cover(self, condition: Callable[..., Any], *values: Operand) -> None:
+        """Leave a call to the next route if `condition` is known to be false."""
         if self._holds(lambda *scalars: not condition(*scalars), *values):
             raise NotImplementedError("the value is outside the range that the rule covers")
+
+
+def kept_rounded(half: Tensor) -> Tensor:
+    """Inductor drops a cast to half precision that an upcast follows. Reading the bits keeps it."""
+    return (~~half.view(torch.int16)).view(half.dtype)
 
 
 def _exceeds(value: Operand, limit: float) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..compat import dispatcher, private
 from . import scalar_ops
-from .op import Op, Operand, is_constant
+from .op import HALF, Op, Operand, is_constant
 from .table import rule
 
 
@@ -44,6 +44,7 @@ def rsub(op: Op, input: Operand, other: Operand, alpha: Operand = 1) -> Tensor:
 def _check_alpha(op: Op, alpha: Operand) -> None:
     if not op.is_scalar(alpha):
         raise NotImplementedError("this is the deprecated form add(input, alpha, other)")
+    op.require_fits(alpha, op.dtype)
 
 
 def _is_subclass(value: Operand) -> bool:
@@ -83,6 +84,8 @@ def floor_divide(op: Op, input: Operand, other: Operand) -> Tensor:
 
 @rule("pow", floats="input exponent", nonfinite=True)
 def power(op: Op, input: Operand, exponent: Operand) -> Tensor:
+    if op.dtype in HALF:
+        op.require_fits(exponent, op.dtype)
     return torch.pow(_term(op, input), _term(op, exponent))
 
 
@@ -127,8 +130,8 @@ def clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Te
 
 
 def _clamp(op: Op, input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
-    low: Operand = None if min is None else op.tensor(min)
-    high: Operand = None if max is None else op.tensor(max)
+    low: Operand = None if min is None else op.fitted(min)
+    high: Operand = None if max is None else op.fitted(max)
     x = op.tensor(input)
     if dispatcher.clamp_passes_ties() or not op.differentiable:
         return torch.clamp(x, low, high)
@@ -153,11 +156,13 @@ def lerp(op: Op, input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 @rule("addcmul", floats="value", nonfinite=True)
 def addcmul(op: Op, input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand) -> Tensor:
+    op.require_fits(value, op.compute)
     return op.wide(input) + op.wide(value) * op.wide(tensor1) * op.wide(tensor2)
 
 
 @rule("addcdiv", floats="value", nonfinite=True)
 def addcdiv(op: Op, input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand) -> Tensor:
+    op.require_fits(value, op.compute)
     return op.wide(input) + op.wide(value) * op.wide(tensor1) / op.wide(tensor2)
 
 
@@ -169,6 +174,8 @@ def fma(op: Op, a: Operand, b: Operand, c: Operand) -> Tensor:
 
 @rule("where", floats="input other", nonfinite=True)
 def where(op: Op, condition: Tensor, input: Operand, other: Operand) -> Tensor:
+    op.require_fits(input, op.operand_limit)
+    op.require_fits(other, op.operand_limit)
     return torch.where(condition, op.tensor(input), op.tensor(other))
 
 
@@ -180,7 +187,7 @@ def where_method(op: Op, input: Tensor, condition: Tensor, other: Operand) -> Te
 @rule("masked_fill", floats="value", integers=True, nonfinite=True)
 def masked_fill(op: Op, input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     # Unlike `where`, masked_fill returns a contiguous tensor, and `.view` may follow.
-    return torch.where(mask, op.tensor(value), input).contiguous()
+    return torch.where(mask, op.fitted(value), input).contiguous()
 
 
 @rule("nan_to_num", floats="nan posinf neginf", nonfinite=True)
@@ -202,7 +209,7 @@ def nan_to_num(
 
 @rule("logit", "special_logit", floats="eps")
 def logit(op: Op, input: Tensor, eps: Operand) -> Tensor:
-    op.require(lambda eps: 0 <= eps <= 0.5, eps)
+    op.cover(lambda eps: 0 <= eps <= 0.5, eps)
     x, low = op.wide(op.compared_with(input, eps)), op.wide(eps)
     # Unlike `clamp`, eager ignores a NaN bound, and prefers the lower one if the two cross.
     return torch.logit(torch.where(x < low, low, torch.where(x > 1 - low, 1 - low, x)))

@@ -17,7 +17,7 @@ def _uniform(op: Op, like: Tensor) -> Tensor:
 def dropout(
     op: Op, input: Tensor, p: Operand, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    op.require(lambda p: 0 <= p <= 1, p)
+    op.require_probability(p)
     if not training or op.is_zero(p):  # eager then draws nothing
         return input
     scale = op.wide(torch.where(p < 1, 1 / (1 - p), 0.0))
@@ -47,7 +47,7 @@ _channel_dropout("F.dropout3d", 3)
 
 @rule("bernoulli", floats="p", integers=True)
 def bernoulli(op: Op, input: Tensor, p: Operand) -> Tensor:
-    op.require(lambda p: 0 <= p <= 1, p)
+    op.require_probability(p)
     return _uniform(op, input) < op.wide(p)
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..codegen import COMPARISONS, python_name
+from ..compat import dispatcher
 from ..nodes import name_of, value_of
-from ..tracing.codegen import COMPARISONS, python_name
 
 
 def _whole(rounding: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -80,6 +81,25 @@ DISCONTINUOUS: dict[str, Callable[..., Tensor]] = {
 OPERATIONS = EXACT | APPROXIMATE | DISCONTINUOUS
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "max", "min", *COMPARISONS)
+
+
+def compute(name: str, *operands: Tensor) -> Tensor:
+    """Return the result of one of `OPERATIONS`. The graph raises where Python would."""
+    result = OPERATIONS[name](*operands)
+    if name in ("truediv", "floordiv", "mod"):
+        dispatcher.check(operands[1] != 0, _message("is a divisor of zero"))
+    elif name in ("int", "floor", "ceil", "trunc", "round"):
+        dispatcher.check(operands[0].isfinite(), _message("is rounded, but is not finite"))
+    elif name in APPROXIMATE:
+        a, b = operands[0], operands[-1]
+        overflows = result.isinf() & a.isfinite() & b.isfinite()
+        undefined = result.isnan() & ~a.isnan() & ~b.isnan()
+        dispatcher.check(~(overflows | undefined), _message(f"has no finite real {name}"))
+    return result
+
+
+def _message(fault: str) -> str:
+    return f"a float that comes from .item() {fault}; for inf or NaN, compute with the tensor"
 
 
 def operation_of(node: Node) -> str | None:

@@ -8,14 +8,25 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from .. import rules
-from ..compat import fakes, private
+from ..codegen import python_name
+from ..compat import dynamo, fakes, private
 from ..fake_calls import AUTOCAST, autocast_state, decides_shape, example_scalar, is_shape_op
-from ..nodes import SYMBOLIC, from_int_input, hint_of, is_float_item, leaves, name_of, tensors_in
-from .codegen import python_name
+from ..nodes import (
+    SYMBOLIC,
+    from_int_input,
+    hint_of,
+    is_float_item,
+    leaves,
+    name_of,
+    substitute,
+    tensors_in,
+)
+from ..tape import CALL_ID, entry_of, is_bare_symbol, tape_of
+from .int_tensors import may_be_written
 from .sym_nodes import ensure_entry, record_call, record_item
-from .tape import CALL_ID, entry_of, is_bare_symbol, tape_of
 
 DECIDES_SIZE = "it decides a size, an index or a flag"
+RETURNED = "float8_scalar_returned"  # a key of `meta`: a box that Dynamo opens with `.item()`
 
 
 def example_value(
@@ -30,6 +41,12 @@ def example_value(
         if isinstance(scalar := run(args, kwargs), torch.SymFloat):
             record_item(scalar, args[0])
         return scalar
+    if name_of(node)[0] == "math":
+        args = tuple(
+            _as_float(node, arg, value) for arg, value in zip(node.args, args, strict=True)
+        )
+    if node.target is torch.scalar_tensor and dynamo.is_finishing_graph():
+        node.meta[RETURNED] = True
     operands = [each for each in leaves((args, kwargs)) if isinstance(each, SYMBOLIC)]
     if not operands or not (int_inputs or any(map(entry_of, operands))):
         return run(args, kwargs)
@@ -44,6 +61,22 @@ def example_value(
     if isinstance(node.target, private.HigherOrderOperator):
         return run(args, kwargs)
     return _tensor_call(node, args, kwargs, run)
+
+
+def _as_float(node: Node, arg: object, value: object) -> object:
+    """Spell out the `.item()` that `math` takes of a NumPy float, which is a tensor to Dynamo."""
+    if not isinstance(arg, Node) or not isinstance(value, torch.Tensor):
+        return value
+    is_fresh = arg.op == "placeholder" and not may_be_written(arg)
+    scalar = dynamo.input_item(arg) if is_fresh else None
+    if not isinstance(scalar, torch.SymFloat):
+        return value
+    with node.graph.inserting_before(node):
+        item = node.graph.call_method("item", (arg,))
+    item.meta["example_value"] = scalar
+    substitute(node, arg, item)
+    record_item(scalar, value)
+    return scalar
 
 
 def is_float_of_int_input(scalar: Any) -> bool:
@@ -77,7 +110,12 @@ def _tensor_call(node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], A
         if (entry := entry_of(scalar)) is None or not is_dynamic(scalar):
             return scalar
         is_float = isinstance(scalar, torch.SymFloat)
-        if entry.int_or_float and promotes and entry.value is not None:
+        if (
+            entry.int_or_float
+            and promotes
+            and entry.value is not None
+            and RETURNED not in node.meta
+        ):
             tape.guard_type(entry)
             if not isinstance(entry.value, float):
                 return tape.specialise(entry)

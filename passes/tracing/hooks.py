@@ -1,16 +1,18 @@
 """Stop Dynamo from specialising a float before the back end has seen it.
 
-Five Dynamo functions are wrapped when the pass is first used. Each wrapper acts only while
-Dynamo traces for this back end. They only keep floats symbolic: the back end still guards
-every float that it cannot turn into a tensor.
+Five Dynamo functions, and its branch instructions, are wrapped when the pass is first used. Each
+wrapper acts only while Dynamo traces for this back end. They only keep scalars symbolic: the back
+end still guards every float that it cannot turn into a tensor.
 """
 
+import dis
 import functools
 import inspect
 import logging
 import math
 import re
 import threading
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -19,8 +21,9 @@ from torch.fx import GraphModule, Node, map_arg
 from ..compat import dispatcher, dynamo, private, symbolic
 from ..fake_calls import example_scalar
 from ..nodes import value_of
+from ..tape import entry_of, is_bare_symbol, tape_of
 from .example_values import example_value
-from .tape import entry_of, is_bare_symbol, tape_of
+from .int_tensors import known_value, traced_lookup
 
 log = logging.getLogger(__name__)
 _lock = threading.Lock()
@@ -60,6 +63,10 @@ def _install() -> None:
         if _backend(tracer) is None:
             return run_node(tracer, node, args, kwargs, nnmodule)
         int_inputs = "constants" not in _attempts(tracer.root_tx)
+        if int_inputs and node.graph is tracer.root_tracer.graph:
+            found = traced_lookup(node, lambda *plain: run_node(tracer, node, plain, {}, nnmodule))
+            if found is not None:
+                return found
         return example_value(
             node, args, kwargs, lambda a, k: run_node(tracer, node, a, k, nnmodule), int_inputs
         )
@@ -131,11 +138,29 @@ def _install() -> None:
             return backend.rewrite_and_compile(module, inputs, split)
         return split(module, inputs)
 
+    for translator in (private.InstructionTranslator, private.InliningInstructionTranslator):
+        for name, code in dis.opmap.items():
+            if re.fullmatch(r"POP_JUMP_\w*IF_(TRUE|FALSE)", name) and code < 256:
+                translator.dispatch_table[code] = _branch_hook(translator.dispatch_table[code])
     private.DDPOptimizer.compile_fn = split_hook
     private.output_graph.check_pt2_compliant_op = check_op_hook
     private.utils.run_node = run_node_hook
     private.InstructionTranslator.run = trace_hook
     private.VariableBuilder.wrap_symfloat = wrap_symfloat_hook
+
+
+def _branch_hook(branch: Callable[[Any, object], None]) -> Callable[[Any, object], None]:
+    def hook(frame: Any, instruction: object) -> None:
+        if _backend(frame.output) is not None and "constants" not in _attempts(frame):
+            tested = frame.stack[-1]
+            if isinstance(tested, private.TensorVariable):
+                node = tested.as_proxy().node
+                is_root = node.graph is frame.output.root_tracer.graph
+                if is_root and (value := known_value(node)) is not None:
+                    frame.stack[-1] = private.ConstantVariable.create(bool(value))
+        return branch(frame, instruction)
+
+    return hook
 
 
 def _example(node: Node) -> Any:

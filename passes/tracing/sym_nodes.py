@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from ..codegen import COMPARISONS, SCALAR_TYPES, call_source, python_name
 from ..compat import private, symbolic
 from ..nodes import SYMBOLIC, from_int_input, hint_of, leaves, name_of_function
-from .codegen import COMPARISONS, SCALAR_TYPES, call_source, python_name
-from .tape import Entry, Tape, ancestors, entry_of, tape_of
+from ..tape import Entry, Tape, ancestors, entry_of, tape_of
 
 _NEVER_RAISE = ("add", "sub", "mul", "neg", "pos", "abs", "min", "max", "float", "not", "bool")
 _KEEP_TYPE = ("add", "sub", "mul", "floordiv", "mod", "pow", "neg", "pos", "abs", "min", "max")

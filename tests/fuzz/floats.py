@@ -11,6 +11,7 @@ import gc
 import logging
 import math
 import random
+import re
 import sys
 import traceback
 import warnings
@@ -162,12 +163,17 @@ def run(function, program, call):
     return (*results, *torch.autograd.grad(tracked, x, [torch.ones_like(y) for y in tracked]))
 
 
-def may_not_raise(program, error):
-    """Whether eager's error is one of those that docs/scalars.md says a graph does without."""
+def is_in_dead_code(program, error):
+    """Whether eager raised on an `.item()`, in a line that no result needs. No compiler runs it."""
     frames = traceback.extract_tb(error.__traceback__)
-    lines = {frame.lineno for frame in frames if frame.filename.startswith("<program")}
-    too_large = "without overflow" in str(error) and "int" not in str(error)
-    return too_large or not lines or bool(lines & program.from_data)
+    failed = {frame.lineno for frame in frames if frame.filename.startswith("<program")}
+    lines, needed = program.source.splitlines(), set()
+    for number in range(len(lines), 1, -1):
+        line = lines[number - 1].strip()
+        if line.startswith("return") or line.split()[0] in needed:
+            needed.update(re.findall(r"v\d+", line))
+            failed.discard(number)
+    return bool(failed & program.from_data)
 
 
 def compare(actual, expected):
@@ -176,8 +182,6 @@ def compare(actual, expected):
             rtol = {torch.float64: 1e-11, torch.float32: 1e-5}.get(wanted.dtype, 0)
             tiny = torch.finfo(wanted.dtype).tiny if rtol else 0
             torch.testing.assert_close(got, wanted, rtol=rtol, atol=tiny, equal_nan=True)
-        elif type(got) is float and type(wanted) is int:
-            assert got == float(wanted), f"{got!r} != {wanted!r}"  # from `max(1, s)`
         else:
             assert repr(got) == repr(wanted), f"{got!r} != {wanted!r}"
 
@@ -205,7 +209,7 @@ def check(seed, backend="aot_eager"):
                 if not isinstance(expected, Exception):
                     compare(run(compiled, program, call), expected)
                     compared += 1
-                elif not may_not_raise(program, expected):
+                elif not is_in_dead_code(program, expected):
                     assert raises(compiled, program, call), f"eager raises {expected!r}"
                     break
         except Exception as error:

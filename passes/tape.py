@@ -13,9 +13,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from ..compat import private
-from ..compat.symbolic import python_source, symbols_of
 from .codegen import equality_guard
+from .compat import private
+from .compat.symbolic import python_source, symbols_of
 
 T = TypeVar("T")
 CALL_ID = "float8_scalar_call_id"  # a key of `meta`, for `Tape.pending_calls`
