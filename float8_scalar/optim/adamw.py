@@ -98,9 +98,10 @@ class AdamW(torch.optim.Optimizer):
             for group, params, _ in work:
                 for device in dict.fromkeys(param.device for param in params):
                     here = [param for param in params if param.device == device]
-                    lists = [[self.state[param][name] for param in here] for name in states.KEYS]
-                    grads = [param.grad for param in here]
-                    apply(here, grads, *lists, _settings(group, device), kernels.compile_key())
+                    means, rms, steps = ([self.state[p][key] for p in here] for key in states.KEYS)
+                    grads = [param.grad for param in here if param.grad is not None]
+                    settings = _settings(group, device)
+                    apply(here, grads, means, rms, steps, settings, kernels.compile_key())
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

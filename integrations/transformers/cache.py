@@ -126,7 +126,7 @@ class Float8Cache(Cache):
         return vars(self) | {"_sources": sources, "_returned": {}}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"_sources": {}, "_returned": {}} | state)
+        self.__dict__ = {"_sources": {}, "_returned": {}} | state
 
     def early_initialization(
         self,

@@ -6,25 +6,26 @@ read a CPU input for nothing. So a branch becomes a guard, and an index stays a 
 
 import operator
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from ..codegen import COMPARISONS
 from ..compat import dynamo, fakes
 from ..nodes import CPU, name_of, substitute, tensors_in, value_of
 
-Whole = int | torch.SymInt | torch.SymBool
 _INDICES = "float8_scalar_indices"  # a key of `meta`: the value of each tensor in a node's index
 _STEPS = ("add", "sub", "mul", "floordiv", "mod", "neg", *COMPARISONS)
 
 
-def known_value(node: object) -> Whole | None:
-    """Return what a 0-dim tensor holds, if that follows from unwritten inputs on the CPU."""
+def known_value(node: object) -> int | None:
+    """Return what a 0-dim tensor holds, as a symbol, if that follows from unwritten CPU inputs."""
     tensor = value_of(node)
     if type(tensor) is int or (isinstance(tensor, torch.SymInt) and tensor.node.hint is not None):
-        return tensor
+        return cast(int, tensor)
     if not isinstance(node, Node) or not isinstance(tensor, Tensor) or tensor.ndim != 0:
         return None
     if tensor.dtype not in (torch.int64, torch.bool) or tensor.device != CPU:
@@ -33,12 +34,12 @@ def known_value(node: object) -> Whole | None:
         return None
     if node.op == "placeholder":
         item = dynamo.input_item(node)
-        return item if isinstance(item, torch.SymInt) else None
+        return cast(int, item) if isinstance(item, torch.SymInt) else None
     namespace, name = name_of(node)
     if namespace != "operator" or name not in _STEPS:
         return None
     operands = list(map(known_value, node.args))
-    if not all(isinstance(x, int | torch.SymInt) and abs(x) < 2**31 for x in operands):
+    if not all(map(_is_small, operands)):
         return None  # a tensor's arithmetic would wrap around
     if name in ("floordiv", "mod") and not (type(operands[1]) is int and operands[1] > 0):
         return None
@@ -89,6 +90,10 @@ def lower_lookups(module: GraphModule) -> None:
     module.recompile()
 
 
+def _is_small(value: int | None) -> bool:
+    return value is not None and not isinstance(value, torch.SymBool) and abs(value) < 2**31
+
+
 def may_be_written(node: Node) -> bool:
     """Whether the graph may write to a tensor. Under inference mode its version does not say."""
     tensor = value_of(node)
@@ -107,5 +112,5 @@ def _only_reads(node: Node) -> bool:
     return node.op == "output" or (namespace in ("torch", "Tensor", "math") and not writes)
 
 
-def _index_of(node: Node) -> tuple[object, ...]:
+def _index_of(node: Node) -> tuple[Argument, ...]:
     return node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
