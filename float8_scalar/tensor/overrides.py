@@ -1,7 +1,8 @@
-"""Two ops that torch gets wrong for a subclass before its `__torch_dispatch__` is asked.
+"""Ops that torch gets wrong for a subclass before its `__torch_dispatch__` is asked.
 
 `plain.data = float8_tensor` would give the plain tensor the wrapper's storage, which has no memory,
 and crash the process. `linalg.matrix_rank(float8_tensor, out=out)` would leave `out` unset.
+The alpha dropouts add to their product in place, which would round a float8 product.
 """
 
 import threading
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat
+from float8_scalar.tensor.dispatch import check_may_dequantize
 
 _library = torch.library.Library("aten", "IMPL")
 _lock = threading.Lock()
@@ -30,6 +32,8 @@ def install_overrides(kind: type) -> None:
             for name in rank.overloads():
                 if "out" in name:
                     _override(getattr(rank, name), _dequantize_first, kind)
+            for op in (torch.ops.aten.alpha_dropout, torch.ops.aten.feature_alpha_dropout):
+                _override(op.default, partial(_alpha_dropout, op.default), kind)
             _installed.append(kind)
 
 
@@ -52,3 +56,18 @@ def _dequantize_first(
     kind: Any, stock: Any, keys: Any, x: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     return stock(keys, x.dequantize() if type(x) is kind else x, *args, **kwargs)
+
+
+def _alpha_dropout(
+    op: compat.OpOverload,
+    kind: type,
+    stock: Callable[..., Tensor],
+    keys: torch.DispatchKeySet,
+    x: Tensor,
+    p: float,
+    train: bool,
+) -> Tensor:
+    if type(x) is kind and train and p != 0:
+        check_may_dequantize(op)
+        x = x.dequantize()
+    return stock(keys, x, p, train)
