@@ -32,8 +32,12 @@ lock:
 test-install: $(VENV)/.has-torch
 	PYTHON=$(abspath $(BIN))/python tests/install.sh
 
-.PHONY: fuzz fuzz-floats fuzz-tensors
-fuzz: fuzz-floats fuzz-tensors
+.PHONY: fuzz fuzz-floats fuzz-fusion fuzz-tensors
+fuzz: fuzz-floats fuzz-fusion fuzz-tensors
+
+fuzz-fusion: $(VENV)/.has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.fusion --programs 2000
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.fusion --programs 200 --backend aot_eager --seed 100000
 
 fuzz-tensors: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.tensors --programs 5000 --backend aot_eager

@@ -9,6 +9,7 @@ with every speculative guess right and every delayed history known.
 """
 
 import argparse
+import ast
 import collections
 import copy
 from contextlib import ExitStack
@@ -116,7 +117,7 @@ def kernels_of(module, inputs):
                     op = str(getattr(node.node, "op_overload", None) or "Inductor")
                     if op == "float8_kernels.prepare.default":
                         call = node.node.fx_node
-                        yield f"cast of {call.args[2].rsplit(',', 2)[1].strip()}", own_bytes(call)
+                        yield f"cast of {ast.literal_eval(call.args[2])[3]}", own_bytes(call)
                     elif not any(word in op for word in ("mm", "matmul", "attention")):
                         yield op, node.get_read_write_buffers_sizes()
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from float8_scalar.kernels import selection
+from float8_scalar.kernels.cuda import gpus
+from tests.kernels import cuda_rules
 
 
 @pytest.fixture(autouse=True)
@@ -14,3 +16,12 @@ def fresh_state():
     yield
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset()
+
+
+@pytest.fixture(params=["cpu", "h100"])
+def on_each_path(request, monkeypatch):
+    """Runs a test again on an H100's path, with torch's CUDA products under their checker."""
+    if request.param == "h100":
+        cuda_rules.pretend(monkeypatch, gpus.nvidia(90, triton=False))
+        monkeypatch.setattr(selection, "_matches", lambda *_: True)  # tests/kernels compares them
+    return request.param

@@ -43,6 +43,11 @@ def sharing_state(x: Tensor) -> tuple[int, int]:
     return users, 0 if x.is_inference() else x._version
 
 
+def holders(x: Tensor) -> int:
+    """Who holds this very tensor: Python counts once, as does each view of it or DLPack capsule."""
+    return x._use_count()
+
+
 def view_base(x: Tensor) -> Tensor | None:
     return x._base
 

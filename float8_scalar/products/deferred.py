@@ -7,6 +7,7 @@ from torch import Tensor
 
 from float8_scalar import compat
 from float8_scalar.kernels import Computed
+from float8_scalar.kernels.compat import unsafe_view
 from float8_scalar.products.casting import Operands
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -44,7 +45,8 @@ class Deferred(Tensor):
     def values(self) -> Tensor:
         """From now on these are the tensor, and may be written to."""
         if self.known is None:
-            self.known, self.matrix, self.cast = self.compute().contiguous(), None, None
+            self.known = unsafe_view(self.compute().contiguous(), self.shape)
+            self.matrix = self.cast = None
             del self.compute
         return self.known
 

@@ -72,10 +72,8 @@ class _Activation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: compat.Context, x: Tensor, gate: Gate) -> Deferred:
         ctx.save_for_backward(*gate.kept)
-        ctx.activation, shape = gate.activation, x.shape
-        return Deferred(
-            shape, x.dtype, x.device, lambda: activate(gate.rows, gate.activation).view(shape)
-        )
+        ctx.activation = gate.activation
+        return Deferred(x.shape, x.dtype, x.device, lambda: activate(gate.rows, gate.activation))
 
     @staticmethod
     @compat.outside_graphs
@@ -93,9 +91,7 @@ class _Multiplication(torch.autograd.Function):
         matrix, shape = Computed(gate.rows, as_rows(up.detach()), gate.activation), up.shape
         ctx.save_for_backward(*gate.kept, *_kept(as_rows(up.detach()), gate.compact))
         ctx.activation, ctx.nodes = gate.activation, (gate.node, node)
-        result = Deferred(
-            shape, up.dtype, up.device, lambda: evaluate(matrix, matrix.dtype)[0].view(shape)
-        )
+        result = Deferred(shape, up.dtype, up.device, lambda: evaluate(matrix, matrix.dtype)[0])
         result.matrix = matrix
         return result
 
@@ -117,9 +113,7 @@ class _Multiplication(torch.autograd.Function):
         if type(grad) not in compat.PLAIN_TYPES or not (casts := _cast_for(ctx.nodes, both)):
             return of_activation(), of_up(), None, None
         first = _Gradient(shape, dtype, grad.device, of_activation)
-        first.through = Deferred(
-            shape, dtype, grad.device, lambda: evaluate(both, dtype)[0].view(shape)
-        )
+        first.through = Deferred(shape, dtype, grad.device, lambda: evaluate(both, dtype)[0])
         second = Deferred(shape, dtype, grad.device, of_up)
         first.through.cast, second.cast = zip(ctx.nodes, casts, strict=True)
         return first, second, None, None

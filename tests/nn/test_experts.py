@@ -13,6 +13,8 @@ import float8_scalar as f8
 from float8_scalar.nn.walk.stacks import routers, stacked_experts
 from tests.support import assert_same, relative_error, varied
 
+pytestmark = pytest.mark.usefixtures("on_each_path")
+
 IDS = torch.arange(3, 19)[None]
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0}
@@ -65,7 +67,7 @@ def test_experts_train_in_float8(family, recipe):
 def test_all_but_the_routers_are_reached(family):
     model = f8.convert(mixture(family))
     assert routers(model) and not any(hasattr(each, "recipe") for each in routers(model))
-    assert all(each.recipe == f8.Recipe.named("rowwise") for _, each, _ in stacked_experts(model))
+    assert all(each.recipe == f8.Recipe() for _, each, _ in stacked_experts(model))
 
 
 def test_experts_that_are_left_out_are_named_with_the_share():
@@ -99,9 +101,30 @@ def test_one_graph_serves_any_routing(recipe):
     assert not twin(inputs[0], torch.full((20, 2), 8), inputs[2]).any()
 
 
+@pytest.mark.parametrize("block", [None, (1, None)])
+def test_experts_round_only_what_their_recipe_says(block):
+    experts = mixture().model.layers[0].mlp.experts
+    inputs, plain = (
+        (varied(16, 64), torch.randint(32, (16, 2)), torch.rand(16, 2)),
+        copy.deepcopy(experts),
+    )
+    for weight in plain.parameters() if block else ():
+        weight.data = f8.quantize(weight.data, block=block).dequantize()
+    f8.convert(experts, f8.Recipe((None, block and f8.Cast(block=block)), None, None))
+    assert relative_error(experts(*inputs), plain(*inputs)) < 1e-5
+
+
+def test_a_refused_recipe_changes_no_layer():
+    with pytest.raises(ValueError, match="experts cannot follow"):
+        f8.convert(model := mixture(), "delayed")
+    assert list(map(type, model.modules())) == list(map(type, mixture().modules()))
+    f8.convert(f8.convert(model, "rowwise", is_experts), "delayed", lambda *a: not is_experts(*a))
+    assert model(IDS, labels=IDS).loss.isfinite()
+
+
 def test_watch_sees_the_experts():
     model = mixture()
-    with f8.watch(model) as report:
+    with f8.watch(model, "rowwise") as report:
         model(IDS, labels=IDS).loss.backward()
     rows = [row for row in report.rows() if row["layer"].endswith("mlp.experts")]
     assert {row["tensor"] for row in rows} == {"input", "weight", "gradient"}

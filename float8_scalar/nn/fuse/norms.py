@@ -6,7 +6,8 @@ A compiler's partitioner finds the same saving by itself.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import torch
 import torch.nn.functional as F
@@ -62,16 +63,19 @@ def _stage_after(name: str | None, operands: list[object], rank: int) -> str | N
     return None
 
 
-def _run(ops: list[Op], source: Tensor) -> list[Tensor]:
-    """An op's argument that is a `_Place` stands for that value."""
+def _run(ops: list[Op], source: Tensor, steps: Sequence[Tensor | None] = ()) -> Tensor:
+    """The last op's result. Each of `steps` becomes the result of its op."""
     values = [source]
-    for func, args, kwargs in ops:
-        values.append(func(*(values[x] if type(x) is _Place else x for x in args), **kwargs))  # type: ignore[arg-type]
-    return values
+    for (func, args, kwargs), step in zip_longest(ops, steps):
+        value = func(*(values[x] if type(x) is _Place else x for x in args), **kwargs)
+        assert isinstance(value, Tensor)
+        # A view, since a hook on saved tensors may hold the result itself.
+        values.append(become(step, value.view_as(value)) if isinstance(step, Step) else value)
+    return values[-1]
 
 
 class _Place(int):
-    """The index of a value on a tape."""
+    """The index of a value on a tape, which it stands for among an op's arguments."""
 
 
 class Tape:
@@ -87,10 +91,7 @@ class Tape:
         """Give each step that is still alive the value, and the history, that it would have had."""
         self.is_played = True
         with torch.inference_mode(False), torch.enable_grad():
-            values = _run(self.ops, self.source)
-        for step, value in zip([each() for each in self.steps], values[1:], strict=True):
-            if isinstance(step, Step):
-                become(step, value)
+            _run(self.ops, self.source, [each() for each in self.steps])
 
 
 def _rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
@@ -162,10 +163,7 @@ def _tape_for(operands: "list[NormInput | Step]", tape: Tape | None) -> Tape:
             if tape is not None and x.tape is tape and len(tape.ops) > 0:
                 bits = _INTEGERS[x.element_size()]
                 same = (x.detach().view(bits) == tape.source.detach().view(bits)).all()
-                compat.require(
-                    same,
-                    _CHANGED,
-                )
+                compat.require(same, _CHANGED)
             tape = x.tape = tape or Tape(x)
     assert tape is not None
     return tape
@@ -180,7 +178,7 @@ def _weighted(unit: "Step", gain: object) -> object:
         return NotImplemented
 
     tape.is_fused, ops = True, tape.ops[: unit.index]
-    return _Norm.apply(tape.source, gain, tape.eps, lambda x, gain: _run(ops, x)[-1] * gain)
+    return _Norm.apply(tape.source, gain, tape.eps, lambda x, gain: _run(ops, x) * gain)
 
 
 def _whole_norm(
@@ -231,13 +229,13 @@ class _Step(torch.autograd.Function):
     ) -> Deferred:
         ops, copy = [*tape.ops], source.detach()
         ctx.ops, ctx.source = ops, copy
-        return Deferred(shape, dtype, source.device, lambda: _run(ops, copy)[-1])
+        return Deferred(shape, dtype, source.device, lambda: _run(ops, copy))
 
     @staticmethod
     @compat.outside_graphs
     def backward(ctx: compat.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        return *_through(lambda x: _run(ctx.ops, x)[-1], [ctx.source], grad), None, None, None
+        return *_through(lambda x: _run(ctx.ops, x), [ctx.source], grad), None, None, None
 
 
 class _Norm(torch.autograd.Function):

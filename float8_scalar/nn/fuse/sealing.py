@@ -202,6 +202,7 @@ def seal(x: object, owner: Module) -> None:
     base = compat.view_base(x)
     tensors = [x] if base is None else [x, base]
     is_ours = type(tensors[-1]) is Tensor and x.untyped_storage().resizable()  # unlike NumPy's
+    is_ours &= compat.holders(x) == 1 and (base is None or compat.holders(base) == 2)
     if is_ours and is_worth_watching(owner) and compat.sharing_state(x)[0] == len(tensors):
         Seal(tensors, owner, None)
 

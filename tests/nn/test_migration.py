@@ -10,10 +10,12 @@ import float8_scalar as f8
 from float8_scalar.nn import classes
 from tests.support import assert_close, assert_same
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
 
 @pytest.fixture
 def saved():
-    return torch.load(Path(__file__).parent / "fixtures/models_v1.pt", weights_only=False)
+    return torch.load(FIXTURES / "models_v1.pt", weights_only=False)
 
 
 def fresh():
@@ -42,6 +44,29 @@ def test_a_quantised_model_of_version_1_serves(saved):
     for each in (model, twin):
         assert all(isinstance(layer.weight, f8.Float8Tensor) for layer in each)
         assert_close(each(saved["ids"]), expected)
+
+
+@pytest.mark.parametrize("name", ["trained", "served", "experts"])
+def test_a_fused_model_or_a_mixture_of_version_1_opens_and_saves_again(name):
+    saved = torch.load(FIXTURES / "fused_models_v1.pt", weights_only=False)
+    model, expected = saved["models"][name]
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert_close(each(saved["ids"]).logits, expected)
+        block, table = each.model.layers[0], f8.describe(each).partition("\n\n")[2]
+        if name == "experts":
+            assert block.mlp.experts.recipe == f8.Recipe.named("rowwise")
+        else:
+            assert table.count(" yes") == 5 and " no " not in table
+            assert block.mlp.up_proj._fusion.compact == (name == "trained")
+    plain = type(model)(model.config)
+    assert list(map(type, f8.revert(model).modules())) == list(map(type, plain.modules()))
+
+
+def test_a_gated_mlp_of_version_1_opens():
+    saved = torch.load(FIXTURES / "fused_models_v1.pt", weights_only=False)
+    mlp, expected = saved["mlp"]
+    assert type(mlp) is f8.nn.GatedMLP and mlp.compact and mlp.activation == "gelu"
+    assert_close(mlp(saved["x"]), expected)
 
 
 @pytest.mark.parametrize("change", [f8.convert, f8.quantize_])

@@ -11,8 +11,10 @@ from float8_scalar import kernels
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.recipe import NAMED
 from tests.kernels import cuda_rules
-from tests.nn import oracle
+from tests.products import oracle
 from tests.support import E5M2, assert_close, assert_same, relative_error, varied
+
+pytestmark = pytest.mark.usefixtures("on_each_path")
 
 RECIPES = NAMED | {
     "fixed": f8.Recipe.fixed(input=0.02, weight=0.125, grad=1e-3),

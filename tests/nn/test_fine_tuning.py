@@ -14,6 +14,8 @@ from float8_scalar import kernels
 from tests.inference.models import gpt2
 from tests.support import E4M3, assert_close, relative_error, varied
 
+pytestmark = pytest.mark.usefixtures("on_each_path")
+
 
 def layer_of(block, activations=True, bias=False):
     layer = nn.Linear(256, 384, bias)
@@ -55,7 +57,7 @@ def test_both_operands_of_the_gradients_product_are_float8(monkeypatch):
     seen, matmul = [], kernels.matmul
     monkeypatch.setattr(kernels, "matmul", lambda *x: seen.append(x[:2]) or matmul(*x))
     gradient(layer_of((1, None)), torch.randn(7, 384))
-    ((a, b),) = seen
+    _, (a, b) = seen
     assert (a.qdata.dtype, b.qdata.dtype, b.grid) == (E4M3, E4M3, None)
 
 

@@ -7,8 +7,12 @@ import float8_scalar as f8
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn import grouped_mm
+from float8_scalar.recipe import NAMED
 from tests.kernels import cuda_rules
+from tests.products import oracle
 from tests.support import varied
+
+pytestmark = pytest.mark.usefixtures("on_each_path")
 
 COUNTS = [(5, 0, 33, 16), (0, 0, 0, 9), (40,), (0, 0)]
 
@@ -38,14 +42,60 @@ def expert_by_expert(linear):
 rowwise = expert_by_expert(lambda x, weight: f8.linear(x, weight, recipe="rowwise"))
 
 
+STRIPS = f8.Cast(block=(1, 24))
+RECIPES = {name: recipe for name, recipe in NAMED.items() if not recipe.is_delayed} | {
+    "no casts": f8.Recipe(None, None, None),
+    "weight-only": f8.Recipe((None, f8.Cast(block=(1, None))), None, None),
+    "fixed": f8.Recipe.fixed(0.05, torch.tensor(0.1), 1e-3),
+    "mixed": f8.Recipe((f8.Cast(block=(None, 8)), None), (STRIPS, STRIPS), (STRIPS, None)),
+    "one operand": f8.Recipe(grad_weight=(None, f8.Cast(block=(4, None)))),
+    "two lengths": f8.Recipe(grad_weight=(STRIPS, f8.Cast(block=(None, 32)))),
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("counts", [*COUNTS, (130, 128, 0, 257)], ids=str)
-def test_equals_a_blockwise_linear_per_expert(counts):
+def test_each_expert_is_a_linear_layer_of_the_oracle(counts, recipe):
     shapes = ((sum(counts) + 3, 200), (len(counts), 130, 200), (sum(counts) + 3, 130))
     x, weights, grad = (varied(*s, seed=i).requires_grad_() for i, s in enumerate(shapes))
-    inputs = x, weights, torch.tensor(counts).cumsum(0), grad
-    expected = results(expert_by_expert(partial(f8.linear, recipe="blockwise")), *inputs)
-    actual = results(partial(grouped_mm, recipe="blockwise"), *inputs)
+    offsets = torch.tensor(counts).cumsum(0)
+    x.data[-1] *= 1e4  # it belongs to no expert, so it must reach no scale
+    actual = results(partial(grouped_mm, recipe=RECIPES[recipe]), x, weights, offsets, grad)
+    parts = x.tensor_split(offsets.tolist()), weights, grad.tensor_split(offsets.tolist())
+    y, grad_x, grad_weights = zip(
+        *(oracle.linear(*each, RECIPES[recipe]) for each in zip(*parts, strict=False)), strict=True
+    )
+    expected = [torch.cat([*each, torch.zeros(3, each[0].shape[1])]) for each in (y, grad_x)]
+    expected = *expected, torch.stack(grad_weights)
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-2)
+
+
+TILE = f8.Cast(block=(16, 16))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cause"),
+    [
+        ("delayed", "history for each expert"),
+        (f8.Recipe(output=(TILE, TILE)), "several tokens"),
+        (f8.Recipe(grad_input=(TILE, TILE)), "several tokens"),
+        (f8.Recipe(grad_weight=(STRIPS, f8.Cast())), "both operands, or in neither"),
+    ],
+)
+def test_a_recipe_that_experts_cannot_follow_is_refused(recipe, cause):
+    with pytest.raises(ValueError, match=f"{cause}.*filter"):
+        grouped_mm(*problem((5, 9))[:3], recipe)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_padded_product_can_be_changed_in_place(grouped):
+    x, weights, offsets, _ = problem((60, 70), torch.bfloat16)
+
+    def gradient(inplace):
+        y = grouped_mm(x, weights[:, :32], offsets) if grouped else f8.linear(x, weights[0, :32])
+        return torch.autograd.grad(torch.nn.functional.relu(y, inplace).sum(), weights)[0]
+
+    assert torch.equal(gradient(True), gradient(False))
 
 
 @pytest.mark.parametrize("counts", COUNTS, ids=str)
@@ -105,7 +155,8 @@ def test_autocast_and_a_frozen_expert():
     with torch.autocast("cpu", torch.bfloat16):
         out, grad_x, grad_weights = results(grouped_mm, x, weights, offsets, grad.bfloat16())
     assert (out.dtype, grad_x.dtype, grad_weights.dtype) == (torch.bfloat16, x.dtype, x.dtype)
-    assert len(grouped_mm(x, weights.detach(), offsets).grad_fn.saved_tensors) == 2
+    saved = grouped_mm(x, weights.detach(), offsets).grad_fn.saved_tensors
+    assert [t.shape for t in saved if t is not None] == [weights.shape, offsets.shape]
 
 
 def test_the_input_is_kept_as_float8():

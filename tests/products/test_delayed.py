@@ -9,8 +9,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import float8_scalar as f8
-from tests.nn import oracle
+from tests.products import oracle
 from tests.support import assert_close, assert_same, varied
+
+pytestmark = pytest.mark.usefixtures("on_each_path")
 
 X, GRAD = varied(7, 16), varied(7, 16, seed=1)
 

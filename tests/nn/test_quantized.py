@@ -9,15 +9,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
 
 import float8_scalar as f8
 from float8_scalar.kernels import selection
-from float8_scalar.kernels.works import operands
 from float8_scalar.tensor import scaled
 from tests.inference.models import TOKENS, llama, logits
 from tests.kernels.contract import assert_product
 from tests.support import assert_close, varied
+
+pytestmark = pytest.mark.usefixtures("on_each_path")
 
 
 def assert_linear(y, x, layer):
@@ -90,18 +90,12 @@ def quantised(activations, **options):
     return f8.quantize_(llama(), activations=activations, **calibrate, **options)
 
 
-def no_norms(module, name):
-    return "norm" not in name
-
-
 @pytest.mark.parametrize("block", [None, (1, None), (16, 16)])
 @pytest.mark.parametrize("activations", [False, True, "static"])
 def test_fusing_changes_no_result(activations, block):
     model = quantised(activations, block=block)
-    fused = f8.fuse(copy.deepcopy(model), no_norms)
-    with f8.use_kernels() as ran:
-        assert torch.equal(logits(fused), logits(model))
-    assert "paired product" in ran and fused.state_dict().keys() == model.state_dict().keys()
+    fused = f8.fuse(copy.deepcopy(model))
+    assert fused.state_dict().keys() == model.state_dict().keys()
     for _ in range(2):
         assert torch.equal(logits(fused), logits(model))
     with torch.autocast("cpu"):
@@ -112,26 +106,14 @@ def test_fusing_changes_no_result(activations, block):
     assert torch.equal(logits(pickle.loads(pickle.dumps(fused))), logits(model))
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-@pytest.mark.parametrize("grad", [False, True])
-def test_siblings_share_one_cast(monkeypatch, grad, backend):
-    torch.compiler.reset()
-    block = f8.fuse(quantised(True)).model.layers[0]
-    attention, casts, prepare = block.self_attn, [], operands.prepare
-
-    def forward(x):
-        return attention.q_proj(x) + attention.k_proj(x) + attention.v_proj(x) + block.mlp(x)
-
-    x = varied(2, 32).requires_grad_(grad)
-    expected = forward(x)
-    monkeypatch.setattr(operands, "prepare", lambda x, *a: casts.append(x) or prepare(x, *a))
-    if backend is None:
-        assert torch.equal(forward(x), expected) and len(casts) == 3
-        return
-    graphs = []
-    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph)
-    assert_close(torch.compile(forward, backend=backend, fullgraph=True)(x), expected)
-    assert graphs[0].code.count("torch.ops.float8_kernels.quantize") == 3
+@pytest.mark.parametrize("activations", [False, True])
+@torch.no_grad()
+def test_compiled_gate_and_up_are_one_paired_product(activations):
+    mlp, x = f8.fuse(quantised(activations)).model.layers[0].mlp, varied(2, 3, 32)
+    mlp.gate_proj.bias, mlp.up_proj.bias = map(nn.Parameter, varied(2, len(mlp.up_proj.weight)))
+    with f8.use_kernels() as ran:
+        assert_close(torch.compile(mlp, backend="aot_eager", fullgraph=True)(x), mlp(x))
+    assert "paired product" in ran
 
 
 def test_a_fused_model_compiles_and_reverts():
@@ -151,7 +133,8 @@ def test_gate_and_up_of_different_formats():
     f8.quantize_(mlp, (1, None), True, lambda _, name: name != "gate_proj")
     x = varied(3, 32)
     expected = mlp(x)
-    assert torch.equal(f8.fuse(mlp)(x), expected) and type(mlp).__name__ == "FusedLlamaMLP"
+    assert torch.equal(f8.fuse(mlp)(x), expected)
+    assert_close(torch.compile(mlp, backend="aot_eager", fullgraph=True)(x), expected)
 
 
 def test_what_the_fast_path_leaves_to_torchs_own_ops():
