@@ -195,22 +195,14 @@ def casts():
     for name, source, rule, size in (
         ("speculative", x, "speculative", 4),
         ("delayed", x, "delayed", 4),
-        ("speculative SwiGLU", Computed("gated", x, up, "silu"), "speculative", 6),
-        (
-            "speculative SwiGLU backward",
-            Computed("gated_backward", x, up, "silu", grad),
-            "speculative",
-            10,
-        ),
+        ("speculative SwiGLU", Computed(x, up, "silu"), "speculative", 6),
+        ("speculative SwiGLU backward", Computed(x, up, "silu", grad), "speculative", 10),
     ):
-        state = CastState(
-            kernels.new_guesses(1, x.device)[0], x.new_full((), 9, dtype=torch.float32)
-        )
+        guesses = kernels.new_guesses(2 if "backward" in name else 1, x.device)
+        states = [CastState(guess, x.new_full((), 9, dtype=torch.float32)) for guess in guesses]
         cast = cast_on(E4M3, None, rule)
-        works[f"{name}: both layouts"] = (
-            partial(kernels.prepare, source, cast, cast, state),
-            size,
-        )
+        prepare = partial(kernels.prepare_each, source, cast, cast, *states)
+        works[f"{name}: both layouts"] = prepare, size
     times = timed({name: graphed(work) for name, (work, _) in works.items()})
     table(f"Casts of {tuple(x.shape)} bfloat16", "work", "ms", "share of a copy's bandwidth")
     for name, took in times.items():

@@ -1,6 +1,7 @@
 """The layers, the public names, and what importing the package does."""
 
 import ast
+import graphlib
 import importlib
 import re
 import subprocess
@@ -35,40 +36,76 @@ PUBLIC = {
 }
 
 
-def sources():
-    for folder in FOLDERS:
-        for path in (ROOT / folder).rglob("*.py"):
-            parts = path.relative_to(ROOT).with_suffix("").parts
-            yield path, parts[1:] if folder == "float8_scalar" else parts
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    parts = parts if parts[0] == "float8_scalar" else ("float8_scalar", *parts)
+    return ".".join(parts).removesuffix(".__init__")
 
 
-def imported(path, parts):
-    """The first name under float8_scalar of everything that a file imports."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            prefix = getattr(node, "module", None) or ""
-            if getattr(node, "level", 0):
-                prefix = ".".join(["float8_scalar", *parts[: -node.level], prefix])
-            for alias in node.names:
-                names = [name for name in f"{prefix}.{alias.name}".split(".") if name]
-                if names[0] == "float8_scalar" and len(names) > 1:
-                    yield names[1]
+SOURCES = {module_name(p): p for folder in FOLDERS for p in (ROOT / folder).rglob("*.py")}
+
+
+def imports_of(source, package):
+    """The package's modules that `source` imports anywhere, even in a function or for types."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in SOURCES)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = (f"{module}.{alias.name}" for alias in node.names if module in SOURCES)
+            yield from (name if name in SOURCES else module for name in names)
+
+
+IMPORTS = {
+    name: set(imports_of(path.read_text(), module_name(path.parent / "__init__.py")))
+    for name, path in SOURCES.items()
+}
+
+
+def layer_of(module):
+    return module.split(".")[1]
+
+
+def test_an_import_is_found_however_it_is_written():
+    source = """
+import float8_scalar.cast, torch
+from .. import compat
+def later():
+    from float8_scalar.kernels import Scaled, table
+"""
+    names = {f"float8_scalar.{n}" for n in ("cast", "compat", "kernels", "kernels.table")}
+    assert set(imports_of(source, "float8_scalar.nn")) == names
 
 
 def test_every_module_has_a_layer():
-    assert sorted(LAYERS) == sorted({parts[0] for _, parts in sources()} - {"__init__"})
+    assert sorted(LAYERS) == sorted({layer_of(name) for name in SOURCES if "." in name})
 
 
 def test_each_layer_imports_only_from_those_above():
-    for path, parts in sources():
-        if parts != ("__init__",):
-            for name in imported(path, parts):
-                assert LAYERS.index(name) <= LAYERS.index(parts[0]), f"{path} imports {name}"
-                assert parts[0] != "passes" or name == "passes", f"{path} imports {name}"
+    for name in SOURCES.keys() - {"float8_scalar"}:
+        allowed = LAYERS[: LAYERS.index(layer_of(name)) + 1]
+        allowed = ["passes"] if layer_of(name) == "passes" else allowed
+        assert [x for x in IMPORTS[name] if "." not in x or layer_of(x) not in allowed] == [], name
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) == set(SOURCES)
+
+
+def test_products_know_no_module():
+    for name, path in SOURCES.items():
+        if name.startswith("float8_scalar.products"):
+            assert not re.search(r"\bModule\b", path.read_text()), name
+
+
+def test_the_tests_mirror_the_source():
+    folders = {p.name for p in (ROOT / "tests").iterdir() if any(p.glob("test_*.py"))}
+    packages = {layer_of(name) for name in SOURCES if name.count(".") > 1}
+    assert folders - {"fuzz", "gpu", "readers"} == packages
 
 
 def test_every_package_is_installed():
-    found = {".".join(["float8_scalar", *p[:-1]]) for _, p in sources() if p[-1] == "__init__"}
+    found = {name for name, path in SOURCES.items() if path.stem == "__init__"}
     config = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert set(config["tool"]["setuptools"]["packages"]) == found
 
@@ -78,7 +115,7 @@ def test_the_public_names_are_these(module):
     loaded = importlib.import_module(module)
     assert sorted(loaded.__all__) == sorted(PUBLIC[module].split())
     for name in loaded.__all__:
-        assert getattr(loaded, name) is not None
+        assert getattr(loaded, name).__doc__, name
 
 
 def test_importing_and_eager_use_load_nothing_heavy():

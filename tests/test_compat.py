@@ -9,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import float8_scalar as f8
 from float8_scalar import compat
@@ -255,15 +256,52 @@ def test_nodes_are_numbered_in_order_and_a_bare_apply_records_one():
     assert torch.autograd.grad(y, x) == (2,)
 
 
-def test_hooks_autocast_and_versions_show():
-    module, x = torch.nn.Identity(), torch.ones(2)
-    assert not compat.has_hooks(module) and not compat.has_saved_tensor_hooks()
-    with module.register_full_backward_hook(print), torch.autograd.graph.save_on_cpu():
-        assert compat.has_hooks(module) and compat.has_saved_tensor_hooks()
+def test_hooks_autocast_and_modes_show():
+    x, plain = torch.ones(2), compat.recording_context()
+    assert not compat.has_saved_tensor_hooks() and not compat.is_watched_by_a_mode()
+    with torch.autograd.graph.save_on_cpu():
+        assert compat.has_saved_tensor_hooks() and not compat.in_selective_checkpoint()
+        assert compat.recording_context() != plain
+        with FlopCounterMode(display=False):
+            assert compat.is_watched_by_a_mode() and compat.in_selective_checkpoint()
     with torch.autocast("cpu"):
         assert compat.is_autocasting(x.device)
-    assert not compat.is_autocasting(x.device)
-    assert compat.version(x) + 1 == compat.version(x[:1].add_(1)) == compat.version(x)
+    assert not compat.is_autocasting(x.device) and not compat.is_transformed()
+    assert torch.vmap(lambda x: x * compat.is_transformed())(x).all()
+
+
+def test_other_ways_to_a_tensor_and_writes_are_counted():
+    x = torch.ones(2)
+    assert compat.sharing_state(x) == (1, 0) and compat.holders(x) == 1
+    others = [x.detach().add_(1)]
+    assert compat.sharing_state(x) == (2, 1) and compat.holders(x) == 1
+    others.append(torch.from_dlpack(x))
+    assert compat.holders(x) == 2
+
+
+def test_named_hooks_get_keywords_and_run_after_an_error():
+    module, seen = torch.nn.Flatten(), []
+    compat.add_hooks(module, "key", *(lambda *given: seen.append(given[2]),) * 2)
+    with pytest.raises(AttributeError):
+        module(input=None)
+    assert seen == [{"input": None}] * 2 and compat.has_hooks(module, "key")
+    compat.remove_hooks(module, "key")
+    assert not module._forward_hooks and not module._forward_pre_hooks
+
+
+def test_a_marked_graph_is_rewritten_before_the_back_end_gets_it():
+    def rewrite(module):
+        for node in module.graph.nodes:
+            if node.meta.get(rewrite.__qualname__):
+                node.target = torch.cos
+        module.recompile()
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def function(x):
+        compat.mark_for_rewrite(y := torch.sin(x), True, rewrite)
+        return y
+
+    assert function(torch.zeros(())) == 1
 
 
 def test_a_compiled_grouped_mm_shows_to_a_mode():

@@ -102,11 +102,12 @@ def test_one_pass_casts_match_the_reference(device, dtype):
 def test_fused_casts_are_within_one_code(device, recipe, activation):
     gate, up, grad = (3 * probes.normal((300, 256), i).to(device, torch.bfloat16) for i in range(3))
     cast = RECIPES[recipe][-1]
-    for op, extra in (("gated", None), ("gated_backward", grad)):
-        arguments = Computed(op, gate, up, activation, extra), cast, for_transpose(cast)
-        actual = kernels.prepare(*arguments)
+    for extra, states in ((None, [CastState()]), (grad, [CastState()] * 2)):
+        arguments = Computed(gate, up, activation, extra), cast, for_transpose(cast), *states
+        actual = kernels.prepare_each(*arguments)
         with f8.use_kernels("reference"):
-            assert all(map(probes.within_one_code, actual[:2], kernels.prepare(*arguments)))
+            for made, expected in zip(actual, kernels.prepare_each(*arguments), strict=True):
+                assert all(map(probes.within_one_code, made[:2], expected))
 
 
 @pytest.mark.parametrize("rows", [1, 40, 300])

@@ -30,6 +30,10 @@ def gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **special)).eval()
 
 
+def everything(module, name):
+    return True
+
+
 def projections(module, name):
     return isinstance(module, torch.nn.Linear) and name != "lm_head"
 

@@ -140,7 +140,9 @@ def candidates(monkeypatch):
         calls.append("timed")
         return seconds[calls[before] if calls[before] in seconds else "reference"]
 
-    monkeypatch.setattr(table, "KERNELS", (entry("first"), entry("second"), *table.KERNELS))
+    monkeypatch.setattr(
+        kernels.selection, "KERNELS", (entry("first"), entry("second"), *table.KERNELS)
+    )
     monkeypatch.setattr(self_check, "time_of", time_of)
     return calls, seconds
 

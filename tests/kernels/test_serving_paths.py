@@ -3,6 +3,8 @@
 tests/kernels/cuda_build checks the kernels' values.
 """
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -16,6 +18,7 @@ from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus, launching
 from tests.kernels import cuda_rules
 from tests.kernels.contract import E4M3
+from tests.nn.fuse.support import Siblings
 
 
 @pytest.fixture
@@ -57,35 +60,44 @@ def test_a_fused_block_casts_each_input_once(on_h100, tokens, product, activatio
     inputs = torch.ones(1, tokens, 64), llama.angles_for(tokens, 16)
     launches, ran = on_h100(lambda: block(*inputs))
     cast = ["cast_tokens"] * activations
-    assert launches == [*cast, *[product] * 3, *[*cast, product] * 3]
+    assert launches == [
+        *cast,
+        *[product] * 3,
+        *cast,
+        product,
+        *cast,
+        product,
+        product,
+        *cast,
+        product,
+    ]
     named = described(block, tokens)
-    assert named["mlp.gate"] == named["mlp.up"] == {f"triton_paired_{product}"} < ran
-    assert named["mlp.down"] == named["attention.q"] == {f"triton_{product}"} < ran
+    assert named["mlp.gate"] == named["attention.q"] == {f"triton_{product}"} <= ran
 
 
 @torch.no_grad()
 def test_a_cast_is_not_shared_across_streams(on_h100, monkeypatch):
-    attention = f8.fuse(f8.quantize_(llama.Block(64, 128, 16), activations=True)).attention
+    def switch(stream, x):
+        monkeypatch.setattr(gpus, "stream_of", lambda device: stream)
+        return x
+
+    model = f8.fuse(f8.quantize_(Siblings(partial(switch, 2)), activations=True))
 
     def project():
-        x = torch.ones(1, 64)
-        for layer, stream in ((attention.q, 1), (attention.k, 2), (attention.v, 2)):
-            monkeypatch.setattr(gpus, "stream_of", lambda device, stream=stream: stream)
-            layer(x)
+        model(switch(1, torch.ones(1, 16)))
 
-    assert on_h100(project)[0] == ["cast_tokens", "gemv", "cast_tokens", "gemv", "gemv"]
+    assert on_h100(project)[0] == ["cast_tokens", "gemv"] * 3
 
 
 def test_a_stand_in_during_a_capture_is_not_kept(monkeypatch):
     calls = cuda_rules.pretend(monkeypatch, gpus.nvidia(90, triton=False))
-    x = torch.ones(32, 64, dtype=torch.bfloat16)
     rounded, weight = (probes.quantized((32, 64), E4M3, None, seed) for seed in (0, 1))
-    product = kernels.Weight(weight.t()), None, rounded
+    products = rounded, [weight.t()] * 2, torch.bfloat16, [None] * 2, (32, 32)
     with monkeypatch.context() as patch:
         patch.setattr(gpus, "is_capturing", lambda device: True)
-        kernels.paired_linear(x, product, product)
+        kernels.paired_matmul(*products)
     assert calls == []
-    kernels.paired_linear(x, product, product)
+    kernels.paired_matmul(*products)
     assert calls == ["tensorwise"] * 2
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -88,7 +89,7 @@ def test_selective_checkpointing_that_saves_products_recomputes_none(change, on_
 
 def test_a_compiled_selective_checkpoint_recomputes_no_product():
     model, graphs = f8.convert(mlp(), "blockwise"), []
-    backend = torch._dynamo.backends.common.aot_autograd(
+    backend = aot_autograd(
         fw_compiler=lambda graph, _: graphs.append(graph) or graph,
         partition_fn=torch._functorch.partitioners.min_cut_rematerialization_partition,
     )

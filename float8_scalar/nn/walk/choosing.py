@@ -1,6 +1,7 @@
 """Which of a model's weights `quantize_` takes, and why it leaves others."""
 
 import warnings
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 import torch
@@ -46,7 +47,8 @@ def chosen_weights(
 ) -> tuple[list[list[Place]], set[Module]]:
     """The places of each weight to quantize, and the modules that need no further warning."""
     found, away, chosen = layers_of(model), offloaded(model), set()
-    asked = filtered((layer for layer in found if not layer.is_router), filter)
+    spared = _tables(model) if filter is None else set()
+    asked = filtered((x for x in found if not x.is_router and x.module not in spared), filter)
     for layer in asked:
         for attribute, _, _ in layer.weights:
             obstacle = _obstacle(layer, attribute, (layer.module, attribute) in away)
@@ -64,6 +66,19 @@ def chosen_weights(
             note = f"left in high precision (its weight is tied to {other}, which is not chosen)"
             notes.setdefault(note, []).extend(p[0] for p in inside)
     return groups, {layer.module for layer in found if layer.kind != "experts" or layer in asked}
+
+
+def _tables(model: Module) -> set[Module]:
+    """Embeddings and output layers, whose rounding costs far more accuracy than the others'."""
+    tables = {module for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    for module in model.modules():
+        if callable(head := getattr(type(module), "get_output_embeddings", None)):
+            with suppress(NotImplementedError):
+                tables.update(layer.modules() if (layer := head(module)) is not None else ())
+    for group in tied_places(model):
+        layers = {layer for _, layer, _ in group}
+        tables |= layers if layers & tables else set()
+    return tables - {model}
 
 
 def _obstacle(layer: Layer, attribute: str, is_offloaded: bool) -> str | None:

@@ -41,7 +41,7 @@ def quantize_(
     scale: str = "amax",
     calibrate: Callable[[M], object] | None = None,
 ) -> M:
-    """Give a model's linear layers, embeddings and stacked experts frozen float8 weights, in place.
+    """Give a model's linear layers and stacked experts frozen float8 weights, in place.
 
     Routers and PEFT's adapters stay as they are. A weight that is float8 already is not rounded
     again. A large weight that stays in high precision is named in a warning.
@@ -52,8 +52,9 @@ def quantize_(
             whole dimension, and `block=None` for one scale per weight.
         activations: True or "dynamic" also quantizes the inputs of linear layers and experts, with
             scales found on the fly. "static" gives each linear layer one calibrated scale.
-        filter: A function `(module, name) -> bool` that chooses the layers. A tied weight needs
-            all of its layers chosen.
+        filter: A function `(module, name) -> bool` that chooses the layers, embeddings among them.
+            A tied weight needs all of its layers chosen. Without a filter, embeddings and the
+            output layer stay as they are.
         dtype: The float8 format.
         scale: "amax", "pow2" or "mx" as in `quantize`, or "mse" to search for the least error.
         calibrate: A function that runs the model on typical inputs. "static" needs it. With "mse"
@@ -102,7 +103,9 @@ def quantize_(
     warn_of_large_weights(model, excused=excused)
     if not groups and not notes:
         warnings.warn(
-            "nothing was quantised: no linear layer or embedding was chosen", stacklevel=2
+            "nothing was quantised: no layer was chosen; embeddings and the output layer need a "
+            "filter that chooses them",
+            stacklevel=2,
         )
     return model
 

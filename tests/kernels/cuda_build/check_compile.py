@@ -103,8 +103,9 @@ CASTS = [
 
 def prepare(x, cast):
     state = CastState(kernels.new_guesses(1, "cpu")[0], torch.ones(()))
+    states = [state] * (2 if getattr(x, "op", None) == "gated_backward" else 1)
     with f8.use_kernels() as ran:
-        kernels.prepare(x, cast, for_transpose(cast), state)
+        kernels.prepare_each(x, cast, for_transpose(cast), *states)
     assert ran["operand cast"] <= {"triton_tensor_cast", "triton_block_cast"}
 
 
@@ -123,13 +124,12 @@ def test_fused_casts(compiler, cast):
     small = reference.quantize(grad, cast_on(E4M3, COMPACT_GRID))
     activation = {80: "gelu", 89: "gelu_tanh"}.get(compiler.gpu.sm, "silu")
     for x in (
-        Computed("join", grad, grad),
-        Computed("gated", gate, up, activation),
-        Computed("gated_backward", gate, up, activation, grad),
-        Computed("gated_backward", small, small, activation, grad),
+        Computed(gate, up, activation),
+        Computed(gate, up, activation, grad),
+        Computed(small, small, activation, grad),
     ):
         sm = compiler.gpu.sm
-        spills = (x.first is small and sm < 90) or (x.op == "gated_backward" and sm >= 100)
+        spills = (x.gate is small and sm < 90) or (x.op == "gated_backward" and sm >= 100)
         if spills and cast == CASTS[3]:
             continue  # the kernel refuses that, as it would spill
         prepare(x, cast)
@@ -261,9 +261,8 @@ def test_few_tokens_with_transposed_weights(serving, x, w):
 def test_paired_products(serving, x, w):
     for tokens, n, launches in ((1, 14336, 1), (16, 1024, 2), (128, 14336, 1)):
         serving.ptx.clear()
-        rounded = None if x == BF16 else unset((tokens, 4096), x)
-        product = kernels.Weight(unset((n, 4096), w).t()), torch.empty(n), rounded
-        kernels.paired_linear(unset((tokens, 4096), BF16), product, product)
+        weights, biases = [unset((n, 4096), w).t()] * 2, [torch.empty(n)] * 2
+        kernels.paired_matmul(unset((tokens, 4096), x), weights, BF16, biases, (tokens, n))
         assert len(serving.ptx) == launches
         if tokens == 1:
             assert uses(serving.ptx[0], "ld.global.v4") and not uses(serving.ptx[0], "global.b8")

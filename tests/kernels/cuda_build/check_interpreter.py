@@ -73,6 +73,10 @@ def test_prepare_writes_both_padded_layouts_at_once(recipe, launches):
         assert launches == two_passes.get(recipe, ["cast_blocks"])
 
 
+def layouts_of(*arguments):
+    return [layout for each in kernels.prepare_each(*arguments) for layout in each[:2]]
+
+
 def by_reference(*arguments):
     with f8.use_kernels("reference"):
         return kernels.prepare(*arguments)
@@ -142,7 +146,7 @@ def test_fused_casts_are_within_one_code(recipe, activation, monkeypatch):
         return lambda *each: function(*(x.double() for x in each[:-1]), each[-1]).float()
 
     # torch's float32 erf depends on the processor, and e5m2 resolves its error in GELU's tail.
-    for name in ("activate", "_activation_backward"):
+    for name in ("activate", "activation_backward"):
         monkeypatch.setattr(computed, name, in_float64(getattr(computed, name)))
     cast = RECIPES.get(recipe, [cast_on(E5M2, None, "speculative")])[0]
     both, grad = 3 * probes.normal((20, 512)), probes.normal((20, 256), 1)
@@ -150,19 +154,21 @@ def test_fused_casts_are_within_one_code(recipe, activation, monkeypatch):
     gate, up = both.chunk(2, 1)
     small = [reference.quantize(each, cast_on(E4M3, COMPACT_GRID)) for each in (gate, up)]
     for x in (
-        Computed("join", *probes.values((256, 70), torch.float32).chunk(2)),
-        Computed("gated", gate[:, :200], up[:, :200], activation),
-        Computed("gated_backward", gate, up, activation, grad),
-        Computed("gated_backward", *small, activation, grad),
+        Computed(gate[:, :200], up[:, :200], activation),
+        Computed(gate, up, activation, grad),
+        Computed(*small, activation, grad),
     ):
-        if recipe == "blockwise" and x.first is small[0]:  # it needs float8 instructions
+        if recipe == "blockwise" and x.gate is small[0]:  # it needs float8 instructions
             cast = cast_on(E4M3, grid_of((1, 64), 2))
-        arguments = x, cast, for_transpose(cast), CastState(torch.zeros(4))
-        kernels.prepare(*arguments)
+        states = map(CastState, torch.zeros(1 if x.grad is None else 2, 4))
+        arguments = x, cast, for_transpose(cast), *states
+        layouts_of(*arguments)
         with f8.use_kernels() as ran:
-            made = kernels.prepare(*arguments)[:2]
+            made = layouts_of(*arguments)
+        with f8.use_kernels("reference"):
+            wanted = layouts_of(*arguments)
         assert len(ran) == 1 and ran["operand cast"].pop().startswith("triton")
-        for actual, expected in zip(made, by_reference(*arguments), strict=False):
+        for actual, expected in zip(made, wanted, strict=True):
             assert probes.within_one_code(actual, expected)
             flipped = actual.qdata.float().nan_to_num() != expected.qdata.float().nan_to_num()
             assert flipped.float().mean() < 1e-3

@@ -24,7 +24,7 @@ from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import E4M3, E5M2, assert_product
 from tests.kernels.cuda_build.interpreting import *  # noqa: F403
 from tests.kernels.cuda_build.interpreting import run_ptx
-from tests.nn.test_grouped import results
+from tests.products.test_grouped import results
 from tests.support import relative_error
 
 pytestmark = pytest.mark.filterwarnings(
@@ -89,18 +89,15 @@ def test_any_operands_of_a_few_tokens(sm, monkeypatch, launches):
 )
 def test_two_products_launch_as_one(tokens, k, expected, x, w, sm, monkeypatch, launches):
     cuda_rules.pretend(monkeypatch, gpus.nvidia(sm))
-    rows, products = probes.normal((1, tokens, k)), []
-    for seed in (1, 2):
-        rounded = x and operand((tokens, k), x, seed + 2)
-        bias = probes.normal((70,), seed) if w == ROW else None
-        products.append((kernels.Weight(operand((70, k), w, seed).t()), bias, rounded))
-    first = kernels.paired_linear(rows, *products)
-    launches.clear()
-    bound = kernels.paired_linear(rows, *products)
+    rows = operand((tokens, k), x, 3) if x else probes.normal((tokens, k))
+    weights = [operand((70, k), w, seed).t() for seed in (1, 2)]
+    biases = [probes.normal((70,), seed) if w == ROW else None for seed in (1, 2)]
+    for _ in range(2):  # the first call checks the kernels too
+        launches.clear()
+        outs = kernels.paired_matmul(rows, weights, torch.float32, biases, (tokens, 70))
     assert launches == expected
-    for *outs, (weight, bias, rounded) in zip(first, bound, products, strict=True):
-        assert_product(outs[0][0], rounded or rows[0], weight.data, rows.dtype, bias)
-        assert all(torch.equal(out, kernels.linear(rows, weight, bias, rounded)) for out in outs)
+    for out, weight, bias in zip(outs, weights, biases, strict=True):
+        assert_product(out, rows, weight, torch.float32, bias)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -118,7 +115,8 @@ def test_the_launches_of_a_fused_block_for_one_token(activations, compiled, monk
     for _ in range(2):  # the second call takes the bound kernels
         launches.clear()
         assert relative_error(block(*inputs), expected) < 1e-5
-        assert launches == [*cast, "gemv", "gemv", "gemv", *[*cast, "gemv"] * 3]
+        counts = 3, 1, 1 if compiled else 2, 1  # in a graph, gate and up are one launch
+        assert launches == [name for count in counts for name in cast + ["gemv"] * count]
 
 
 def test_a_gradient_through_row_scales_and_exponent_scales(launches):
