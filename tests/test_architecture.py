@@ -25,8 +25,8 @@ PUBLIC = {
     "load nn optim passes quantize quantize_ revert save strict use_kernels watch",
     "float8_scalar.integrations.thunder": "executor flatten import_thunder jit to_fx trace_to_fx",
     "float8_scalar.integrations.torchao": "CastConfig Float8GemmConfig Float8LinearConfig "
-    "Float8LinearRecipeName ScalingGranularity ScalingType _auto_filter_for_recipe from_torchao "
-    "convert_to_float8_training precompute_float8_dynamic_scale_for_fsdp to_torchao",
+    "Float8Linear Float8LinearRecipeName ScalingGranularity ScalingType _auto_filter_for_recipe "
+    "from_torchao convert_to_float8_training precompute_float8_dynamic_scale_for_fsdp to_torchao",
     "float8_scalar.integrations.diffusers": "Float8Config",
     "float8_scalar.integrations.transformers": "Float8Cache Float8Config",
     "float8_scalar.nn": "GatedMLP Linear grouped_mm",

@@ -264,6 +264,9 @@ def test_hooks_autocast_and_modes_show():
         assert compat.recording_context() != plain
         with FlopCounterMode(display=False):
             assert compat.is_watched_by_a_mode() and compat.in_selective_checkpoint()
+            with compat.unrecorded():
+                assert compat.recording_context() == plain
+            assert compat.in_selective_checkpoint()
     with torch.autocast("cpu"):
         assert compat.is_autocasting(x.device)
     assert not compat.is_autocasting(x.device) and not compat.is_transformed()

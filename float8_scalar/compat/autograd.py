@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -115,6 +115,21 @@ def recording_context() -> tuple[object, ...]:
     modes = _get_current_dispatch_mode_stack() if count_dispatch_modes() else ()
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), hooks, *modes
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """No dispatch mode sees the ops inside, and no hook the tensors that they save."""
+    autograd, stacked = torch._C._autograd, []
+    while (hooks := autograd._top_saved_tensors_default_hooks(False)) is not None:
+        stacked.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        with without_dispatch_modes():
+            yield
+    finally:
+        for hooks in reversed(stacked):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def in_selective_checkpoint() -> bool:

@@ -1,4 +1,4 @@
-"""The modules that PEFT trains, which stay in high precision."""
+"""The modules that other libraries put into a float8 model. PEFT's stay in high precision."""
 
 from functools import cache
 
@@ -27,7 +27,8 @@ def adapters(model: Module) -> set[Module]:
 
 @cache
 def watch_copies() -> None:
-    """PEFT trains a deep copy of a head. From now on, such a copy is reverted as it is stored."""
+    """PEFT trains a deep copy of a head. From now on, such a copy is reverted as it is stored, and
+    torchao cannot swap a float8 layer for one of its own."""
     register_module_module_registration_hook(_note_child)
 
 
@@ -38,6 +39,12 @@ def note_holder(parent: Module, name: str, child: Module) -> None:
 
 @compat.never_traced
 def _note_child(parent: Module, name: str, child: Module | None) -> None:
+    is_torchaos = type(child).__module__.startswith("torchao.")
+    if is_torchaos and hasattr(parent._modules.get(name), "_revert"):
+        raise ValueError(
+            f"torchao would replace the float8 layer {name!r}, and drop its recipe; give "
+            'accelerate mixed_precision="bf16" in place of "fp8", or call f8.revert first'
+        )
     if child is not None:
         note_holder(parent, name, child)
         for layer in child.modules() if _MARK in vars(parent) else ():

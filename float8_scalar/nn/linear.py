@@ -23,7 +23,13 @@ _created = itertools.count()
 
 
 class Float8Layer(Float8Module):
-    """What a linear layer gains by conversion. It adds no parameter."""
+    """A base class of every converted linear layer. It adds no parameter.
+
+    Example:
+        >>> from float8_scalar.integrations.torchao import Float8Linear
+        >>> isinstance(f8.convert(nn.Linear(8, 8)), Float8Linear)
+        True
+    """
 
     weight: Tensor
     bias: Tensor | None

@@ -11,11 +11,11 @@ import weakref
 from collections import deque
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 
 from float8_scalar import compat
-from float8_scalar.kernels.cuda.gpus import is_capturing
 from float8_scalar.kernels.works.custom_ops import define
 from float8_scalar.tensor.dtensors import local
 
@@ -78,7 +78,7 @@ def _past_of(history: Tensor, number: int) -> Tensor:
         if log is None or log.thread != threading.get_ident():
             log = _logs[storage] = _Log()
         log.present, log.outer = [log.present[0] if log.present else number, number], None
-    elif log is not None and not is_capturing(history.device) and (state := log.state_for(node)):
+    elif log is not None and (state := log.state_for(node)):
         history = state.histories[state.row]
     return history.amax(1)
 
@@ -94,9 +94,11 @@ def remember(history: Tensor, histories: Tensor, row: int) -> None:
 
 
 # A compiled graph runs inside its autograd node, which so has the number before the next.
+# A replay could not tell a recomputation from a new batch, so the op stays out of CUDA graphs.
 _op = define(
     "past_of(Tensor history) -> Tensor",
     lambda history: _past_of(history, compat.next_node_number() - 1),
     lambda history: history.amax(1),
     lambda history: history.amax(1),
+    tags=(torch.Tag.cudagraph_unsafe,),
 )

@@ -17,10 +17,12 @@ from float8_scalar.integrations.torchao.training import (
     convert_to_float8_training,
     precompute_float8_dynamic_scale_for_fsdp,
 )
+from float8_scalar.nn.linear import Float8Layer as Float8Linear
 
 __all__ = [
     "CastConfig",
     "Float8GemmConfig",
+    "Float8Linear",
     "Float8LinearConfig",
     "Float8LinearRecipeName",
     "ScalingGranularity",

@@ -94,3 +94,18 @@ def test_names_stay_text(tmp_path):
         next(iter(model.values()))(torch.ones(2, 4))
     report.plot(tmp_path / "plot.png")
     assert "\x1b" not in str(report) and (tmp_path / "plot.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_a_served_layer_is_measured_with_its_own_cast():
+    def measured(model, x):
+        with f8.watch(model) as report:
+            model(x)
+        return next(row for row in report.rows() if row["tensor"] == "input")
+
+    x, build = torch.randn(64, 32), lambda: nn.Sequential(nn.Linear(32, 32))
+    static = f8.quantize_(build(), activations="static", calibrate=lambda model: model(x))
+    clipped = (10 * x.abs() > x.abs().max()).float().mean().item()
+    assert measured(static, 10 * x)["saturated"] == pytest.approx(clipped, abs=0.05)
+    tokens = x * torch.logspace(-7, 0, 64)[:, None]
+    assert measured(f8.quantize_(build(), activations=True), tokens)["underflow"] < 0.01
+    assert measured(f8.quantize_(build(), None, True), tokens)["underflow"] > 0.1

@@ -177,7 +177,8 @@ def check(seed, backend):
         assert (actual is None) == (wanted is None), "only one has a gradient"
         if wanted is not None:
             assert (actual.dtype, actual.requires_grad) == (wanted.dtype, wanted.requires_grad)
-            assert torch.equal(finite := wanted.isfinite(), actual.isfinite())
+            finite = wanted.isfinite()
+            assert torch.equal(finite, actual.isfinite())
             actual, wanted = actual.detach()[finite].double(), wanted.detach()[finite].double()
             error = (actual - wanted).norm()
             assert error <= tolerance * wanted.norm(), error / wanted.norm()

@@ -84,7 +84,7 @@ def refusal(signature: OperandSignature) -> str | None:
     assert signature.gpu is not None
     native = all(signature.gpu.has_native_cast(each.dtype) for each in signature.casts)
     spills = signature.input_format is not None and not native
-    spills |= signature.op == "gated_backward" and (signature.gpu.sm or 0) >= 100
+    spills |= signature.op == "gated_backward" and signature.gpu.sm not in (None, 90)
     if spills and tiles[0][:2] == (128, 128):
         return "on this GPU, these two tiles do not fit in registers"
     return None
@@ -175,7 +175,7 @@ def run(
                     scale = torch.empty(scale_shape(shape, grid), dtype=wide, device=device)
                 qdata = torch.empty_strided(shape, strides, dtype=cast.dtype, device=device)
                 made[side] = Scaled(qdata, scale, grid)
-                outputs += as_pointer(qdata, signature.gpu), scale, maxima.get(grid)
+                outputs += as_pointer(qdata, signature.gpu), scale, maxima.get(grid, scale)
         results.append(Prepared(made[0], made[1], None))
         to_raise.append(tuple(maxima.values()))
         targets.append((*outputs[:3], *outputs[-3:]))
@@ -199,7 +199,7 @@ def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
     def cast_rows(x: Tensor) -> Scaled:
         qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         scale = torch.empty_strided(scales, scale_strides, dtype=torch.float32, device=device)
-        outputs = qdata if is_native else qdata.view(torch.uint8), scale, None
+        outputs = qdata if is_native else qdata.view(torch.uint8), scale, scale
         launcher((x, *x_strides), sizes, (outputs * 2,))
         return Scaled(qdata, scale, grid)
 

@@ -118,7 +118,10 @@ def run(
         outputs = rows, columns
         if not is_native:
             outputs = as_pointer(rows, signature.gpu), as_pointer(columns, signature.gpu)
-        targets.append((*outputs, scale, work, known, amax))
+        # Triton cannot take None inside a nested tuple, so `scale` stands in for what is not used.
+        targets.append(
+            tuple(scale if t is None else t for t in (*outputs, scale, work, known, amax))
+        )
         first = None if rows is None else Scaled(rows, scale, None)
         made.append(
             Prepared(first, None if columns is None else Scaled(columns, scale, None), amax)

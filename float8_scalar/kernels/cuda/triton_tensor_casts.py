@@ -19,7 +19,13 @@ from float8_scalar.kernels.cuda.triton_formats import (
     float_of,
     scale_from_amax,
 )
-from float8_scalar.kernels.cuda.triton_inputs import corner, read, store_codes, tile_count
+from float8_scalar.kernels.cuda.triton_inputs import (
+    GATED_BACKWARD,
+    corner,
+    read,
+    store_codes,
+    tile_count,
+)
 
 MEASURE, CAST, CAST_AND_MEASURE, RECAST = (tl.constexpr(i) for i in range(4))
 Q_ROWS, Q_COLUMNS, SCALE, WORK, KNOWN, AMAX = (tl.constexpr(i) for i in range(6))
@@ -101,7 +107,7 @@ def cast_tensor(
 ) -> None:  # fmt: skip
     first, is_done = _scale(targets[0], STAGE, FORMAT, RULE, MARGIN)
     second = first
-    if len(targets) == 2:
+    if OP == GATED_BACKWARD:
         second, is_second_done = _scale(targets[1], STAGE, FORMAT, RULE, MARGIN)
         is_done = is_done & is_second_done
     if STAGE == RECAST:

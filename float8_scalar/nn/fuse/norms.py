@@ -88,9 +88,13 @@ class Tape:
         self.is_played = self.is_fused = False
 
     def play(self) -> None:
-        """Give each step that is still alive the value, and the history, that it would have had."""
-        self.is_played = True
-        with torch.inference_mode(False), torch.enable_grad():
+        """Give each step that is still alive the value, and the history, that it would have had.
+
+        A checkpoint that began since must not see this, as its recomputation would show it less.
+        """
+        self.is_played, is_later = True, self.context != compat.recording_context()
+        context = compat.unrecorded() if is_later else compat.NO_CONTEXT
+        with context, torch.inference_mode(False), torch.enable_grad():
             _run(self.ops, self.source, [each() for each in self.steps])
 
 

@@ -169,7 +169,7 @@ class GatedValue(Watched, Deferred):  # type: ignore[misc]
         """A mode that began since must not see this, or a recomputation would show it less."""
         with compat.without_subclass_overrides(), torch.inference_mode(self.is_inference()):
             is_later = self.context != context_of(self.device)
-            with compat.without_dispatch_modes() if is_later else nullcontext():
+            with compat.unrecorded() if is_later else nullcontext():
                 return super().values()
 
     @compat.outside_graphs

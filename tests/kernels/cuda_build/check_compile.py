@@ -128,9 +128,7 @@ def test_fused_casts(compiler, cast):
         Computed(gate, up, activation, grad),
         Computed(small, small, activation, grad),
     ):
-        sm = compiler.gpu.sm
-        spills = (x.gate is small and sm < 90) or (x.op == "gated_backward" and sm >= 100)
-        if spills and cast == CASTS[3]:
+        if x.op == "gated_backward" and compiler.gpu.sm != 90 and cast == CASTS[3]:
             continue  # the kernel refuses that, as it would spill
         prepare(x, cast)
         assert uses(compiler.ptx[-1], "ld.global.v4") and not uses(compiler.ptx[-1], "st.global.b8")

@@ -158,7 +158,7 @@ def test_fused_casts_are_within_one_code(recipe, activation, monkeypatch):
         Computed(gate, up, activation, grad),
         Computed(*small, activation, grad),
     ):
-        if recipe == "blockwise" and x.gate is small[0]:  # it needs float8 instructions
+        if recipe == "blockwise" and x.grad is not None:  # its tiles fit only on SM 9.0
             cast = cast_on(E4M3, grid_of((1, 64), 2))
         states = map(CastState, torch.zeros(1 if x.grad is None else 2, 4))
         arguments = x, cast, for_transpose(cast), *states

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import float8_scalar as f8
 from benchmarks.memory import kept_for_backward
@@ -60,6 +61,9 @@ OTHERS = {
     "a matrix": lambda x, w, e: x * inverse(x.float(), e) * w.expand(7, 16),
     "layer norm": lambda x, w, e: F.layer_norm(x, (16,), w),
     "a function": lambda x, w, e: Doubled.apply(x * inverse(x.float(), e)) * w,
+    "a checkpoint": lambda x, w, e: checkpoint(
+        torch.mul, x, inverse(x.float(), e), use_reentrant=False
+    ),
     "written": written,
     "a written input": lambda x, w, e: llama(x.mul_(2), w, e),
 }

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -161,3 +162,18 @@ def test_converting_nothing_warns():
 def test_describe_names_a_bad_argument(name, bad):
     with pytest.raises(ValueError, match=f"{name} is .*accepted"):
         f8.describe(f8.nn.Linear(16, 16), **{name: bad})
+
+
+@pytest.mark.parametrize("change", [f8.convert, partial(f8.quantize_, activations=True)])
+def test_torchs_encoder_evaluates_as_it_trains(change):
+    """Its fast path would read the weights, and call no layer."""
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2), varied(2, 5, 16)
+    padding = torch.arange(5) > torch.tensor([[4], [2]])
+    plain = model(x, src_key_padding_mask=padding)
+    with pytest.warns(UserWarning, match="MultiheadAttention"):
+        expected = change(model)(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        actual = model.eval()(x, src_key_padding_mask=padding)
+    assert relative_error(actual, expected) < 1e-4 < 1e-3 < relative_error(actual, plain)
+    assert f8.revert(model).use_nested_tensor and model.layers[0].activation_relu_or_gelu

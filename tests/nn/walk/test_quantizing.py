@@ -1,16 +1,18 @@
 import copy
 import pickle
+import re
 import weakref
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.autograd import forward_ad
 
 import float8_scalar as f8
 from float8_scalar.nn.walk import quantizing
 from float8_scalar.ptq import weights
-from tests.inference.models import TOKENS, decoded, float8_names, gpt2, llama, logits
+from tests.inference.models import TOKENS, decoded, everything, float8_names, gpt2, llama, logits
 from tests.support import E4M3, assert_close, assert_same, relative_error, varied
 
 BLOCKS = [None, (1, None), (None, 1), (1, 32), (12, 20)]
@@ -24,7 +26,7 @@ def mlp():
 @pytest.mark.parametrize("make", [llama, gpt2])
 def test_a_model_computes_with_its_rounded_weights(make, block):
     plain = make()
-    model = f8.quantize_(copy.deepcopy(plain), block)
+    model = f8.quantize_(copy.deepcopy(plain), block, filter=everything)
     assert float8_names(model) == {k for k, v in plain.state_dict().items() if v.ndim == 2}
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert all(
@@ -37,6 +39,27 @@ def test_a_model_computes_with_its_rounded_weights(make, block):
     with torch.inference_mode():
         ours, theirs = (m.generate(TOKENS, max_new_tokens=3) for m in (model, oracle))
     assert torch.equal(ours, theirs)
+
+
+def t5():
+    sizes = {"vocab_size": 8, "d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2, "num_layers": 1}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+
+
+def tied_by_hand():
+    model = nn.ModuleDict({"embed": nn.Embedding(8, 4), "head": nn.Linear(4, 8), "mlp": mlp()})
+    model.head.weight = model.embed.weight
+    return model
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "make", [llama, lambda: nn.Sequential(llama(tied=False)), gpt2, t5, tied_by_hand]
+)
+def test_tables_and_the_output_layer_are_left_by_default(make):
+    matrices = {name for name, value in make().state_dict().items() if value.ndim == 2}
+    tables = {n for n in matrices if re.search("embed|head|wte|wpe|shared|attention_bias", n)}
+    assert tables and float8_names(f8.quantize_(make())) == matrices - tables != set()
 
 
 def test_conv1d_blocks_are_in_output_by_input_order():
