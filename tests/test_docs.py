@@ -18,7 +18,7 @@ from float8_scalar.kernels.table import KERNELS
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 MANUAL = [README, *sorted((ROOT / "docs").glob("*.md"))]
-PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md"]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
 FENCE = re.compile(r"^```(\S*)\n(.*?)^```", re.M | re.S)
 
 

@@ -78,14 +78,19 @@ def test_a_model_moves_while_its_output_is_alive(change):
     assert_same(output(model), output(other))
 
 
-@pytest.mark.parametrize("to_disk", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("level", ["leaf_level", "block_level"])
-def test_diffusers_groups(level, dtype, to_disk, tmp_path):
+def test_diffusers_groups(level, dtype):
     model = f8.quantize_(flux().to(dtype), activations=True, scale="mse")
     expected, names = output(model), float8_names(model)
-    path = str(tmp_path) if to_disk else None
-    model.enable_group_offload(CPU, CPU, level, 1, offload_to_disk_path=path)
+    model.enable_group_offload(CPU, CPU, level, 1)
     for _ in range(2):
         assert_same(output(model), expected)
     assert float8_names(model) == names
+
+
+def test_diffusers_refuses_to_put_groups_on_disk(tmp_path):
+    model = f8.quantize_(flux())
+    with pytest.raises(ValueError, match="subclass"):
+        model.enable_group_offload(CPU, CPU, "leaf_level", offload_to_disk_path=str(tmp_path))
+        output(model)
