@@ -45,7 +45,7 @@ def sharing_state(x: Tensor) -> tuple[int, int]:
 
 def holders(x: Tensor) -> int:
     """Who holds this very tensor: Python counts once, as does each view of it or DLPack capsule."""
-    return x._use_count()
+    return x._use_count()  # type: ignore[attr-defined]
 
 
 def view_base(x: Tensor) -> Tensor | None:

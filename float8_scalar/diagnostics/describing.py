@@ -127,8 +127,9 @@ def _weights(layer: Layer) -> dict[str, Tensor]:
 def _frozen_product(layer: torch.nn.Module, weight: Scaled, question: _Question) -> Choice:
     """Experts share the tokens. On a CPU, and in transformers' "eager", each has a product."""
     tokens = question.tokens
-    is_served = isinstance(layer, QuantizedLinear | QuantizedExperts)
-    inputs = layer.recipe.casts[0] if is_served else None  # type: ignore[union-attr]
+    inputs = (
+        layer.recipe.casts[0] if isinstance(layer, QuantizedLinear | QuantizedExperts) else None
+    )
     inputs = inputs and cast_on(inputs.dtype, inputs.grid)
     if weight.qdata.ndim == 3:
         how = getattr(getattr(layer, "config", None), "_experts_implementation", None)

@@ -72,7 +72,9 @@ def _select(work: Work[S, R], signature: S) -> tuple[Kernel[S, R], bool]:
                 settled = False
                 continue
             if variant not in self_check.faults:
-                self_check.compare(variant, partial(_matches, work, kernel, variant.size_class))
+                self_check.compare(
+                    variant, partial(_matches, work, kernel, work.size_class(signature))
+                )
             refusal = self_check.faults[variant]
         if refusal is None:
             able.append(kernel)
@@ -133,7 +135,7 @@ def _fastest(work: Work[S, R], signature: S, kernels: list[Kernel]) -> Kernel:
     if len(kernels) == 1:
         return kernels[0]
     variants = {kernel: _variant(work, kernel, signature) for kernel in kernels}
-    device, size_class = signature.device, variants[kernels[0]].size_class
+    device, size_class = signature.device, work.size_class(signature)
 
     def measure() -> None:
         arguments = work.probe(size_class)

@@ -4,8 +4,9 @@
 only torch's own ops are understood. Under a tracer, strides and symbolic sizes are None.
 """
 
+import typing
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,10 @@ from float8_scalar.kernels.cuda.gpus import Gpu
 
 # The refusal of a kernel that is meant for other devices or scales, which needs no explaining.
 UNSUITED = "it is for other calls"
+
+# Kernels run on real sizes. Only their refusals meet the None of a tracer, or of what is absent.
+Sizes = tuple[int, ...]
+UNKNOWN = typing.cast(Sizes, None)
 
 
 class CastSignature(NamedTuple):
@@ -27,8 +32,8 @@ class CastSignature(NamedTuple):
     format: torch.dtype
     grid: Grid
     rule: str | torch.dtype  # the scale rule, or the dtype of a given scale
-    shape: Any
-    strides: Any
+    shape: Sizes
+    strides: Sizes
 
 
 class OperandSignature(NamedTuple):
@@ -43,8 +48,8 @@ class OperandSignature(NamedTuple):
     same: bool  # both have one rounding, in two layouts
     has_guess: bool
     margin: int
-    shape: Any
-    strides: Any  # of each input
+    shape: Sizes
+    strides: tuple[Sizes, ...]  # of each input
     op: str | None = None  # how the matrix is computed, as in `Computed`
     activation: str | None = None
     input_format: torch.dtype | None = None  # of gate and up, if they are float8
@@ -63,12 +68,12 @@ class OperandMeta(NamedTuple):
     """An operand of a product, without its tensors. A plain one has no `scale_dtype`."""
 
     dtype: torch.dtype
-    shape: Any
-    strides: Any
+    shape: Sizes
+    strides: Sizes
     grid: Grid = None
     scale_dtype: torch.dtype | None = None
-    scale_shape: Any = None
-    scale_strides: Any = None
+    scale_shape: Sizes = UNKNOWN
+    scale_strides: Sizes = UNKNOWN
 
 
 class ProductSignature(NamedTuple):
@@ -81,7 +86,7 @@ class ProductSignature(NamedTuple):
     b: OperandMeta
     dtype: torch.dtype
     bias: OperandMeta | None
-    shape: Any
+    shape: Sizes
     fast_accum: bool
 
 
@@ -115,8 +120,8 @@ class AdamWSignature(NamedTuple):
 Signature = CastSignature | OperandSignature | ProductSignature | GroupedSignature | AdamWSignature
 
 
-def static(sizes: Sequence[Any]) -> tuple[int | None, ...]:
-    return tuple(size if isinstance(size, int) else None for size in sizes)
+def static(sizes: Sequence[int | torch.SymInt]) -> Sizes:
+    return typing.cast(Sizes, tuple(size if isinstance(size, int) else None for size in sizes))
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -87,7 +87,7 @@ class Float8Layer(Float8Module):
 
     def _set_history(self, history: Tensor | None) -> None:
         self._buffers["amax_history"] = history
-        self._probe = None if history is None else delayed.new_probe(self)
+        self._probe = None if history is None else delayed.new_probe(self)  # type: ignore[arg-type]
         if history is not None:
             vars(self).setdefault("_rank_order", next(_created))
 

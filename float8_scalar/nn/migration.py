@@ -55,7 +55,7 @@ def _stored(kind: type[Module]) -> type[Module]:
 
 def _blank_layer(version: int, kind: type, derive: Callable[[type], type] | None) -> Module:
     blank = classes.blank_layer(classes.LAYER_VERSION if version == 1 else version, kind, derive)
-    return object.__new__(_stored(type(blank)))
+    return object.__new__(_stored(type(blank)))  # type: ignore[arg-type]
 
 
 _STORED_NAMES: dict[str, dict[str, object]] = {

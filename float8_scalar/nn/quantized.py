@@ -103,7 +103,7 @@ class QuantizedLayer(Float8Module):
         try:
             super()._apply(fn, recurse)
         finally:
-            self._parameters.update(frozen)
+            self._parameters.update(frozen)  # type: ignore[arg-type]
         for p in frozen.values():
             with torch.no_grad():
                 moved = fn(p)
@@ -140,7 +140,7 @@ class QuantizedLayer(Float8Module):
 
 
 def _float8_in(layer: Module) -> dict[str, Float8Tensor]:
-    return {name: p for name, p in layer._parameters.items() if isinstance(p, Float8Tensor)}
+    return {name: p for name, p in layer._parameters.items() if isinstance(p, Float8Tensor)}  # type: ignore[misc]
 
 
 class QuantizedEmbedding(QuantizedLayer):
@@ -194,7 +194,7 @@ class QuantizedLinear(QuantizedLayer):
         try:  # `Module.__getattr__` takes as long as a small product
             weight, bias, scale = own["weight"], own["bias"], self._buffers["input_scale"]
         except KeyError:
-            weight, bias, scale = self.weight, self.bias, self.input_scale
+            weight, bias, scale = self.weight, self.bias, self.input_scale  # type: ignore[assignment]
         assert weight is not None
         multiply = product if self._fusion is None else self._fusion.product
         layer = Projection(weight, bias, None, None, None, self.transposed)

@@ -47,7 +47,7 @@ SharedCasts = dict[Hashable, object]
 class Product(torch.autograd.Function):
     """The output and all gradients are plain tensors. `probe` is explained in `delayed.py`."""
 
-    jvp = staticmethod(checks.refuse_forward_mode)
+    jvp = staticmethod(checks.refuse_forward_mode)  # type: ignore[assignment]
 
     @staticmethod
     def forward(

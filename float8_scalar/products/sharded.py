@@ -62,7 +62,11 @@ def linear(
 
     if split == (N,) and _can_gather_bytes(x, weight, plan):
         local_x = _GatherBytes.apply(
-            x.to_local(), x.placements[0].dim, plan.input.along_rows, names[0], mesh.size()
+            x.to_local(),
+            x.placements[0].dim,
+            plan.input.along_rows,
+            names[0],
+            mesh.size(),  # type: ignore[attr-defined]
         )
     else:
         local_x = _waited(x.redistribute(mesh, x_on).to_local(grad_placements=x_grad_on))
@@ -106,7 +110,7 @@ def check_blocks(plan: Plan, weight: "DTensor", transposed: bool = False) -> Non
 def _can_gather_bytes(x: "DTensor", weight: "DTensor", plan: Plan) -> bool:
     """Whether each rank can cast its own tokens and send those, with no change to any result."""
     on, rows = x.placements[0], plan.input.along_rows
-    if not on.is_shard() or on.dim == x.ndim - 1 or x.shape[on.dim] % x.device_mesh.size():
+    if not on.is_shard() or on.dim == x.ndim - 1 or x.shape[on.dim] % x.device_mesh.size():  # type: ignore[attr-defined]
         return False
     if rows is None or rows.scaling == "delayed" or isinstance(x.to_local(), Float8Tensor):
         return False

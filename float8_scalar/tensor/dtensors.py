@@ -24,7 +24,7 @@ def local(x: Any) -> Any:
     if not is_dtensor(x):
         return x
     # In inference mode, a DTensor that was made outside it cannot be detached.
-    return x.detach().to_local() if torch.is_grad_enabled() else x.to_local().detach()
+    return x.detach().to_local() if torch.is_grad_enabled() else x.to_local().detach()  # type: ignore[attr-defined]
 
 
 def from_local(shard: Tensor, like: Any) -> Tensor:

@@ -99,7 +99,9 @@ def quantize_checked(
     return t
 
 
-def _quantize_shards(x: Any, dtype: torch.dtype, block: Block, scale: Any) -> Tensor:
+def _quantize_shards(
+    x: Any, dtype: torch.dtype, block: Block, scale: str | float | Tensor
+) -> Tensor:
     """A DTensor of float8 shards, rounded as the whole tensor would be."""
     if isinstance(scale, str):
         largest = dtensors.agreed_amax(x, grid_of(block, x.ndim))
@@ -109,15 +111,15 @@ def _quantize_shards(x: Any, dtype: torch.dtype, block: Block, scale: Any) -> Te
 
 class _Quantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cast: Cast, pow2: bool) -> Tensor:
+    def forward(ctx: compat.Context, x: Tensor, cast: Cast, pow2: bool) -> Tensor:
         return new(overflow.quantize(x.detach(), cast), x.dtype, pow2)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: compat.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         return maybe_dequantize(grad), None, None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+    def jvp(ctx: compat.Context, tangent: Tensor, *_: object) -> Tensor:
         return tangent.clone()
 
 
@@ -125,19 +127,26 @@ class _QuantizeInTransform(_Quantize):
     """The form that `torch.func` needs. It costs more per call, so only transforms use it."""
 
     @staticmethod
-    def forward(x: Tensor, dtype: torch.dtype, block: Block, scale: Any) -> Tensor:  # type: ignore[override]
+    def forward(x: Tensor, dtype: torch.dtype, block: Block, scale: str | float | Tensor) -> Tensor:  # type: ignore[override]
         return quantize_checked(x, dtype, block, scale)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: compat.Context, inputs: tuple[object, ...], output: Tensor) -> None:
         """The gradient needs nothing from the forward pass."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: compat.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_Quantize.backward(ctx, grad), None
 
     @staticmethod
-    def vmap(info: Any, dims: Any, x: Tensor, dtype: Any, block: Block, scale: Any) -> Any:
+    def vmap(
+        info: compat.Context,
+        dims: tuple[int, ...],
+        x: Tensor,
+        dtype: torch.dtype,
+        block: Block,
+        scale: str | float | Tensor,
+    ) -> Any:
         """Each sample gets the scales that it would get alone."""
         size, scale_dim = info.batch_size, dims[3]
         x = x.expand(size, *x.shape) if dims[0] is None else x.movedim(dims[0], 0)

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -119,7 +120,7 @@ class Float8Tensor(ToPython):
         pow2 = getattr(scale, "dtype", None) == torch.float8_e8m0fnu
         return assemble(qdata.detach(), stored, grid, dtype, pow2)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         """Everything is set up in `__new__`, where autograd can see it."""
 
     @property
@@ -196,7 +197,7 @@ class Float8Tensor(ToPython):
         return self.qdata.is_shared()
 
     @compat.never_traced
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, tuple[compat.OpArgument, ...]]:
         """A view is saved with its base, as a plain view is saved with its whole storage."""
         base, view = self._base_state.data, None
         if base is None:
@@ -210,7 +211,7 @@ class Float8Tensor(ToPython):
         return restore, (PICKLE_VERSION, *fields)
 
     @compat.never_traced
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Tensor":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Float8Tensor":
         if not self.is_leaf:
             raise RuntimeError("only a graph leaf can be deep-copied; call detach() or clone()")
         result = restore(*copy.deepcopy(self.__reduce_ex__(2)[1], memo))
@@ -253,7 +254,10 @@ class Float8Tensor(ToPython):
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], metadata: Metadata, outer_size: Any, outer_stride: Any
+        inner: dict[str, Tensor],
+        metadata: Metadata,
+        outer_size: Sequence[int] | None,
+        outer_stride: Sequence[int] | None,
     ) -> "Float8Tensor":
         install_overrides(Float8Tensor)
         grid, dtype, pow2, is_subview, is_transpose, _, is_parameter = metadata
@@ -285,7 +289,9 @@ class Float8Tensor(ToPython):
         tangent.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
         return tangent
 
-    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: Any = None) -> Tensor | None:
+    def __coerce_same_metadata_as_tangent__(
+        self, metadata: Metadata | None, kind: type | None = None
+    ) -> Tensor | None:
         return self.dequantize() if kind is Tensor else None
 
 
@@ -306,8 +312,8 @@ def _wrap(
     base: BaseState,
     is_subview: bool,
     scale_is_copy: bool,
-    size: Any = None,
-    stride: Any = None,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] | None = None,
 ) -> Float8Tensor:
     qdata, scale, grid = data
     shape = qdata.shape if type(qdata) is Tensor else compat.with_static_ones(qdata.shape)
@@ -420,14 +426,19 @@ def assemble(qdata: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype, pow2:
 class _Assemble(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qdata: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype, pow2: bool
+        ctx: compat.Context,
+        qdata: Tensor,
+        scale: Tensor,
+        grid: Grid,
+        dtype: torch.dtype,
+        pow2: bool,
     ) -> Tensor:
         ctx.grid, ctx.dtype = grid, scale.dtype
         ctx.save_for_backward(qdata)
         return new(Scaled(qdata, scale.detach(), grid), dtype, pow2)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: compat.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (qdata,) = ctx.saved_tensors
         summed = reduce_blocks(grad.to(ctx.dtype) * qdata.to(ctx.dtype), ctx.grid, torch.sum)
         return None, summed, None, None, None

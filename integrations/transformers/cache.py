@@ -105,7 +105,7 @@ class Float8Cache(Cache):
 
     @contextmanager
     def _updating(self, index: int) -> Iterator[None]:
-        if any(map(compat.version, self._returned.pop(index, ()))):
+        if any(compat.sharing_state(x)[1] for x in self._returned.pop(index, ())):
             raise RuntimeError(
                 "the keys or values that Float8Cache.update() returned were written to, but they "
                 "are a copy, so the cache missed it; edit them before update(), or out of place"

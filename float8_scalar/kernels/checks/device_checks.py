@@ -1,10 +1,11 @@
 """What `doctor` runs: each work on a device, to see which kernel takes it and if it is right."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from float8_scalar.blocks import EACH, WHOLE, grid_of
 from float8_scalar.cast import Cast, cast_on
@@ -13,7 +14,7 @@ from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.generic import adamw_reference
 from float8_scalar.kernels.restriction import use_kernels
-from float8_scalar.kernels.scaled import CastState
+from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
 from float8_scalar.kernels.selection import run
 from float8_scalar.kernels.signatures import AdamWSignature
 from float8_scalar.kernels.works import adamw, casts
@@ -50,7 +51,7 @@ def _casts_match(pair: list[Cast], device: torch.device) -> bool:
     return True
 
 
-def _product_matches(pair: list[Cast | None], rows: int, device: torch.device) -> bool:
+def _product_matches(pair: Sequence[Cast | None], rows: int, device: torch.device) -> bool:
     dtype, here, there = torch.bfloat16, [], []
     matrices = probes.normal((rows, 512), 1).to(dtype), probes.normal((200, 512), 2).to(dtype)
     for matrix, cast in zip(matrices, pair, strict=True):
@@ -60,33 +61,37 @@ def _product_matches(pair: list[Cast | None], rows: int, device: torch.device) -
     return probes.same_product(actual, reference.matmul(here[0], here[1].t(), dtype))
 
 
-def _delayed_cast(format: torch.dtype, device: Any) -> Any:
+def _delayed_cast(format: torch.dtype, device: torch.device) -> Prepared:
     """The history is too small, so some values saturate."""
     x, cast = probes.values((208, 304), torch.bfloat16), cast_on(format, None, "delayed")
     state = CastState(None, torch.full((), 30.0, device=device, dtype=torch.float32))
     return prepare(x.to(device), cast, cast, state)
 
 
-def _rowwise(shape: tuple[int, ...], format: torch.dtype, seed: int, device: Any) -> Any:
+def _rowwise(
+    shape: tuple[int, ...], format: torch.dtype, seed: int, device: torch.device
+) -> Scaled:
     grid = *[EACH] * (len(shape) - 1), WHOLE
-    return probes.moved(probes.quantized(shape, format, grid, seed), device)
+    return probes.moved(probes.quantized(shape, format, grid, seed), device)  # type: ignore[return-value]
 
 
-def _paired_products(rows: int, format: torch.dtype, device: Any) -> Any:
+def _paired_products(rows: int, format: torch.dtype, device: torch.device) -> list[Tensor]:
     weights = [_rowwise((200, 512), format, seed, device).t() for seed in (1, 2)]
     x = probes.normal((rows, 512)).to(device, torch.bfloat16)
     return paired_matmul(x, weights, x.dtype, [None, None], (rows, 200))
 
 
-def _grouped_product(rows: int, is_high_precision: bool, format: torch.dtype, device: Any) -> Any:
+def _grouped_product(
+    rows: int, is_high_precision: bool, format: torch.dtype, device: torch.device
+) -> list[Tensor]:
     """One expert has no token, and some rows have no expert."""
-    a = _rowwise((rows, 256), format, 0, device)
-    a = a.qdata.to(torch.bfloat16) if is_high_precision else a
+    rounded = _rowwise((rows, 256), format, 0, device)
+    a = rounded.qdata.to(torch.bfloat16) if is_high_precision else rounded
     b, ends = _rowwise((3, 80, 256), format, 1, device), torch.tensor([3, 3, rows - 2])
     return [grouped_matmul(a, b, ends.to(device), torch.bfloat16)]
 
 
-def _grouped_weight_gradient(format: torch.dtype, device: Any) -> Any:
+def _grouped_weight_gradient(format: torch.dtype, device: torch.device) -> list[Tensor]:
     """Each expert has its own scales."""
     a, b = (_rowwise((80, 256), format, seed, device) for seed in (0, 1))
     a, b = (x._replace(scale=torch.cat([x.scale, 2 * x.scale], 1)) for x in (a, b))
@@ -96,7 +101,7 @@ def _grouped_weight_gradient(format: torch.dtype, device: Any) -> Any:
 def _adamw_matches(device: torch.device) -> bool:
     work, dtype = adamw.ADAMW, torch.bfloat16
     signature = AdamWSignature(device, gpus.gpu_at(device), None, dtype, dtype, True)
-    expected = adamw_reference.run(signature, *work.probe(signature))
+    expected = adamw_reference.run(signature, *work.probe(signature))  # type: ignore[arg-type]
     return work.agree(signature, run(work, signature, *work.probe(signature)), expected)
 
 
@@ -107,11 +112,15 @@ def _check(name: str, matches: Callable[[], bool], *works: str) -> Check:
 
 
 def _against_reference(
-    name: str, call: Callable[[Any], Any], same: Any, device: torch.device, work: str
+    name: str,
+    call: Callable[[torch.device], Iterable[object]],
+    same: Callable[..., bool],
+    device: torch.device,
+    work: str,
 ) -> Check:
     """`call(device)` gives a sequence of results."""
     with use_kernels("reference"):
-        expected = call("cpu")
+        expected = call(torch.device("cpu"))
     return _check(name, lambda: all(map(same, call(device), expected)), work)
 
 
@@ -120,7 +129,7 @@ def _checks(device: torch.device) -> Iterator[Check]:
     works = ("product",) if gpu is None else ("operand cast", "product")
     format = gpus.native_format(_E4M3, gpu)
     for name, given in _RECIPES.items():
-        pair: Any = [cast_on(gpus.native_format(e.dtype, gpu), e.grid, e.scale) for e in given]
+        pair = [cast_on(gpus.native_format(e.dtype, gpu), e.grid, e.scale) for e in given]
         yield _check(f"{name} casts", partial(_casts_match, pair, device), "cast", "dequantize")
         matches = partial(_product_matches, pair, 200, device)  # too many for `split_k`
         yield _check(f"{name} product of 200 rows", matches, *works)

@@ -61,8 +61,8 @@ def bind(
         *(FORMAT_IDS[b.dtype], *b.strides, *(b.scale_strides or (0, 0))),
     )
 
-    def call(a: Any, weights: Scaled, bias: Tensor | None) -> Tensor:
-        x = (casts.dequantize(a, torch.float32) if is_scaled else a).contiguous()
+    def call(a: Operand, weights: Scaled, bias: Tensor | None) -> Tensor:
+        x = (casts.dequantize(a, torch.float32) if isinstance(a, Scaled) else a).contiguous()
         out = x.new_empty(shape, dtype=dtype)
         bias = None if bias is None else bias.contiguous()
         product(

@@ -1,7 +1,5 @@
 """AdamW in one pass on Triton, over many parameters in each launch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -29,7 +27,7 @@ def run(signature: AdamWSignature, slots: list[Slot], steps: Tensor, factors: Te
     native = signature.gpu.has_native_cast(FORMAT)
     width, blocks_per_program = (128, 16) if signature.is_regular else (256, 2)
     for first in range(0, len(slots), TENSORS_PER_LAUNCH):
-        entries: list[Any] = []
+        entries: list[tuple[object, ...]] = []
         programs = 0
         for param, grad, *state in slots[first : first + TENSORS_PER_LAUNCH]:
             length, block = (max(each, 1) for each in moment_runs(param.shape))

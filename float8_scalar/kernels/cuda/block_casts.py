@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from float8_scalar.kernels.cuda.launching import Launcher, Tile, triton_kernel
 from float8_scalar.kernels.ids import FORMAT_IDS
 from float8_scalar.kernels.padding import pad, padded_shape
 from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
-from float8_scalar.kernels.signatures import UNSUITED, OperandSignature, dense_strides
+from float8_scalar.kernels.signatures import UNSUITED, OperandSignature, Signature, dense_strides
 
 DO_NOT_NEST = "these blocks and its tiles do not nest"
 _TILE_ELEMENTS = 4096
@@ -84,13 +84,13 @@ def refusal(signature: OperandSignature) -> str | None:
     assert signature.gpu is not None
     native = all(signature.gpu.has_native_cast(each.dtype) for each in signature.casts)
     spills = signature.input_format is not None and not native
-    spills |= signature.op == "gated_backward" and signature.gpu.sm not in (None, 90)
+    spills |= signature.op == "gated_backward" and signature.gpu.sm not in (0, 90)
     if spills and tiles[0][:2] == (128, 128):
         return "on this GPU, these two tiles do not fit in registers"
     return None
 
 
-def _numbered(first: dict[str, Any], last: dict[str, Any]) -> dict[str, Any]:
+def _numbered(first: dict[str, int], last: dict[str, int]) -> dict[str, int]:
     return {f"{name}{i}": v for i, each in enumerate((first, last)) for name, v in each.items()}
 
 
@@ -99,7 +99,7 @@ def block_constants(grid: Grid) -> dict[str, int]:
 
 
 def measurer(
-    signature: Any, extent: tuple[int, int], tile: Tile, grids: Sequence[Grid], **inputs: int
+    signature: Signature, extent: Sequence[int], tile: Tile, grids: Sequence[Grid], **inputs: int
 ) -> Launcher:
     kernel = triton_kernel("triton_block_casts", "measure_blocks")
     blocks = _numbered(block_constants(grids[0]), block_constants(grids[-1]))
@@ -107,7 +107,7 @@ def measurer(
 
 
 class _Plan(NamedTuple):
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     measured: dict[Grid, tuple[int, ...]]  # the scales' shapes, where a block spans tiles
     measure: Launcher | None
     round: Launcher

@@ -41,7 +41,7 @@ def rule_id(signature: OperandSignature, rule: str) -> int:
     return RULE_IDS["loose amax" if rule == "amax" and signature.activation else rule]
 
 
-def input_argument(signature: OperandSignature, x: Matrix) -> tuple[Any, ...]:
+def input_argument(signature: OperandSignature, x: Matrix) -> tuple[object, ...]:
     """The `source` of triton_inputs.py: each tensor, followed by its strides."""
     if isinstance(x, Tensor):
         return x, *signature.strides[0]

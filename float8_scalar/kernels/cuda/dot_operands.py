@@ -1,14 +1,14 @@
 """What the products built on `triton_dot.py` share on the host: operands, and tiles for them."""
 
 import math
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from float8_scalar.blocks import EACH, WHOLE, Axis
 from float8_scalar.kernels.cuda.gpus import Gpu
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
-from float8_scalar.kernels.scaled import Scaled
+from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.signatures import OperandMeta
 
 _SHARED_MEMORY = 96 * 1024  # for the stages of a program's loads; SM 8.6 and 8.9 have 99 KB
@@ -16,9 +16,8 @@ _SHARED_MEMORY = 96 * 1024  # for the stages of a program's loads; SM 8.6 and 8.
 
 def transposed(meta: OperandMeta) -> OperandMeta:
     """Of a matrix. The functions below take both operands with K last."""
-    sizes = (each and each[::-1] for each in (*meta[1:4], *meta[5:]))
-    shape, strides, grid, *scales = sizes
-    return OperandMeta(meta.dtype, shape, strides, grid, meta.scale_dtype, *scales)
+    names = ("shape", "strides", "grid", "scale_shape", "scale_strides")
+    return meta._replace(**{name: (each := getattr(meta, name)) and each[::-1] for name in names})
 
 
 def _axes(meta: OperandMeta) -> tuple[Axis, ...]:
@@ -46,9 +45,9 @@ def is_native(gpu: Gpu, a: OperandMeta, b: OperandMeta) -> bool:
     return all(gpu.has_native_upcast(x.dtype) for x in (a, b) if x.scale_dtype is not None)
 
 
-def pointers(x: Any, as_bytes: bool) -> tuple[Any, ...]:
+def pointers(x: Operand, as_bytes: bool) -> tuple[Tensor | None, ...]:
     """An operand's data and scales."""
-    if type(x) is not Scaled:
+    if not isinstance(x, Scaled):
         return x, None
     return x[0].view(torch.uint8) if as_bytes else x[0], x[1]
 
@@ -59,7 +58,7 @@ def layout(meta: OperandMeta) -> tuple[int, ...]:
     return *meta.strides[-2:], across if block else 0, along_k, block or 1, offset
 
 
-def format_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta) -> dict[str, Any]:
+def format_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta) -> dict[str, int]:
     return {
         "A_FORMAT": -1 if a.scale_dtype is None else FORMAT_IDS[a.dtype],
         "A_BLOCK_K": block_k(a),
@@ -69,7 +68,7 @@ def format_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta) -> dict[str, Any]
     }
 
 
-def tile_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta, tokens: int) -> dict[str, Any]:
+def tile_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta, tokens: int) -> dict[str, int]:
     """Those of a kernel whose programs each multiply up to `tokens` rows of `a`.
 
     An H100 needs about 18 KB of loads in flight on each multiprocessor to fill its memory bus.

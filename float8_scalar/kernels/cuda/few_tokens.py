@@ -15,7 +15,7 @@ from torch import Tensor
 
 from float8_scalar.kernels.cuda import dot_operands, launching
 from float8_scalar.kernels.padding import round_up
-from float8_scalar.kernels.scaled import Scaled
+from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, ProductSignature, dense_strides
 
 MAX_TOKENS = 128
@@ -25,7 +25,7 @@ _SUM_TILE = 512
 _ABSENT = (None,) * 6  # the tensors of a second product
 
 
-def _sizes(signature: ProductSignature) -> tuple[Any, Any]:
+def _sizes(signature: ProductSignature) -> tuple[int, ...]:
     """M and N, without the padding of `prepare`, which the kernels never read."""
     return signature.shape or (signature.a.shape[0], signature.b.shape[1])
 
@@ -54,7 +54,7 @@ def gemv_refusal(signature: ProductSignature) -> str | None:
     return split_k_refusal(signature) and UNSUITED  # which gives the reason itself
 
 
-def _span(signature: ProductSignature, constants: dict[str, Any]) -> tuple[int, int]:
+def _span(signature: ProductSignature, constants: dict[str, int]) -> tuple[int, int]:
     """How many tiles the result has, and how much of K a program takes.
 
     Splitting aims at two programs for each multiprocessor. A span is long enough to fill the
@@ -67,7 +67,7 @@ def _span(signature: ProductSignature, constants: dict[str, Any]) -> tuple[int, 
     return tiles, max(round_up(-(-k // splits), 128), 256, 4 * constants["TILE_M"])
 
 
-def _tile_constants(signature: ProductSignature) -> dict[str, Any]:
+def _tile_constants(signature: ProductSignature) -> dict[str, int]:
     assert signature.gpu is not None
     b = dot_operands.transposed(signature.b)
     return dot_operands.tile_constants(signature.gpu, signature.a, b, _sizes(signature)[0])
@@ -82,12 +82,14 @@ def takes_one_launch(signature: ProductSignature) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def bind(is_gemv: bool, signature: ProductSignature, shape: tuple[int, ...]) -> Callable[..., Any]:
+def bind(
+    is_gemv: bool, signature: ProductSignature, shape: tuple[int, ...]
+) -> Callable[..., object]:
     """Gives a function of (a, b, bias). Given a second three, that returns both results."""
     gpu, a, b = signature.gpu, signature.a, dot_operands.transposed(signature.b)
     assert gpu is not None
     (m, n), k = _sizes(signature), min(a.shape[1], b.shape[1])
-    sizes: tuple[Any, ...] = dot_operands.layout(a), dot_operands.layout(b)
+    sizes: tuple[object, ...] = dot_operands.layout(a), dot_operands.layout(b)
     if is_gemv:
         tile = dict(zip(("TILE_N", "TILE_K"), GEMV_TILE, strict=True))
         constants = dot_operands.format_constants(gpu, a, b) | tile
@@ -104,16 +106,16 @@ def bind(is_gemv: bool, signature: ProductSignature, shape: tuple[int, ...]) -> 
     sum_splits = launching.triton_kernel("triton_few_tokens", "sum_splits")
     sum_programs, sum_sizes = -(-m * n // _SUM_TILE), (splits, m * n, n)
 
-    def tensors(x: Any, w: Scaled, bias: Any) -> tuple[Any, ...]:
+    def tensors(x: Operand, w: Scaled, bias: Tensor | None) -> tuple[object, ...]:
         """The operands and their scales, the bias, and the result."""
-        x, x_scale, _ = (x, None, None) if is_high_precision else x
+        x, x_scale, _ = x if isinstance(x, Scaled) else (x, None, None)
         data, scale, _ = w
         if as_bytes:
             x, data = x if is_high_precision else x.view(torch.uint8), data.view(torch.uint8)
         out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        return x, x_scale, data, scale, bias.contiguous() if copies_bias else bias, out
+        return x, x_scale, data, scale, bias.contiguous() if copies_bias else bias, out  # type: ignore[union-attr]
 
-    def call(x: Any, w: Scaled, bias: Tensor | None, *other: Any) -> Any:
+    def call(x: Operand, w: Scaled, bias: Tensor | None, *other: Any) -> Any:
         first, second = tensors(x, w, bias), tensors(*other) if other else _ABSENT
         count = 2 if other else 1
         if splits == 1:

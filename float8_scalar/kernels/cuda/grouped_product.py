@@ -10,7 +10,7 @@ from float8_scalar.blocks import WHOLE
 from float8_scalar.kernels import compat
 from float8_scalar.kernels.cuda import dot_operands, launching
 from float8_scalar.kernels.generic.per_group import BAD_OFFSETS
-from float8_scalar.kernels.scaled import Scaled
+from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.signatures import GroupedSignature
 
 _MAX_GROUPS = 2047  # every program holds all the offsets in registers
@@ -48,7 +48,7 @@ def _plan(signature: GroupedSignature) -> tuple[Any, ...]:
     constants = dot_operands.tile_constants(gpu, a, b, tile_rows(signature))
     constants["FAST_ACCUM"] = signature.fast_accum
     height, across = constants["TILE_M"], -(-n // constants["TILE_N"])
-    sizes: tuple[Any, ...] = dot_operands.layout(a), dot_operands.layout(b)
+    sizes: tuple[object, ...] = dot_operands.layout(a), dot_operands.layout(b)
     if signature.sums_tokens:
         name, shape, down = "grouped_sums", [groups, m, n], groups * -(-m // height)
     else:
@@ -64,7 +64,7 @@ def _plan(signature: GroupedSignature) -> tuple[Any, ...]:
     return kernel, down * across if k else 0, shape, (*sizes, m, n, k), constants, as_bytes
 
 
-def run(signature: GroupedSignature, a: Any, b: Scaled, ends: Tensor, *_: Any) -> Tensor:
+def run(signature: GroupedSignature, a: Operand, b: Scaled, ends: Tensor, *_: object) -> Tensor:
     kernel, programs, shape, sizes, constants, as_bytes = _plan(signature)
     device = signature.device
     if not programs:

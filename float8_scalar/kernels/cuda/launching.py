@@ -1,7 +1,7 @@
 """Launching Triton kernels over the tiles of a matrix, with the tile that the autotuner finds."""
 
 import importlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 
 from float8_scalar.kernels.checks.probes import LARGE
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.signatures import UNSUITED
+from float8_scalar.kernels.signatures import UNSUITED, Signature
 
 
 class Tile(NamedTuple):
@@ -19,7 +19,7 @@ class Tile(NamedTuple):
     registers: int = 128  # at most, for each thread
 
 
-def triton_refusal(signature: Any) -> str | None:
+def triton_refusal(signature: Signature) -> str | None:
     if signature.gpu is None or (signature.device.type == "meta" and not signature.tracer):
         return UNSUITED
     return None if signature.gpu.triton else "it needs Triton, and SM 8.0 or later"
@@ -31,7 +31,9 @@ def triton_kernel(module: str, name: str) -> Any:
     return getattr(importlib.import_module(f"float8_scalar.kernels.cuda.{module}"), name)
 
 
-def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
+def launch(
+    kernel: Any, device: torch.device, programs: int, *args: object, **options: object
+) -> None:
     """On the current stream of `device`. Triton knows only the current device."""
     if device.index is None or device.index == torch.cuda.current_device():
         kernel[(programs,)](*args, **options)
@@ -40,7 +42,7 @@ def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **optio
             kernel[(programs,)](*args, **options)
 
 
-def autotune(launcher: "Launcher", arguments: tuple[Any, ...]) -> Tile:
+def autotune(launcher: "Launcher", arguments: tuple[object, ...]) -> Tile:
     """Triton keeps its timings on disk, so a later process does not repeat them."""
     import triton
 
@@ -70,17 +72,17 @@ class Launcher:
     def __init__(
         self,
         kernel: Any,
-        signature: Any,
-        extent: tuple[int, int],
+        signature: Signature,
+        extent: Sequence[int],
         tiles: tuple[Tile, ...],
         max_programs: int = 2**31,
-        **constants: Any,
+        **constants: int,
     ) -> None:
         self.kernel, self.device, self.extent, self.tiles = kernel, signature.device, extent, tiles
         self.max_programs, self.constants = max_programs, constants
-        self._is_nvidia = signature.gpu.sm > 0
+        self._is_nvidia = signature.gpu is not None and signature.gpu.sm > 0
         self._key = kernel, signature.device, signature.dtype, tiles, tuple(constants.items())
-        self._settled: tuple[int, dict[str, Any]] | None = None
+        self._settled: tuple[int, dict[str, int]] | None = None
 
     def options(self, tile: Tile) -> dict[str, int]:
         """Left without a limit on registers, ptxas may spill a few to fit more programs."""
@@ -90,11 +92,11 @@ class Launcher:
     def programs(self, rows: int, columns: int) -> int:
         return min(-(-self.extent[0] // rows) * -(-self.extent[1] // columns), self.max_programs)
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *arguments: object) -> None:
         programs, options = self._settled or self._settle(arguments)
         launch(self.kernel, self.device, programs, *arguments, **options)
 
-    def _settle(self, arguments: tuple[Any, ...]) -> tuple[int, dict[str, Any]]:
+    def _settle(self, arguments: tuple[object, ...]) -> tuple[int, dict[str, int]]:
         tile, is_final = self.tiles[0], True
         if len(self.tiles) > 1 and self.extent[0] * self.extent[1] >= LARGE // 2:
             is_final = self._key in _tuned or not gpus.is_capturing(self.device)

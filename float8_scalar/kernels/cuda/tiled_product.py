@@ -1,7 +1,6 @@
 """A Triton product for what torch has no kernel for: other blocks, and older GPUs."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ def refusal(signature: ProductSignature) -> str | None:
     return dot_operands.refusal(a, dot_operands.transposed(b), signature.dtype)
 
 
-def _arguments(operand: Scaled, native: bool) -> tuple[tuple[Any, ...], int, int]:
+def _arguments(operand: Scaled, native: bool) -> tuple[tuple[object, ...], int, int]:
     """The kernel's eight arguments for an operand, its FORMAT and its BLOCK_K."""
     qdata, scale, grid = operand
     (block, offset), (block_k, _) = grid or (WHOLE, WHOLE)
@@ -35,9 +34,14 @@ def _arguments(operand: Scaled, native: bool) -> tuple[tuple[Any, ...], int, int
 
 
 def run(
-    signature: ProductSignature, a: Any, b: Any, bias: Tensor | None, shape: Any, *_: Any
+    signature: ProductSignature,
+    a: Scaled,
+    b: Scaled,
+    bias: Tensor | None,
+    shape: tuple[int, int] | None,
+    *_: object,
 ) -> Tensor:
-    gpu, (a, b) = signature.gpu, unpadded(a, b, shape)
+    gpu, (a, b) = signature.gpu, unpadded(a, b, shape)  # type: ignore[assignment]
     assert gpu is not None
     (m, k), n = a.qdata.shape, b.qdata.shape[1]
     native = all(gpu.has_native_upcast(x.qdata.dtype) for x in (a, b))

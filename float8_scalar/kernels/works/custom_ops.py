@@ -50,7 +50,7 @@ def define_with_results(schema: str, *functions: OpKernel) -> OpKernel:
     """
     count = schema.partition("->")[0].count(",") + 1
     bare = [lambda *given, each=each: each(*given[:count]) for each in functions]
-    op = define(schema.replace(") ->", ", int checkpoint=0) ->"), *bare)
+    op = define(schema.replace(") ->", ", int checkpoint=0) ->"), *bare)  # type: ignore[arg-type]
     return lambda *arguments: op(*arguments, compat.checkpoint_region())
 
 

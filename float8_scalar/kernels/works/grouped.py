@@ -23,7 +23,13 @@ from float8_scalar.kernels.entries import Work
 from float8_scalar.kernels.generic.per_group import result_shape
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of, tensors_of
 from float8_scalar.kernels.selection import Choice, explain, run
-from float8_scalar.kernels.signatures import GroupedSignature, OperandMeta, dense_strides, static
+from float8_scalar.kernels.signatures import (
+    UNKNOWN,
+    GroupedSignature,
+    OperandMeta,
+    dense_strides,
+    static,
+)
 from float8_scalar.kernels.works.custom_ops import OpArgument, define, flattened, unflattened
 
 SYNCING = ("per_group", "reference")
@@ -57,7 +63,7 @@ def _meta_of(x: Operand) -> OperandMeta:
     plain = data.dtype, static(data.shape), static(data.stride())
     if isinstance(x, Tensor):
         return OperandMeta(*plain)
-    return OperandMeta(*plain, x.grid, x.scale.dtype, None, static(x.scale.stride()))
+    return OperandMeta(*plain, x.grid, x.scale.dtype, UNKNOWN, static(x.scale.stride()))
 
 
 def _signature(

@@ -134,8 +134,8 @@ def _probe(signature: OperandSignature) -> tuple[object, ...]:
 def _probe_matrix(signature: OperandSignature) -> Matrix:
     shape, dtype, device = signature.shape, signature.dtype, signature.device
     if signature.activation is None:
-        x = torch.empty_strided(shape, signature.strides[0], dtype=dtype, device=device)
-        return x.copy_(probes.values(shape, dtype))
+        empty = torch.empty_strided(shape, signature.strides[0], dtype=dtype, device=device)
+        return empty.copy_(probes.values(shape, dtype))
     gate, up, grad = (probes.normal(shape, seed).to(device, dtype) for seed in range(3))
     x = Computed(gate, up, signature.activation, grad if signature.matrices == 2 else None)
     if signature.input_format is None:
@@ -150,7 +150,9 @@ def new_guesses(count: int, device: torch.device) -> Tensor:
 
 
 def _agree(signature: OperandSignature, actual: list[Prepared], expected: list[Prepared]) -> bool:
-    same = probes.identical if signature.activation is None else probes.within_one_code
+    same: Callable[..., bool] = (
+        probes.identical if signature.activation is None else probes.within_one_code
+    )
     pairs = (
         pair for both in zip(actual, expected, strict=True) for pair in zip(*both, strict=True)
     )
@@ -179,11 +181,11 @@ def _as_op(
 
     def prepared() -> Prepared:
         codes = {side: next(outputs) for side, cast in enumerate(pair) if cast}
-        first = rows and scaled(codes[0], rows, given[0])
+        first = scaled(codes[0], rows, given[0]) if rows else None
         if first and same:
             second: Scaled | None = first._replace(qdata=codes[1])
         else:
-            second = columns and scaled(codes[1], columns, given[1])
+            second = scaled(codes[1], columns, given[1]) if columns else None
         is_delayed = any(cast.scaling == "delayed" for cast in pair if cast)
         return Prepared(first, second, next(outputs) if is_delayed else None)
 
@@ -208,10 +210,10 @@ def _op_kernel(
     elif activation is not None:
         x = Computed(inputs[0], inputs[1], activation, *inputs[2:])
     states = [CastState(others[i], others[i + 1], margin) for i in range(2, len(others), 2)]
-    arguments = x, rows, rows if same else columns, *states
+    casts = rows, rows if same else columns
     finds = [e is not None and e.scaling != "fixed" for e in (rows, None if same else columns)]
     outputs = []
-    for *layouts, amax in kernel(fields_of(*arguments), *arguments):
+    for *layouts, amax in kernel(fields_of(x, *casts, *states), x, *casts, *states):
         outputs += [made.qdata for made in layouts if made]  # type: ignore[union-attr]
         outputs += [m.scale.contiguous() for m, found in zip(layouts, finds, strict=True) if found]  # type: ignore[union-attr]
         outputs += tensors_of(amax)
@@ -224,8 +226,10 @@ def _fake(fields: Fields, x: Matrix, *_: object) -> list[Prepared]:
     shape = x.shape if signature.gpu is None else padded_shape(x.shape)
 
     def empty(cast: Cast | None, is_column_major: bool) -> Scaled | None:
+        if cast is None:
+            return None
         strides = (1, shape[0]) if is_column_major else (shape[1], 1)
-        return cast and Scaled(
+        return Scaled(
             like.new_empty_strided(shape, strides, dtype=cast.dtype),
             like.new_empty(scale_shape(shape, cast.grid), dtype=wide),
             cast.grid,

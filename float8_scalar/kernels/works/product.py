@@ -14,7 +14,13 @@ from float8_scalar.kernels.generic import dequantized_product
 from float8_scalar.kernels.padding import padded_shape
 from float8_scalar.kernels.scaled import Operand, Scaled, data_of
 from float8_scalar.kernels.selection import Choice, explain, run
-from float8_scalar.kernels.signatures import OperandMeta, ProductSignature, dense_strides, static
+from float8_scalar.kernels.signatures import (
+    UNKNOWN,
+    OperandMeta,
+    ProductSignature,
+    dense_strides,
+    static,
+)
 from float8_scalar.kernels.works import argument_checks
 from float8_scalar.kernels.works.custom_ops import define, flattened, unflattened
 
@@ -53,7 +59,7 @@ def fields_of(
     for tensor in tensors:
         if tensor.device != device:
             argument_checks.check_product(a, b, bias, shape)
-    sizes = shape
+    sizes: tuple[int, ...] | None = shape
     if tracer:
         metas, added = (_traced(metas[0]), _traced(metas[1])), added and _traced(added)
         sizes = shape and static(shape)
@@ -76,11 +82,11 @@ def explain_product(
         if isinstance(cast, Scaled):
             metas.append(OperandMeta._make(meta_of(cast, [])))
             continue
-        meta = OperandMeta(dtype, None, None)
+        meta = OperandMeta(dtype, UNKNOWN, UNKNOWN)
         if cast is not None:
             is_mx = gpus.takes_exponent_scales(gpu, dtype, cast, transposed)
             scales = torch.uint8 if is_mx else scale_dtype(dtype)
-            meta = OperandMeta(cast.dtype, None, None, cast.grid, scales)
+            meta = OperandMeta(cast.dtype, UNKNOWN, UNKNOWN, cast.grid, scales)
         metas.append(_dense(meta, padded_shape(shape) if gpu and cast else shape, transposed))
     signature = ProductSignature(device, gpu, None, *metas, dtype, None, (m, n), False)  # type: ignore[call-arg,arg-type]
     return explain(work or PRODUCT, signature)
@@ -100,7 +106,7 @@ def meta_of(x: Operand, tensors: list[Tensor]) -> Fields:
 def _traced(fields: Fields) -> OperandMeta:
     meta = OperandMeta._make(fields)
     return meta._replace(
-        shape=static(meta.shape), strides=None, scale_shape=None, scale_strides=None
+        shape=static(meta.shape), strides=UNKNOWN, scale_shape=UNKNOWN, scale_strides=UNKNOWN
     )
 
 
@@ -141,7 +147,7 @@ def _size_class(signature: ProductSignature) -> ProductSignature:
         a=_dense(a, (rows, k), transposed=a.strides is not None and a.strides[1] != 1),
         b=_dense(b, (k, n), transposed=b.strides is None or b.strides[0] == 1),
         bias=signature.bias and _dense(signature.bias, (n,)),
-        shape=None,
+        shape=UNKNOWN,
     )
 
 
@@ -173,8 +179,13 @@ _matmul_op = define(
     "ScalarType dtype, Tensor? bias, SymInt[] shape, bool fast_accum) -> Tensor",
     lambda *x: matmul(*unflattened(x[:6]), x[6], x[7], tuple(x[8]), x[9]),  # type: ignore[call-arg,arg-type,misc]
     lambda *x: x[0].new_empty(x[8], dtype=x[6]),
-    lambda *x: dequantized_product.run_reference(
-        None, *unflattened(x[:6]), x[7], tuple(x[8]), x[6], x[9]
+    lambda *x: dequantized_product.run_reference(  # type: ignore[call-arg]
+        None,
+        *unflattened(x[:6]),
+        x[7],
+        tuple(x[8]),
+        x[6],
+        x[9],  # type: ignore[arg-type]
     ),
 )
 

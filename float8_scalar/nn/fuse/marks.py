@@ -38,7 +38,7 @@ def _eager_product(x: Tensor, layer: Projection, recipe: Recipe) -> Tensor:
     """The product only reads `x`, so it gets it unwatched."""
     kind = type(x)
     if isinstance(x, Sealed) and x.seal.compact is None:
-        seal, x.__class__ = x.seal, Tensor
+        seal, x.__class__ = x.seal, Tensor  # type: ignore[assignment]
         try:
             if not seal.holds(x):
                 seal.lift()
@@ -47,11 +47,11 @@ def _eager_product(x: Tensor, layer: Projection, recipe: Recipe) -> Tensor:
             seal.state = compat.sharing_state(x)
             return y
         finally:
-            x.__class__ = kind if "seal" in vars(x) else Tensor
+            x.__class__ = kind if "seal" in vars(x) else Tensor  # type: ignore[assignment]
     if isinstance(x, GatedValue) and x.matrix and x.context == context_of(x.matrix.device):
         x.is_consumed, x.__class__ = True, Deferred  # type: ignore[assignment]
         try:
             return product(x, layer, recipe)
         finally:
-            x.__class__ = kind
+            x.__class__ = kind  # type: ignore[assignment]
     return product(x, layer, recipe)

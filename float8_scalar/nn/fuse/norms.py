@@ -199,7 +199,7 @@ class NormInput(Watched):
     """A real tensor, which has this class during its norm's forward."""
 
     tape: Tape | None = None
-    stage, index = "x", 0
+    stage, index = "x", 0  # type: ignore[assignment]
     rule = staticmethod(_rule)
 
     @compat.outside_graphs

@@ -21,7 +21,7 @@ _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "i
 _METADATA = {getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "is_nested", "is_meta")}
 _METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
 # These ask for the gradient that arrives at a tensor.
-OBSERVERS = {Tensor.retain_grad, Tensor.register_hook, Tensor.grad.__get__, torch.autograd.grad}  # type: ignore[attr-defined]
+OBSERVERS = {Tensor.retain_grad, Tensor.register_hook, Tensor.grad.__get__, torch.autograd.grad}  # type: ignore[union-attr]
 
 MULTIPLY = {torch.mul, torch.multiply, Tensor.mul, Tensor.multiply, Tensor.__mul__, Tensor.__rmul__}
 _STOCK = {name: each for name, each in vars(F).items() if type(each) is FunctionType}

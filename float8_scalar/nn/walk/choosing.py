@@ -70,7 +70,9 @@ def chosen_weights(
 
 def _tables(model: Module) -> set[Module]:
     """Embeddings and output layers, whose rounding costs far more accuracy than the others'."""
-    tables = {module for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    tables: set[Module] = {
+        module for module in model.modules() if isinstance(module, torch.nn.Embedding)
+    }
     for module in model.modules():
         if callable(head := getattr(type(module), "get_output_embeddings", None)):
             with suppress(NotImplementedError):

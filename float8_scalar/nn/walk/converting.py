@@ -67,7 +67,7 @@ def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None
     for _, module, kind, _, _ in layers:
         if not isinstance(module, Float8Layer | Float8Experts):
             follow_class(module)
-            module.__class__ = (experts_class if kind == "experts" else float8_class)(type(module))
+            module.__class__ = (experts_class if kind == "experts" else float8_class)(type(module))  # type: ignore[arg-type]
         module.recipe = recipe  # type: ignore[assignment]
     follow_layers(model)
     for why, group in left.items():

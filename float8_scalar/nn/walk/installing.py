@@ -53,7 +53,7 @@ def make_quantized(
     if not isinstance(layer, QuantizedLayer) and (
         rounds or (known and not only_multiplies(type(layer)))
     ):
-        layer.__class__ = quantized_class(type(layer))
+        layer.__class__ = quantized_class(type(layer))  # type: ignore[arg-type]
     if isinstance(layer, QuantizedExperts) and dtype is not None:
         transposed = any(stack.transposed for stack in stacks if stack.weight == attribute)
         matrix = block and (block[:-3:-1] if transposed else block[-2:])

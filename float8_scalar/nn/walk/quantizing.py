@@ -160,9 +160,8 @@ def _input_scale(
     elif stacks_of(layer, name):
         note = "its inputs are scaled on the fly (experts have no static scales)"
     elif layer in seen and seen[layer].largest > 0:
-        return kernels.scale_from_amax(
-            seen[layer].largest, input_format(layer.get_parameter("weight").qdata.dtype)
-        )
+        assert isinstance(layer.weight, Float8Tensor)
+        return kernels.scale_from_amax(seen[layer].largest, input_format(layer.weight.qdata.dtype))
     else:
         note = "its input is scaled on the fly (calibrate gave it no input, or only zeros)"
     notes.setdefault(note, []).append(name)
