@@ -63,10 +63,10 @@ def linear(
     if split == (N,) and _can_gather_bytes(x, weight, plan):
         local_x = _GatherBytes.apply(
             x.to_local(),
-            x.placements[0].dim,
+            x.placements[0].dim,  # type: ignore[attr-defined]
             plan.input.along_rows,
             names[0],
-            mesh.size(),  # type: ignore[attr-defined]
+            mesh.size(),
         )
     else:
         local_x = _waited(x.redistribute(mesh, x_on).to_local(grad_placements=x_grad_on))

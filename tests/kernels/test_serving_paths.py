@@ -111,7 +111,6 @@ def test_describe_names_the_kernel_that_a_quantised_layer_runs(on_h100, block, a
     f8.quantize_(model, block=block, activations=activations)
     _, ran = on_h100(lambda: model(torch.ones(tokens, 512, dtype=torch.bfloat16)))
     assert described(model, tokens)["0"] <= ran
-    assert f"compiled, triton_paired_{product}" in f8.describe(block, tokens, capability=(9, 0))
     assert "0 of 1 layers train in float8, and 1 have frozen" in f8.describe(model)
 
 

@@ -179,13 +179,8 @@ _matmul_op = define(
     "ScalarType dtype, Tensor? bias, SymInt[] shape, bool fast_accum) -> Tensor",
     lambda *x: matmul(*unflattened(x[:6]), x[6], x[7], tuple(x[8]), x[9]),  # type: ignore[call-arg,arg-type,misc]
     lambda *x: x[0].new_empty(x[8], dtype=x[6]),
-    lambda *x: dequantized_product.run_reference(  # type: ignore[call-arg]
-        None,
-        *unflattened(x[:6]),
-        x[7],
-        tuple(x[8]),
-        x[6],
-        x[9],  # type: ignore[arg-type]
+    lambda *x: dequantized_product.run_reference(
+        None, unflattened(x[:6])[0], unflattened(x[:6])[1], x[7], tuple(x[8]), x[6], x[9]
     ),
 )
 
