@@ -16,18 +16,18 @@ from float8_scalar.checkpoint.layer_inputs import install
 from float8_scalar.checkpoint.layouts import native, unscaled
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.formats import FORMATS
-from float8_scalar.inference import quantize_
-from float8_scalar.inference.choosing import (
+from float8_scalar.integrations.options import Options
+from float8_scalar.nn.walk.choosing import (
     Notes,
     chosen_weights,
     is_transposed,
     names_part,
     warn_of,
 )
-from float8_scalar.inference.installing import make_quantized
-from float8_scalar.inference.pretrained import support_save_pretrained
-from float8_scalar.inference.weights import quantize_weight
-from float8_scalar.integrations.options import Options
+from float8_scalar.nn.walk.installing import follow_layers, make_quantized
+from float8_scalar.nn.walk.pretrained import support_save_pretrained
+from float8_scalar.nn.walk.quantizing import quantize_
+from float8_scalar.ptq.weights import quantize_weight
 from float8_scalar.tensor import Float8Tensor
 
 # How the native layout ends the keys that are no names of a model.
@@ -143,6 +143,7 @@ class Restoring:
             elif isinstance(p, Float8Tensor):  # tied to a float8 weight by this model's class only
                 make_quantized((path, layer, attribute), p.qdata.dtype, p.block)
         cache_scales.carry(model, {name: entry.load() for name, entry in self._of_cache.items()})
+        follow_layers(model)
         support_save_pretrained(model)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from float8_scalar.checkpoint import cache_scales, vllm_rules
 from float8_scalar.checkpoint.entries import Entries, Entry, on_blocks
 from float8_scalar.checkpoint.shards import Sink
-from float8_scalar.nn.layers import listed
+from float8_scalar.nn.walk.layers import listed
 from float8_scalar.tensor import Float8Tensor
 
 

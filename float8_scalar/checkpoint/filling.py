@@ -10,9 +10,10 @@ from float8_scalar.checkpoint.fitting import fitted, own_tensors
 from float8_scalar.checkpoint.layer_inputs import install
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers
-from float8_scalar.inference.pretrained import forget_other_quantization, support_save_pretrained
-from float8_scalar.nn.delayed import new_history
-from float8_scalar.nn.modules import Float8Layer
+from float8_scalar.nn.linear import Float8Layer
+from float8_scalar.nn.walk.installing import follow_layers
+from float8_scalar.nn.walk.pretrained import forget_other_quantization, support_save_pretrained
+from float8_scalar.products.delayed import new_history
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -47,6 +48,7 @@ def fill(
         install((path, modules[path], attribute), t, fit.tensors[name], scales.get(name))
     cache_scales.carry(model, of_cache)
     forget_other_quantization(model)
+    follow_layers(model)
     support_save_pretrained(model)
     return {name: t.detach() for name, t in state.items()}
 

@@ -15,9 +15,9 @@ from float8_scalar.checkpoint.layouts import native
 from float8_scalar.checkpoint.renaming import as_in_model, routes_into
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers, state_of
-from float8_scalar.inference.modules import QuantizedLinear
-from float8_scalar.inference.ties import identity
-from float8_scalar.nn.modules import Float8Layer
+from float8_scalar.nn.linear import Float8Layer
+from float8_scalar.nn.quantized import QuantizedLinear
+from float8_scalar.nn.walk.ties import identity
 from float8_scalar.tensor import Float8Tensor
 
 _DERIVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")  # old files hold these buffers

@@ -7,10 +7,10 @@ from torch.nn import Linear, Module
 
 from float8_scalar.checkpoint.entries import Entries, Entry, sibling
 from float8_scalar.checkpoint.wrappers import named_layers
-from float8_scalar.inference.installing import can_round_inputs, make_quantized
-from float8_scalar.inference.modules import QuantizedExperts, QuantizedLinear
-from float8_scalar.inference.ties import Place
-from float8_scalar.nn.stacks import stacks_of
+from float8_scalar.nn.quantized import QuantizedExperts, QuantizedLinear
+from float8_scalar.nn.walk.installing import can_round_inputs, make_quantized
+from float8_scalar.nn.walk.stacks import stacks_of
+from float8_scalar.nn.walk.ties import Place
 from float8_scalar.tensor import Float8Tensor
 
 # An entry's `activations`, `input_rule` and `input_bound`. A plain tuple, as diffusers' state dicts

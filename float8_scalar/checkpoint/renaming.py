@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from float8_scalar.blocks import Block, common_block, grid_of, scale_shape
 from float8_scalar.checkpoint.entries import Entries, Entry, regridded
-from float8_scalar.nn.stacks import stacked_experts
+from float8_scalar.nn.walk.stacks import stacked_experts
 from float8_scalar.tensor import Float8Tensor
 
 if TYPE_CHECKING:

@@ -32,12 +32,12 @@ from float8_scalar.checkpoint.layout import Layout
 from float8_scalar.checkpoint.layouts import writable
 from float8_scalar.checkpoint.renaming import as_in_files
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
-from float8_scalar.inference.pretrained import QUANTIZATION_KEYS
-from float8_scalar.inference.ties import identity
-from float8_scalar.nn.dispatched import offloaded
 from float8_scalar.nn.experts import Float8Experts
-from float8_scalar.nn.layers import listed
-from float8_scalar.nn.modules import Float8Layer
+from float8_scalar.nn.linear import Float8Layer
+from float8_scalar.nn.offloading import offloaded
+from float8_scalar.nn.walk.layers import listed
+from float8_scalar.nn.walk.pretrained import QUANTIZATION_KEYS
+from float8_scalar.nn.walk.ties import identity
 from float8_scalar.tensor import Float8Tensor
 
 

@@ -33,10 +33,12 @@ def named_layers(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]
 
 
 def state_of(model: Module, keep_vars: bool = False) -> dict[str, Tensor]:
-    """`state_dict`, with no wrapper in any name."""
-    model = unwrapped(model)
-    state = model.state_dict(keep_vars=keep_vars)
-    return {_own_name(model, key): value for key, value in state.items()}
+    """`state_dict`, with no wrapper in any name. A table under an adapter stays float8."""
+    model, state = unwrapped(model), {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        is_kept = keep_vars or not isinstance(value, Tensor)
+        state[_own_name(model, key)] = value if is_kept else value.detach()
+    return state
 
 
 def _own_name(model: Module | None, key: str) -> str:

@@ -18,7 +18,7 @@ from float8_scalar.checkpoint.file_names import (
 from float8_scalar.checkpoint.hub import OTHER_COPIES
 from float8_scalar.checkpoint.json_files import read_json
 from float8_scalar.checkpoint.source import Source
-from float8_scalar.nn.layers import listed
+from float8_scalar.nn.walk.layers import listed
 
 _ADAPTER = Path("adapter_config.json")
 _WEIGHTS = (f"{USUAL_STEM}[.-]*{SUFFIX[1:]}", f"{OWN_STEM}[.-]*{SUFFIX[1:]}", f"*{INDEX_SUFFIX}")

@@ -10,7 +10,7 @@ from float8_scalar.checkpoint.fitting import unused_by
 from float8_scalar.checkpoint.json_files import Json
 from float8_scalar.checkpoint.renaming import as_in_layout, routes_into
 from float8_scalar.checkpoint.source import Source
-from float8_scalar.inference.ties import identity
+from float8_scalar.nn.walk.ties import identity
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # for a model that transformers lacks
 

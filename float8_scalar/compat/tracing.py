@@ -11,10 +11,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map_only
 
+from float8_scalar.compat import stack
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Tracing wraps plain tensors in these. They are not foreign subclasses.
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, *TRACING_TYPES)
 
 _MAY_RETURN_SELF = ("to", "float", "double", "contiguous", "cpu", "cuda", "type_as")
 
@@ -142,6 +145,30 @@ def checkpoint_region() -> int:
     return max((getattr(mode, "ac_graph_id", None) or 0 for mode in modes), default=0)
 
 
+def mark_for_rewrite(
+    y: Tensor, mark: bool, rewrite: Callable[[torch.fx.GraphModule], None]
+) -> None:
+    """For code that Dynamo reads: put `mark` in the `meta` of the node of `y`, under the name of
+    `rewrite`, and call that on the finished graph before any back end gets it."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_mark)
+
+
+def _mark(context: Any) -> None:
+    mark, rewrite = (context.get_local(name).as_python_constant() for name in ("mark", "rewrite"))
+    context.get_local("y").as_proxy().node.meta[rewrite.__qualname__] = mark
+    graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if rewrite not in graph.register_finalizer_fns:
+        graph.add_graph_finalizer(rewrite)
+
+
+def aot_autograd_compares_storages() -> bool:
+    """From torch 2.16, it does so to remake a returned view, and shifts the view by its input's
+    offset if they differ. The wrappers' always do, so the answer must be that of the data."""
+    return any(frame.f_code.co_name == "gen_alias_from_base" for frame in stack.frames(4))
+
+
 def new_fake_mode() -> Any:
     """A mode whose tensors have no memory, and whose `item()` gives a symbol."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -164,6 +191,13 @@ def never_traced(function: F) -> F:
     return function
 
 
+def outside_graphs(function: F) -> F:
+    """`never_traced`, and a graph break where Dynamo meets a call of it. Under `fullgraph=True`
+    that is an error, which quotes the docstring."""
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=function.__doc__)
+    return never_traced(function)
+
+
 def run_while_tracing(function: Callable[..., Any]) -> Any:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -176,3 +210,12 @@ def show_grouped_mm_to_modes() -> None:
     from torch._dynamo.variables.torch import get_overridable_functions
 
     get_overridable_functions().add(torch._grouped_mm)
+
+
+def restart_if_tracing(function: Callable[..., None]) -> None:
+    """Make Dynamo start its frame again, if it is inside `function`."""
+    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
+    frame = dynamo and getattr(dynamo.tls, "current_tx", None)
+    if frame and frame.output.current_tx.f_code is function.__code__:
+        frame.speculation_log.clear()
+        raise torch._dynamo.exc.RestartAnalysis(restart_reason=f"{function.__name__} was replaced")

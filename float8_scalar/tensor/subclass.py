@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import Block, Grid, block_of, grid_of, scale_shape
 from float8_scalar.cast import cast_on
-from float8_scalar.compat import callers
 from float8_scalar.formats import FORMATS, check_high_precision, format_of
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.compat import tracer_of
@@ -27,6 +27,7 @@ from float8_scalar.tensor.base import (
     reassembled_base,
 )
 from float8_scalar.tensor.overrides import install_overrides
+from float8_scalar.tensor.parameters import refuse_update
 from float8_scalar.tensor.scale_checks import checked_scale
 from float8_scalar.tensor.to_python import ToPython
 
@@ -52,6 +53,7 @@ class Metadata(NamedTuple):
     is_subview: bool
     is_transpose: bool = False  # a view that holds all of its base's bytes and scales
     code: str = ""  # the library's source, and the kernels that it may use
+    is_parameter: bool = False
 
 
 class Float8Tensor(ToPython):
@@ -118,7 +120,7 @@ class Float8Tensor(ToPython):
         pow2 = getattr(scale, "dtype", None) == torch.float8_e8m0fnu
         return assemble(qdata.detach(), stored, grid, dtype, pow2)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         """Everything is set up in `__new__`, where autograd can see it."""
 
     @property
@@ -153,9 +155,6 @@ class Float8Tensor(ToPython):
     @property
     @compat.never_traced
     def data(self) -> Tensor:
-        if callers.diffusers_writes_to_disk():  # safetensors takes plain tensors only
-            return dequantize_no_grad(self)
-        self._base_state.is_parameter |= isinstance(self, torch.nn.Parameter)
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
@@ -167,6 +166,17 @@ class Float8Tensor(ToPython):
             other = _rounded_like(self, other.detach())
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         adopt(self, other)
+        self._base_state.is_parameter |= self._is_param
+
+    @property
+    def _is_param(self) -> bool:
+        """`nn.Parameter` sets this on a subclass."""
+        return vars(self).get("_is_param", False)
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        vars(self)["_is_param"] = value
+        self._base_state.is_parameter |= value
 
     def share_memory_(self) -> "Float8Tensor":
         for x in (self.qdata, self._scale, *(self._base_state.data or ())[:2]):
@@ -179,7 +189,7 @@ class Float8Tensor(ToPython):
 
     @compat.never_traced
     def untyped_storage(self) -> torch.UntypedStorage:
-        if callers.aot_autograd_compares_storages():
+        if compat.aot_autograd_compares_storages():
             return self.qdata.untyped_storage()
         return super().untyped_storage()
 
@@ -187,7 +197,7 @@ class Float8Tensor(ToPython):
         return self.qdata.is_shared()
 
     @compat.never_traced
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, tuple[compat.OpArgument, ...]]:
         """A view is saved with its base, as a plain view is saved with its whole storage."""
         base, view = self._base_state.data, None
         if base is None:
@@ -201,7 +211,7 @@ class Float8Tensor(ToPython):
         return restore, (PICKLE_VERSION, *fields)
 
     @compat.never_traced
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Tensor":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Float8Tensor":
         if not self.is_leaf:
             raise RuntimeError("only a graph leaf can be deep-copied; call detach() or clone()")
         result = restore(*copy.deepcopy(self.__reduce_ex__(2)[1], memo))
@@ -232,18 +242,28 @@ class Float8Tensor(ToPython):
             is_subview and permutation(base.data, geometry_of(self.qdata), grid) is not None
         )
         metadata = Metadata(
-            grid, self.dtype, base.pow2, is_subview, is_transpose, kernels.compile_key()
+            grid,
+            self.dtype,
+            base.pow2,
+            is_subview,
+            is_transpose,
+            kernels.compile_key(),
+            base.is_parameter,
         )
         return ["qdata", "scale"], metadata
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], metadata: Metadata, outer_size: Any, outer_stride: Any
+        inner: dict[str, Tensor],
+        metadata: Metadata,
+        outer_size: Sequence[int] | None,
+        outer_stride: Sequence[int] | None,
     ) -> "Float8Tensor":
         install_overrides(Float8Tensor)
-        grid, dtype, pow2, is_subview, is_transpose, _ = metadata
+        grid, dtype, pow2, is_subview, is_transpose, _, is_parameter = metadata
         data = Scaled(inner["qdata"], inner["scale"], grid)
         base = reassembled_base(data, pow2, is_subview, is_transpose)
+        base.is_parameter |= is_parameter
         note_input(base, data.qdata)
         scale_is_copy = is_subview and not (base.data is data and compat.is_traced(data.qdata))
         # A graph of torch 2.11 hands back dynamic sizes in place of the strides.
@@ -269,7 +289,9 @@ class Float8Tensor(ToPython):
         tangent.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
         return tangent
 
-    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: Any = None) -> Tensor | None:
+    def __coerce_same_metadata_as_tangent__(
+        self, metadata: Metadata | None, kind: type | None = None
+    ) -> Tensor | None:
         return self.dequantize() if kind is Tensor else None
 
 
@@ -277,20 +299,11 @@ _UNDERSTOOD = (Float8Tensor, *compat.TRACING_TYPES)
 
 
 def _rounded_like(t: Float8Tensor, values: Tensor) -> Float8Tensor:
-    callers.refuse_peft_write()
-    pow2, format = t._base_state.pow2, t.qdata.dtype
-    # diffusers keeps only the values on disk. The scales wait here, to give the same bytes back.
-    if callers.diffusers_writes_to_disk():
-        unused = torch.empty_like(t.qdata, device=values.device)
-        return new(Scaled(unused, t.scale.to(values.device), t._grid), t.dtype, pow2)
-    if callers.diffusers_reads_from_disk() and values.shape == t.shape:
-        as_before = cast_on(format, t._grid, t.scale.to(values.device))
-        restored = new(kernels.quantize(values, as_before), values.dtype, pow2)
-        if torch.equal(dequantize_no_grad(restored), values):
-            return restored
-    grid = grid_of(t.block, t.ndim) if values.ndim == t.ndim else None
-    fresh = cast_on(format, grid, "pow2" if pow2 else "amax")
-    return new(overflow.quantize(values, fresh), values.dtype, pow2)
+    pow2, grid = t._base_state.pow2, grid_of(t.block, t.ndim) if values.ndim == t.ndim else None
+    data = overflow.quantize(values, cast_on(t.qdata.dtype, grid, "pow2" if pow2 else "amax"))
+    if t._base_state.is_parameter and (values.shape, values.device) == (t.shape, t.device):
+        refuse_update(scaled(t), values, data)
+    return new(data, values.dtype, pow2)
 
 
 def _wrap(
@@ -299,8 +312,8 @@ def _wrap(
     base: BaseState,
     is_subview: bool,
     scale_is_copy: bool,
-    size: Any = None,
-    stride: Any = None,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] | None = None,
 ) -> Float8Tensor:
     qdata, scale, grid = data
     shape = qdata.shape if type(qdata) is Tensor else compat.with_static_ones(qdata.shape)
@@ -395,6 +408,7 @@ def restore(version: int, *fields: Any) -> Float8Tensor:
         qdata = base.qdata.as_strided(*view[:3])
         t = view_of(t, Scaled(qdata, read_scale(base, geometry_of(qdata), view[3]), view[3]), True)
     vars(t).update(state)
+    t._base_state.is_parameter = t._is_param
     return t.requires_grad_(requires_grad)  # type: ignore[return-value]
 
 
@@ -412,14 +426,19 @@ def assemble(qdata: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype, pow2:
 class _Assemble(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qdata: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype, pow2: bool
+        ctx: compat.Context,
+        qdata: Tensor,
+        scale: Tensor,
+        grid: Grid,
+        dtype: torch.dtype,
+        pow2: bool,
     ) -> Tensor:
         ctx.grid, ctx.dtype = grid, scale.dtype
         ctx.save_for_backward(qdata)
         return new(Scaled(qdata, scale.detach(), grid), dtype, pow2)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: compat.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (qdata,) = ctx.saved_tensors
         summed = reduce_blocks(grad.to(ctx.dtype) * qdata.to(ctx.dtype), ctx.grid, torch.sum)
         return None, summed, None, None, None

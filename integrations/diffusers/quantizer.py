@@ -13,8 +13,6 @@ from torch.nn import Module, Parameter
 from float8_scalar.checkpoint.entries import layer_of
 from float8_scalar.checkpoint.layer_inputs import input_settings, with_input_settings
 from float8_scalar.checkpoint.saving import state_entries
-from float8_scalar.inference import revert
-from float8_scalar.inference.pretrained import METHOD
 from float8_scalar.integrations.options import Options
 from float8_scalar.integrations.pretrained import (
     KEY_SUFFIXES,
@@ -23,6 +21,8 @@ from float8_scalar.integrations.pretrained import (
     check_holds_values,
     stored,
 )
+from float8_scalar.nn.walk.pretrained import METHOD
+from float8_scalar.nn.walk.reverting import revert
 from float8_scalar.tensor import Float8Tensor
 
 

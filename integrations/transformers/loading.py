@@ -13,9 +13,9 @@ from float8_scalar.checkpoint.file_names import CONFIG
 from float8_scalar.checkpoint.fitting import fitted
 from float8_scalar.checkpoint.hub import locate
 from float8_scalar.checkpoint.source import Source
-from float8_scalar.inference.pretrained import drop_quantization_config
 from float8_scalar.integrations.pretrained import Restoring
 from float8_scalar.integrations.transformers.quantizer import config_that_restores
+from float8_scalar.nn.walk.pretrained import drop_quantization_config
 
 _OF_THE_HUB = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 

@@ -15,8 +15,6 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from float8_scalar.checkpoint.json_files import Json
 from float8_scalar.checkpoint.saving import model_entries
-from float8_scalar.inference import revert
-from float8_scalar.inference.pretrained import METHOD
 from float8_scalar.integrations.options import Options
 from float8_scalar.integrations.pretrained import (
     KEY_SUFFIXES,
@@ -25,6 +23,8 @@ from float8_scalar.integrations.pretrained import (
     check_holds_values,
     stored,
 )
+from float8_scalar.nn.walk.pretrained import METHOD
+from float8_scalar.nn.walk.reverting import revert
 from float8_scalar.tensor import Float8Tensor
 
 

@@ -11,7 +11,7 @@ from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import CastState, Computed, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import ACTIVATIONS
-from float8_scalar.nn.grouped import grouped_mm
+from float8_scalar.nn import grouped_mm
 from tests.gpu.support import SUM_ERROR, captured
 from tests.kernels import contract
 from tests.kernels.contract import BLOCKS, DTYPES, E4M3, E5M2, RECIPES
@@ -102,11 +102,12 @@ def test_one_pass_casts_match_the_reference(device, dtype):
 def test_fused_casts_are_within_one_code(device, recipe, activation):
     gate, up, grad = (3 * probes.normal((300, 256), i).to(device, torch.bfloat16) for i in range(3))
     cast = RECIPES[recipe][-1]
-    for op, extra in (("gated", None), ("gated_backward", grad)):
-        arguments = Computed(op, gate, up, activation, extra), cast, for_transpose(cast)
-        actual = kernels.prepare(*arguments)
+    for extra, states in ((None, [CastState()]), (grad, [CastState()] * 2)):
+        arguments = Computed(gate, up, activation, extra), cast, for_transpose(cast), *states
+        actual = kernels.prepare_each(*arguments)
         with f8.use_kernels("reference"):
-            assert all(map(probes.within_one_code, actual[:2], kernels.prepare(*arguments)))
+            for made, expected in zip(actual, kernels.prepare_each(*arguments), strict=True):
+                assert all(map(probes.within_one_code, made[:2], expected))
 
 
 @pytest.mark.parametrize("rows", [1, 40, 300])
