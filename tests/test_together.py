@@ -1,4 +1,4 @@
-"""Features in combination, long runs, and threads. tests/distributed adds FSDP2."""
+"""Features in combination, long runs, and threads. tests/integrations/distributed adds FSDP2."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import float8_scalar as f8
 from float8_scalar.checkpoint import shards
-from tests.inference.models import decoded, float8_names, gpt2, llama, logits, projections
+from tests.models import decoded, float8_names, gpt2, llama, logits, projections
 from tests.support import E5M2, assert_close, assert_same, relative_error, varied
 
 

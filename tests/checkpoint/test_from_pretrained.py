@@ -25,9 +25,9 @@ from tests.checkpoint.published import (
     write,
 )
 from tests.checkpoint.wide_families import wide
-from tests.huggingface.families import FAMILIES, IDS, flux, llama, output, text
-from tests.huggingface.test_offloading import SPLIT
-from tests.inference.models import float8_names, projections
+from tests.integrations.huggingface.families import FAMILIES, IDS, flux, llama, output, text
+from tests.integrations.huggingface.test_offloading import SPLIT
+from tests.models import float8_names, projections
 from tests.support import assert_close, assert_same, relative_error
 
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import float8_scalar as f8
 from float8_scalar.checkpoint import shards
-from tests.inference.models import float8_names, gpt2, llama, logits
+from tests.models import float8_names, gpt2, llama, logits
 from tests.support import E5M2, FORMATS, GRANULARITIES, assert_same, quantized, varied
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_v1.safetensors"

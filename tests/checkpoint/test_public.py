@@ -31,8 +31,16 @@ from tests.checkpoint.published import (
     write,
 )
 from tests.checkpoint.wide_families import wide, wide_moe
-from tests.huggingface.families import FAMILIES, MIXTURE, flux, llama, output, qwen3_moe, text
-from tests.inference.models import float8_names
+from tests.integrations.huggingface.families import (
+    FAMILIES,
+    MIXTURE,
+    flux,
+    llama,
+    output,
+    qwen3_moe,
+    text,
+)
+from tests.models import float8_names
 from tests.support import E4M3, E5M2, assert_close, assert_same, relative_error, varied
 
 CT = "compressed-tensors"

@@ -1,8 +1,8 @@
-"""The families of `tests.huggingface.families`, wide enough for blocks of 128."""
+"""The families of `tests.integrations.huggingface.families`, wide enough for blocks of 128."""
 
 from functools import partial
 
-from tests.huggingface.families import TEXT, text
+from tests.integrations.huggingface.families import TEXT, text
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 _MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 128}

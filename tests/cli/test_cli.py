@@ -13,7 +13,7 @@ import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.cli import main
-from tests.inference.models import decoded, float8_names, gpt2, llama, logits, projections
+from tests.models import decoded, float8_names, gpt2, llama, logits, projections
 from tests.support import assert_close, assert_same, relative_error, varied
 
 

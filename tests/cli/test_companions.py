@@ -7,7 +7,7 @@ import pytest
 import float8_scalar as f8
 from float8_scalar.cli import main
 from tests.checkpoint.published import with_files
-from tests.huggingface.families import llama
+from tests.integrations.huggingface.families import llama
 
 OWN = {"config.json", "generation_config.json", "model.safetensors"}
 SIDE = {

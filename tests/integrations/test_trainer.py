@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 import float8_scalar as f8
-from tests.inference.models import TOKENS, llama
+from tests.models import TOKENS, llama
 
 
 def train(folder, resume=None):

@@ -122,7 +122,7 @@ def test_frozen_experts_neither_dequantize_nor_sync(
     on_h100, family, implementation, block, activations, monkeypatch
 ):
     pytest.importorskip("transformers")
-    from tests.huggingface.families import FAMILIES
+    from tests.integrations.huggingface.families import FAMILIES
 
     model = f8.quantize_(FAMILIES[family](), block=block, activations=activations)
     model.requires_grad_(False).set_experts_implementation(implementation)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import float8_scalar as f8
-from tests.huggingface.families import qwen3_moe
-from tests.inference.models import TOKENS, llama, logits
+from tests.integrations.huggingface.families import qwen3_moe
+from tests.models import TOKENS, llama, logits
 from tests.support import assert_close, relative_error
 
 RUN = """

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import float8_scalar as f8
 from benchmarks.memory import kept_for_backward, lora_peak
 from float8_scalar import kernels
-from tests.inference.models import gpt2
+from tests.models import gpt2
 from tests.support import E4M3, assert_close, relative_error, varied
 
 pytestmark = pytest.mark.usefixtures("on_each_path")

@@ -13,8 +13,8 @@ from torch import nn
 import float8_scalar as f8
 from float8_scalar.kernels import selection
 from float8_scalar.tensor import scaled
-from tests.inference.models import TOKENS, llama, logits
 from tests.kernels.contract import assert_product
+from tests.models import TOKENS, llama, logits
 from tests.support import assert_close, varied
 
 pytestmark = pytest.mark.usefixtures("on_each_path")

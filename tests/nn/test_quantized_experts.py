@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import float8_scalar as f8
 from float8_scalar.nn.walk.stacks import stacked_experts
-from tests.huggingface.families import FAMILIES, output, qwen3_moe
-from tests.inference.models import decoded, float8_names
+from tests.integrations.huggingface.families import FAMILIES, output, qwen3_moe
+from tests.models import decoded, float8_names
 from tests.support import assert_close, assert_same, relative_error
 
 

@@ -20,8 +20,8 @@ from float8_scalar.cli import main
 from float8_scalar.integrations.transformers import from_pretrained
 from tests.checkpoint.published import FP8, ROWS, TILE, pairs, published
 from tests.checkpoint.wide_families import WIDE_FAMILIES, wide, wide_deepseek, wide_moe
-from tests.huggingface.families import FAMILIES, IDS, output, typical_error
-from tests.inference.models import decoded
+from tests.integrations.huggingface.families import FAMILIES, IDS, output, typical_error
+from tests.models import decoded
 from tests.support import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -274,7 +274,7 @@ def test_frozen_experts_and_their_input_gradient(block, activations, compiled, m
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_transformers_experts_dequantize_nothing(family, implementation, activations, monkeypatch):
-    from tests.huggingface.families import FAMILIES
+    from tests.integrations.huggingface.families import FAMILIES
 
     monkeypatch.setattr(gpus, "gpu_at", lambda device: None)
     model = f8.quantize_(FAMILIES[family](), activations=activations)

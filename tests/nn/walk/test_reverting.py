@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import float8_scalar as f8
-from tests.inference.models import decoded, float8_names, gpt2, llama, logits, projections
+from tests.models import decoded, float8_names, gpt2, llama, logits, projections
 from tests.support import assert_same, varied
 
 

@@ -9,8 +9,8 @@ import transformers
 
 import float8_scalar as f8
 from float8_scalar.integrations.transformers import Float8Config
-from tests.huggingface.families import IDS, from_pretrained, llama, output, qwen3_moe
-from tests.inference.models import decoded, float8_names
+from tests.integrations.huggingface.families import IDS, from_pretrained, llama, output, qwen3_moe
+from tests.models import decoded, float8_names
 from tests.support import assert_close, assert_same
 
 

@@ -13,9 +13,16 @@ from transformers.quantizers import auto
 import float8_scalar as f8
 from float8_scalar.integrations import diffusers, pretrained
 from float8_scalar.integrations.transformers import Float8Config
-from tests.huggingface.families import IDS, flux, from_pretrained, llama, output, qwen3_moe
-from tests.huggingface.test_offloading import SPLIT
-from tests.inference.models import float8_names
+from tests.integrations.huggingface.families import (
+    IDS,
+    flux,
+    from_pretrained,
+    llama,
+    output,
+    qwen3_moe,
+)
+from tests.integrations.huggingface.test_offloading import SPLIT
+from tests.models import float8_names
 from tests.support import E5M2, assert_close, assert_same
 
 

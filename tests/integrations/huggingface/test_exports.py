@@ -14,8 +14,15 @@ import float8_scalar as f8
 from float8_scalar.cli import main
 from tests.checkpoint.published import TILE, stored
 from tests.checkpoint.wide_families import WIDE_FAMILIES, wide, wide_deepseek, wide_moe
-from tests.huggingface.families import FAMILIES, from_pretrained, llama, output, qwen3_moe, text
-from tests.inference.models import float8_names, projections
+from tests.integrations.huggingface.families import (
+    FAMILIES,
+    from_pretrained,
+    llama,
+    output,
+    qwen3_moe,
+    text,
+)
+from tests.models import float8_names, projections
 from tests.support import assert_close, relative_error
 
 CT = "compressed-tensors"

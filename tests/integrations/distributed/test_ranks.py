@@ -18,13 +18,13 @@ def launch(ranks, names, folder):
             [
                 sys.executable,
                 "-m",
-                "tests.distributed.test_ranks",
+                "tests.integrations.distributed.test_ranks",
                 str(rank),
                 str(ranks),
                 str(store),
                 *names,
             ],
-            cwd=Path(__file__).parents[2],
+            cwd=Path(__file__).parents[3],
             env=os.environ | {"OMP_NUM_THREADS": "1"},
         )
         for rank in range(ranks)
@@ -58,7 +58,7 @@ def test_scenarios(ranks, names, tmp_path):
 if __name__ == "__main__":
     import torch.distributed as dist
 
-    from tests.distributed import scenarios
+    from tests.integrations.distributed import scenarios
 
     rank, ranks, store = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     timeout = datetime.timedelta(seconds=300)

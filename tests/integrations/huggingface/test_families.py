@@ -10,7 +10,7 @@ from float8_scalar.cli import main
 from float8_scalar.integrations import diffusers, transformers
 from float8_scalar.nn.walk.stacks import routers
 from tests.checkpoint.wide_families import WIDE_FAMILIES
-from tests.huggingface.families import (
+from tests.integrations.huggingface.families import (
     FAMILIES,
     float8_share,
     from_pretrained,
@@ -18,7 +18,7 @@ from tests.huggingface.families import (
     output,
     typical_error,
 )
-from tests.inference.models import decoded, float8_names
+from tests.models import decoded, float8_names
 from tests.support import assert_close, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -14,7 +14,7 @@ from transformers import CompileConfig, DynamicCache, StaticCache, cache_utils
 
 import float8_scalar as f8
 from float8_scalar.integrations.transformers import Float8Cache
-from tests.huggingface.families import FAMILIES, TEXT, llama, text
+from tests.integrations.huggingface.families import FAMILIES, TEXT, llama, text
 from tests.support import assert_same, varied
 
 PROMPTS = torch.tensor([[5, 9, 4, 9, 4, 7], [0, 0, 8, 3, 6, 11]])

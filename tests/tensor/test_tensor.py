@@ -271,7 +271,7 @@ def test_views_that_are_copied_together_stay_together(trip):
 
 
 def test_a_version_1_file_loads():
-    saved = torch.load(Path(__file__).parent / "fixtures/tensor_v1.pt", weights_only=True)
+    saved = torch.load(Path(__file__).parents[1] / "fixtures/tensor_v1.pt", weights_only=True)
     assert_same(saved["tensor"], saved["value"])
     assert_same(saved["view"], saved["value"][1:].t())
     with pytest.raises(ValueError, match=r"version 2.*upgrade"):

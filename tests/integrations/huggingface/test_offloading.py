@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import float8_scalar as f8
-from tests.huggingface.families import IDS, flux, llama, output, qwen3_moe
-from tests.inference.models import float8_names
+from tests.integrations.huggingface.families import IDS, flux, llama, output, qwen3_moe
+from tests.models import float8_names
 from tests.support import assert_close, assert_same, relative_error
 
 CPU = torch.device("cpu")
