@@ -1,4 +1,4 @@
-"""The private torch names that the tensor needs. `tests/compat/test_canaries.py` has a canary for each."""
+"""The private torch names that the tensor needs. Each has a canary in `tests/compat/`."""
 
 from float8_scalar.compat.autograd import *  # noqa: F403
 from float8_scalar.compat.distributed import *  # noqa: F403
