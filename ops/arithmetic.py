@@ -19,7 +19,9 @@ SIGN, MAGNITUDE = 0x80, 0x7F
 _LARGE = 0x70  # the code of a finite number above 1, in every format
 
 
-def block_factor(t: Any, factor: Any) -> tuple[Any, torch.dtype] | None:
+def block_factor(
+    t: Tensor | complex, factor: Tensor | complex
+) -> tuple[object, torch.dtype] | None:
     """`factor`, ready to multiply the scale of `t`, and the dtype of the product.
 
     None unless the factor is real and constant over each block.
@@ -69,7 +71,7 @@ def rescaled(op: OpOverload, scale: Tensor, factor: Any) -> Tensor | None:
     return result
 
 
-def _rescale(op: OpOverload, t: Any, other: Any) -> Tensor:
+def _rescale(op: OpOverload, t: Any, other: Tensor | complex) -> Tensor:
     found = block_factor(t, other)
     if found is None:
         return NotImplemented
@@ -82,13 +84,15 @@ def _rescale(op: OpOverload, t: Any, other: Any) -> Tensor:
 
 
 @rule(aten.mul.Tensor, aten.mul.Scalar, result="float8")
-def mul(op: OpOverload, a: Any, b: Any) -> Tensor:
+def mul(op: OpOverload, a: Tensor | complex, b: Tensor | complex) -> Tensor:
     result = _rescale(aten.mul.Tensor, a, b)
     return _rescale(aten.mul.Tensor, b, a) if result is NotImplemented else result
 
 
 @rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, result="float8")
-def div(op: OpOverload, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+def div(
+    op: OpOverload, a: Tensor | complex, b: Tensor | complex, rounding_mode: str | None = None
+) -> Tensor:
     return _rescale(aten.div.Tensor, a, b) if rounding_mode is None else NotImplemented
 
 

@@ -28,7 +28,7 @@ def view_rule(*ops: OpOverload) -> Callable[[ScaleRule], ScaleRule]:
     """
 
     def register(move: ScaleRule) -> ScaleRule:
-        def handler(op: OpOverload, t: Float8Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def handler(op: OpOverload, t: Float8Tensor, *args: object, **kwargs: Any) -> Tensor:
             return derive(t, op(t.qdata, *args, **kwargs), move, *args, **kwargs)
 
         register_view(handler, ops)
@@ -37,7 +37,7 @@ def view_rule(*ops: OpOverload) -> Callable[[ScaleRule], ScaleRule]:
     return register
 
 
-def derive(t: Float8Tensor, qdata: Tensor, move: ScaleRule, *args: Any, **kwargs: Any) -> Tensor:
+def derive(t: Float8Tensor, qdata: Tensor, move: ScaleRule, *args: object, **kwargs: Any) -> Tensor:
     grid, own = t._grid, t._scale
     if grid is None:  # the scale is 0-dim
         return view_of(t, Scaled(qdata, own, None), t._scale_is_copy)
@@ -49,7 +49,7 @@ def derive(t: Float8Tensor, qdata: Tensor, move: ScaleRule, *args: Any, **kwargs
     return view_of(t, Scaled(qdata, scale, grid), is_copy)
 
 
-def register_view(handler: Callable[..., Any], ops: Iterable[OpOverload]) -> None:
+def register_view(handler: Callable[..., object], ops: Iterable[OpOverload]) -> None:
     """Register a view op, and its `_copy` and in-place forms where torch has them."""
     for op in ops:
         rule(op, result="view")(handler)
@@ -69,7 +69,7 @@ def sibling(op: OpOverload, suffix: str) -> OpOverload | None:
     return None
 
 
-def _copying(handler: Callable[..., Any], view_op: OpOverload) -> Callable[..., Any]:
+def _copying(handler: Callable[..., object], view_op: OpOverload) -> Callable[..., object]:
     def copy(t: Float8Tensor) -> Tensor:
         return like(t, t.qdata.clone(memory_format=torch.contiguous_format), t.scale, t._grid)
 
@@ -78,7 +78,7 @@ def _copying(handler: Callable[..., Any], view_op: OpOverload) -> Callable[..., 
     )
 
 
-def _in_place(handler: Callable[..., Any], view_op: OpOverload) -> Callable[..., Any]:
+def _in_place(handler: Callable[..., Any], view_op: OpOverload) -> Callable[..., object]:
     return lambda _, t, *args, **kwargs: become(t, handler(view_op, t, *args, **kwargs))
 
 

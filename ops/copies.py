@@ -34,7 +34,9 @@ def clone(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
 
 
 @rule(aten._to_copy.default, result="float8")
-def to_copy(op: OpOverload, t: Float8Tensor, dtype: Any = None, **kwargs: Any) -> Tensor:
+def to_copy(
+    op: OpOverload, t: Float8Tensor, dtype: torch.dtype | None = None, **kwargs: Any
+) -> Tensor:
     """Between floating-point dtypes only the outer one changes. Autocast arrives here."""
     if (dtype or t.dtype) not in HIGH_PRECISION or kwargs.get("layout") not in (None, t.layout):
         return NotImplemented
@@ -53,19 +55,19 @@ def to_copy(op: OpOverload, t: Float8Tensor, dtype: Any = None, **kwargs: Any) -
 
 
 @rule(aten._pin_memory.default, result="float8")
-def pin_memory(op: OpOverload, t: Float8Tensor, *args: Any) -> Tensor:
+def pin_memory(op: OpOverload, t: Float8Tensor, *args: object) -> Tensor:
     data = Scaled(op(t.qdata, *args), op(t.scale.contiguous(), *args), t._grid)
     return new(data, t.dtype, t._base_state.pow2)
 
 
 @rule(aten.record_stream.default, result="plain")
-def record_stream(op: OpOverload, t: Float8Tensor, stream: Any) -> None:
+def record_stream(op: OpOverload, t: Float8Tensor, stream: torch.Stream) -> None:
     for x in (t.qdata, t._scale):
         op(x, stream)
 
 
 @rule(aten.is_pinned.default, aten.is_same_size.default, aten.is_set_to.default, result="plain")
-def ask_bytes(op: OpOverload, *args: Any) -> Any:
+def ask_bytes(op: OpOverload, *args: object) -> bool:
     return op(*tree_map_only(Float8Tensor, lambda t: t.qdata, args))
 
 
@@ -82,7 +84,9 @@ def ask_bytes(op: OpOverload, *args: Any) -> Any:
     aten.new_full.default,
     result="plain",
 )
-def factory(op: OpOverload, t: Float8Tensor, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+def factory(
+    op: OpOverload, t: Float8Tensor, *args: object, dtype: torch.dtype | None = None, **kwargs: Any
+) -> Tensor:
     return op(t.qdata, *args, dtype=dtype or t.dtype, **kwargs)
 
 

@@ -1,6 +1,6 @@
 """Picking and reordering elements: refine the dimensions touched, then move bytes and scales."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,17 +11,17 @@ from float8_scalar.blocks import EACH, WHOLE, Axes, common_block, replace, scale
 from float8_scalar.compat import OpOverload
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import refine
-from float8_scalar.ops.common import aten, axes_of, like, per_element, raw
+from float8_scalar.ops.common import ScaleRule, aten, axes_of, like, per_element, raw
 from float8_scalar.tensor import Float8Tensor, scaled
 from float8_scalar.tensor.dispatch import H, rule
 
 
-def picking_rule(*ops: OpOverload) -> Any:
+def picking_rule(*ops: OpOverload) -> Callable[[ScaleRule], ScaleRule]:
     """Register how an op moves a scale that has the data's rank, as `view_rule` does for views."""
 
     def register(move: H) -> H:
         @rule(*ops, result="float8")
-        def handler(op: OpOverload, t: Any, *args: Any, **kwargs: Any) -> Tensor:
+        def handler(op: OpOverload, t: Tensor, *args: object, **kwargs: Any) -> Tensor:
             if not isinstance(t, Float8Tensor):
                 return NotImplemented
             picked = op(raw(t), *args, **kwargs)
@@ -45,7 +45,7 @@ def index_select(data: Scaled, result: Tensor, dim: int, index: Tensor) -> tuple
 
 
 @picking_rule(aten.embedding.default)
-def embedding(data: Scaled, result: Tensor, indices: Tensor, *_: Any) -> tuple[Tensor, Axes]:
+def embedding(data: Scaled, result: Tensor, indices: Tensor, *_: object) -> tuple[Tensor, Axes]:
     return index(data, result, [indices])
 
 
@@ -72,7 +72,9 @@ def index(data: Scaled, result: Tensor, indices: Sequence[Tensor | None]) -> tup
 
 
 @picking_rule(aten.gather.default)
-def gather(data: Scaled, result: Tensor, dim: int, index: Tensor, **_: Any) -> tuple[Tensor, Axes]:
+def gather(
+    data: Scaled, result: Tensor, dim: int, index: Tensor, **_: object
+) -> tuple[Tensor, Axes]:
     if axes_of(data)[dim] == WHOLE and result.ndim:
         # The index may be shorter than the source in any dimension.
         grid = axes_of(data)

@@ -6,7 +6,6 @@ this adds guards, so that the grid is always the one that eager gives.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ from float8_scalar.tensor import Float8Tensor
 from float8_scalar.tensor.dispatch import rule
 
 
-def view(op: OpOverload, t: Float8Tensor, *args: Any) -> Tensor:
+def view(op: OpOverload, t: Float8Tensor, *args: object) -> Tensor:
     qdata = op(t.qdata, *args)
     if compat.surely_equal((*qdata.shape, *qdata.stride()), (*t.shape, *t.stride())):
         return alias(op, t)  # `view_as(t)`, which autograd functions and DTensor are fond of

@@ -1,6 +1,6 @@
 """Views of part of a dimension: narrow the scale to the blocks covered, and record the offset."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -49,7 +49,9 @@ def select(data: Scaled, view: Tensor, dim: int, index: int) -> tuple[Tensor, Ax
     return data.scale.select(dim, 0 if grid[dim] == WHOLE else index), replace(grid, dim)
 
 
-def split(op: OpOverload, t: Float8Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
+def split(
+    op: OpOverload, t: Float8Tensor, sizes: int | Sequence[int], dim: int = 0
+) -> list[Tensor]:
     views, start = [], 0
     for piece in op(t.qdata, sizes, dim):
         end = start + piece.shape[dim]

@@ -44,7 +44,7 @@ def unfold(data: Scaled, view: Tensor, dim: int, size: int, step: int) -> tuple[
     return compact(scale.unfold(dim, size, step), (*grid, EACH))
 
 
-def as_strided(op: OpOverload, t: Float8Tensor, *args: Any, **kwargs: Any) -> Float8Tensor:
+def as_strided(op: OpOverload, t: Float8Tensor, *args: object, **kwargs: Any) -> Float8Tensor:
     """The strides address the base's storage, so the scale comes from the base too."""
     qdata = op(t.qdata, *args, **kwargs)
     base = t._base_state.data or scaled(t)

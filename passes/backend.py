@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from .compat import dynamo, private
+from .compat.kinds import Function
 from .fake_calls import mark_hidden_draws
 from .lowering.dynamo_graph import DynamoRewriter
 from .lowering.graph_io import ScalarInputs, ScalarOutputs
@@ -27,7 +28,7 @@ class Backend(hooks.HookedBackend):
 
     __name__ = "float8_scalar"
 
-    def __init__(self, inner: str | Callable[..., Any] = "inductor") -> None:
+    def __init__(self, inner: str | Function = "inductor") -> None:
         self.inner = inner
         self._used: list[Any] = []
 
@@ -54,10 +55,10 @@ class Backend(hooks.HookedBackend):
     def __call__(
         self,
         module: GraphModule,
-        example_inputs: Sequence[Any],
+        example_inputs: Sequence[object],
         mode: str | None = None,
-        options: dict[str, Any] | None = None,
-    ) -> Callable[..., Any]:
+        options: dict[str, object] | None = None,
+    ) -> Function:
         inner = dynamo.inner_backend(self.inner, mode, options)
         if hasattr(inner, "reset") and inner not in self._used:
             self._used.append(inner)
@@ -66,8 +67,8 @@ class Backend(hooks.HookedBackend):
         return self.rewrite_and_compile(module, example_inputs, inner)
 
     def rewrite_and_compile(
-        self, module: GraphModule, example_inputs: Sequence[Any], inner: Callable[..., Any]
-    ) -> Callable[..., Any]:
+        self, module: GraphModule, example_inputs: Sequence[object], inner: Callable[..., Any]
+    ) -> Function:
         join_inner_tensors(module)
         lower_lookups(module)
         mark_hidden_draws(module)
@@ -102,7 +103,7 @@ def __getattr__(name: str) -> Backend:
 
 
 def compile(
-    fn_or_module: Any = None, backend: str | Callable[..., Any] = "inductor", **kwargs: Any
+    fn_or_module: object = None, backend: str | Function = "inductor", **kwargs: Any
 ) -> Any:
     """`torch.compile`, with no recompile when a Python float changes.
 

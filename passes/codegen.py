@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .compat.kinds import Kwargs
+
 SCALAR_TYPES = (bool, int, float)
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _INFIX = {
@@ -32,10 +34,12 @@ def python_name(namespace: str, name: str) -> str | None:
     return f"math.{name}" if hasattr(math, name) else None
 
 
-def call_source(name: str, args: Sequence[Any], kwargs: Any, variable: Callable[[Any], str]) -> str:
+def call_source(
+    name: str, args: Sequence[object], kwargs: Kwargs, variable: Callable[[Any], str]
+) -> str:
     """Return the source of a call. `variable` names each operand that is no literal."""
 
-    def source(value: Any) -> str:
+    def source(value: object) -> str:
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(source, value))}]"
         return literal(value) if value is None or type(value) in SCALAR_TYPES else variable(value)
@@ -50,7 +54,7 @@ def call_source(name: str, args: Sequence[Any], kwargs: Any, variable: Callable[
     return f"{name}({', '.join(parts)})"
 
 
-def literal(value: Any) -> str:
+def literal(value: object) -> str:
     if not isinstance(value, int | float):
         return repr(value)
     is_float = isinstance(value, float)
@@ -59,7 +63,7 @@ def literal(value: Any) -> str:
     return f"(-{text.removeprefix('-')})" if negative else text
 
 
-def equality_guard(name: str, value: Any) -> str:
+def equality_guard(name: str, value: object) -> str:
     """Return a condition that only `value` meets. `==` confuses the zeros and misses NaN."""
     if isinstance(value, bool):
         return name if value else f"not {name}"

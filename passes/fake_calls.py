@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from .compat import dispatcher, dynamo, fakes, private
+from .compat.kinds import Args, Kwargs, OpOverload
 from .nodes import SYMBOLIC, hint_of, leaves, name_of, subgraphs_of, tensors_in, value_of
 from .tape import is_bare_symbol
 
@@ -49,13 +50,13 @@ class Call:
         arguments = map_arg((node.args, node.kwargs), slots.__getitem__)
         return cls(node.target, arguments, node.meta.get(AUTOCAST, ()), [*map(value_of, inputs)])
 
-    def bind(self, values: Sequence[Any]) -> Any:
+    def bind(self, values: Sequence[object]) -> Any:
         """Return `args` and `kwargs`, with `values` for the inputs."""
         return map_aggregate(
             self.arguments, lambda each: values[each.index] if isinstance(each, _Slot) else each
         )
 
-    def run(self, values: Sequence[Any]) -> Any:
+    def run(self, values: Sequence[object]) -> Any:
         args, kwargs = self.bind(values)
         with autocast(self.autocast):
             if isinstance(self.target, str):
@@ -98,13 +99,13 @@ def autocast(state: Autocast) -> Iterator[None]:
         yield
 
 
-def example_scalar(scalar: Any) -> Any:
+def example_scalar(scalar: object) -> Any:
     if hint_of(scalar) is not None:
         return hint_of(scalar)
     return 0.5 if isinstance(scalar, torch.SymFloat) else scalar
 
 
-def fake_like(value: Any) -> Any:
+def fake_like(value: object) -> Any:
     """Return a fake tensor like `value`, with no history. Anything else stands for itself."""
     if not isinstance(value, Tensor):
         return value
@@ -113,7 +114,7 @@ def fake_like(value: Any) -> Any:
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
 
-def layouts(result: Any) -> list[Any]:
+def layouts(result: object) -> list[object]:
     """Return what Dynamo has learnt from a result, in a form that compares without a guard."""
     return [(str(t.shape), t.dtype) if isinstance(t, Tensor) else None for t in leaves(result)]
 
@@ -174,7 +175,7 @@ def decides_shape(node: Node) -> bool:
         return True
 
 
-def _attempt(call: Call, values: list[Any]) -> list[Any] | None:
+def _attempt(call: Call, values: list[object]) -> list[object] | None:
     try:
         return layouts(call.run(values))
     except Exception:
@@ -189,7 +190,7 @@ class Effects:
     written: list[int]
     returned: dict[int, int]  # the results that are written inputs
 
-    def outputs(self, result: Any, inputs: Sequence[Any]) -> list[Tensor]:
+    def outputs(self, result: object, inputs: Sequence[Any]) -> list[Tensor]:
         """Return the new tensors of `result`, then the inputs that were written."""
         new = [each for i, each in enumerate(leaves(result)) if i not in self.returned]
         return tensors_in(new) + [inputs[i] for i in self.written]
@@ -200,7 +201,7 @@ def effects_of(call: Call) -> Effects:
     random = []
     stores: set[int] = set()
 
-    def note(func: Any, args: Any, kwargs: Any) -> Any:
+    def note(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         random.append(torch.Tag.nondeterministic_seeded in func.tags)
         stores.update(map(fakes.storage_id, tensors_in(dispatcher.written_by(func, args, kwargs))))
         return func(*args, **kwargs)

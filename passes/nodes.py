@@ -8,20 +8,21 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from .compat import dispatcher, private, symbolic
+from .compat.kinds import FakeTensorMode, Function
 
 SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
 CPU = torch.device("cpu")
 _TORCH_MODULES = ("torch", "torch.functional", "torch._refs", "torch._C._special", "torch._C._nn")
 
 
-def value_of(node: Any) -> Any:
+def value_of(node: object) -> Any:
     """Return the traced value of a node. Anything else is its own value."""
     if not isinstance(node, Node):
         return node
     return node.meta.get("example_value", node.meta.get("val"))
 
 
-def leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: object) -> Iterator[Any]:
     if isinstance(tree, dict):
         tree = list(tree.values())
     if isinstance(tree, slice):
@@ -33,16 +34,16 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def hint_of(scalar: Any) -> Any:
+def hint_of(scalar: object) -> Any:
     """Return the value that a scalar has in this call, or None if tensor data decides it."""
     return scalar.node.hint if isinstance(scalar, SYMBOLIC) else scalar
 
 
-def from_int_input(scalar: Any) -> bool:
+def from_int_input(scalar: object) -> bool:
     """Whether a scalar follows from an integer argument, such as a step, and from no float."""
     if not isinstance(scalar, torch.SymFloat | torch.SymInt):
         return False
@@ -75,7 +76,7 @@ def name_of_function(target: Any) -> tuple[str, str]:
     return "", name
 
 
-def is_method(function: Any) -> bool:
+def is_method(function: Function) -> bool:
     return getattr(function, "__qualname__", "").startswith(("Tensor.", "TensorBase."))
 
 
@@ -100,7 +101,7 @@ def substitute(user: Node, old: Node, new: Any) -> None:
     user.kwargs = map_arg(user.kwargs, lambda arg: new if arg is old else arg)
 
 
-def replace(node: Node, new: Any) -> None:
+def replace(node: Node, new: object) -> None:
     """Erase a node. Its users get `new`: a node, a constant or a list of nodes."""
     for user in list(node.users):
         if isinstance(new, list | tuple) and user.target is operator.getitem:
@@ -110,7 +111,7 @@ def replace(node: Node, new: Any) -> None:
     node.graph.erase_node(node)
 
 
-def fake_mode_of(module: GraphModule) -> Any:
+def fake_mode_of(module: GraphModule) -> FakeTensorMode:
     for node in module.graph.nodes:
         for tensor in tensors_in(value_of(node)):
             if (mode := private.maybe_get_fake_mode(tensor)) is not None:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from .backend import SWITCH, Backend
 from .compat import dynamo, private, symbolic
+from .compat.kinds import Function, Stack
 from .tape import PYTHON, Entry, Guard, Tape, ancestors, tape_of
 
 _NOWHERE = "a line inside torch"
@@ -114,8 +115,8 @@ class _ExplainBackend(Backend):
         self.findings.append(Finding("every float", code.co_name, source, reason, _AS_TENSOR))
 
     def rewrite_and_compile(
-        self, module: GraphModule, example_inputs: Sequence[Any], inner: Callable[..., Any]
-    ) -> Callable[..., Any]:
+        self, module: GraphModule, example_inputs: Sequence[object], inner: Function
+    ) -> Function:
         tape = tape_of(dynamo.shape_env())
         self.codes.append(private.InstructionTranslator.current_tx().f_code)
         compiled = super().rewrite_and_compile(module, example_inputs, inner)
@@ -131,7 +132,7 @@ class _ExplainBackend(Backend):
         return compiled
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(fn: Function, /, *args: Any, **kwargs: object) -> Explanation:
     """Call `fn` once, and report each float that would cause a recompile if it changed.
 
     The call is real, so its side effects happen. All graphs compiled earlier are dropped.
@@ -212,7 +213,7 @@ def _names(tape: Tape, entries: list[Entry]) -> list[str]:
     return [tape.describe(x.name, _variable_name) for x in inputs if x.value is not None]
 
 
-def _source(stack: Any) -> str:
+def _source(stack: Stack) -> str:
     """Return the user's innermost line, from a stack or from the text of one."""
     if isinstance(stack, list):
         frames = [(frame.filename, frame.lineno, frame.line or "") for frame in stack]

@@ -10,11 +10,12 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from .codegen import equality_guard
 from .compat import private
+from .compat.kinds import Function, Number, ShapeEnv, Stack, Symbol
 from .compat.symbolic import python_source, symbols_of
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Guard:
 class Tape:
     """The entries and guards of one compilation."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: ShapeEnv) -> None:
         self.env = env
         self.entries: list[Entry] = []
         self.steps: dict[str, Entry] = {}  # by source
@@ -65,7 +66,7 @@ class Tape:
         self.routes: list[tuple[Entry, str, str, Any]] = []  # with a route, an op and its stack
         self.blamed: tuple[str | None, str, Any] | None = None
 
-    def add(self, scalar: Any, value: Any, **fields: Any) -> Entry:
+    def add(self, scalar: Any, value: Number | None, **fields: Any) -> Entry:
         entry = Entry(f"n{len(self.entries)}", scalar, value, **fields)
         self.entries.append(entry)
         scalar.node.float8_scalar_entry = entry
@@ -79,7 +80,7 @@ class Tape:
         if entry.int_or_float:
             self.add_guard(entry, f"isinstance({entry.name}, {type(entry.value).__name__})")
 
-    def specialise(self, entry: Entry) -> Any:
+    def specialise(self, entry: Entry) -> Number:
         """Return the value of an entry, which the graph now holds for."""
         op, reason, stack = self.blamed or (PYTHON, "", None)
         stack = stack or private.TracingContext.extract_stack()
@@ -92,7 +93,7 @@ class Tape:
         return any(each.specialises and each.entry is entry for each in self.guards)
 
     @contextlib.contextmanager
-    def blaming(self, op: str | None, reason: str = "", stack: Any = None) -> Iterator[None]:
+    def blaming(self, op: str | None, reason: str = "", stack: Stack = None) -> Iterator[None]:
         """Say who is to blame for what the block specialises."""
         previous, self.blamed = self.blamed, (op, reason, stack)
         try:
@@ -129,16 +130,16 @@ class Tape:
             parts += [f"({entry.name} := {source}) is not None", *checks.get(entry, ())]
         return " and ".join(filter(None, parts)) or None
 
-    def origin(self, symbol: Any) -> str:
+    def origin(self, symbol: Symbol) -> str:
         """Return where Dynamo read a symbol, such as `L['self'].eps`."""
         return self.env.var_to_sources[symbol][0].name
 
     def statements(
-        self, results: Iterable[Entry], given: Mapping[Entry, str], symbols: Mapping[Any, str]
+        self, results: Iterable[Entry], given: Mapping[Entry, str], symbols: Mapping[Symbol, str]
     ) -> list[str]:
         """Return assignments that compute `results`, given source for some entries and symbols."""
 
-        def read(symbol: Any) -> str:
+        def read(symbol: Symbol) -> str:
             if symbol not in symbols:
                 raise NotImplementedError(f"{symbol} is not at hand")
             return symbols[symbol]
@@ -146,7 +147,7 @@ class Tape:
         return [f"{x.name} = {source}" for x, source in self._sources(results, given, read)]
 
     def _sources(
-        self, results: Iterable[Entry], given: Mapping[Entry, str], read: Callable[[Any], str]
+        self, results: Iterable[Entry], given: Mapping[Entry, str], read: Callable[[Symbol], str]
     ) -> Iterator[tuple[Entry, str]]:
         needed = ancestors(results, given)
         for entry in filter(needed.__contains__, self.entries):
@@ -168,12 +169,12 @@ class Tape:
         return _VARIABLE.sub(expand, source)
 
 
-def ancestors(entries: Iterable[Entry], stop: Any = ()) -> set[Entry]:
+def ancestors(entries: Iterable[Entry], stop: Container[Entry] = ()) -> set[Entry]:
     """Return `entries` and all that they read, but look no further than an entry in `stop`."""
     return set(reachable(entries, lambda entry: () if entry in stop else entry.operands))
 
 
-def define(parameters: str, body: list[str], **scope: Any) -> Callable[..., Any]:
+def define(parameters: str, body: list[str], **scope: Any) -> Function:
     """Return the function with these statements."""
     scope["math"] = math
     source = "\n    ".join([f"def arithmetic({parameters}):", *body])

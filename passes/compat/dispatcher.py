@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from . import private
+from .kinds import Args, Function, OpOverload
 
 
 @functools.cache
@@ -48,7 +49,7 @@ def rounded(value: float, dtype: torch.dtype) -> float:
         return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
-def op_name(target: Any) -> tuple[str, str] | None:
+def op_name(target: object) -> tuple[str, str] | None:
     """Return the namespace and name of a `torch.ops` operator."""
     if isinstance(target, private.OpOverload):
         target = target.overloadpacket
@@ -58,7 +59,7 @@ def op_name(target: Any) -> tuple[str, str] | None:
     return namespace, name
 
 
-def custom_op(target: Any) -> Any:
+def custom_op(target: object) -> Any:
     """Return the overload that `target` calls, if that is known and is not one of torch's own."""
     if isinstance(target, private.OpOverloadPacket) and len(target.overloads()) == 1:
         target = getattr(target, target.overloads()[0])
@@ -67,20 +68,20 @@ def custom_op(target: Any) -> Any:
     return target
 
 
-def fake_kernel(target: Any) -> Callable[..., Any] | None:
+def fake_kernel(target: object) -> Function | None:
     """Return the fake kernel of a custom op, if it is written in Python."""
     op = custom_op(target)
     return None if op is None else private.singleton.find(op.name()).fake_impl.kernel
 
 
-def decomposition(function: Any) -> Callable[..., Any] | None:
+def decomposition(function: Any) -> Function | None:
     """Return torch's implementation in Python of a function or ATen op, if it has one."""
     if isinstance(function, private.OpOverloadPacket):
         function = getattr(function, "default", None)
     return private.torch_to_refs_map().get(function) or private.decomposition_table.get(function)
 
 
-def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+def written_by(op: OpOverload, args: Args, kwargs: Any) -> list[object]:
     """Return the arguments that an ATen call writes to. Batch norm's schema hides two."""
     parameters = op._schema.arguments
     given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
@@ -93,7 +94,9 @@ def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
     ]
 
 
-def as_returned_by(op: Any, tensors: list[torch.Tensor]) -> Any:
+def as_returned_by(
+    op: OpOverload, tensors: list[torch.Tensor]
+) -> torch.Tensor | Sequence[torch.Tensor]:
     """Return a flat list of tensors in the form that an op returns them in."""
     returns = op._schema.returns
     if len(returns) == 1:
@@ -101,7 +104,7 @@ def as_returned_by(op: Any, tensors: list[torch.Tensor]) -> Any:
     return tuple(tensors)
 
 
-def returns_only_tensors(target: Any) -> bool:
+def returns_only_tensors(target: object) -> bool:
     """Whether `target` is a custom op whose result `as_returned_by` can rebuild."""
     op = custom_op(target)
     kinds = [] if op is None else [str(each.type) for each in op._schema.returns]
@@ -119,7 +122,9 @@ def autograd_inside_kernel() -> Iterator[None]:
         yield
 
 
-def dispatch_mode(handler: Callable[[Any, Any, Any], Any]) -> Any:
+def dispatch_mode(
+    handler: Callable[[Any, Any, Any], Any],
+) -> contextlib.AbstractContextManager[object]:
     """Return a mode that hands each ATen call to `handler(func, args, kwargs)`."""
     return _mode_class()(handler)
 
@@ -127,11 +132,13 @@ def dispatch_mode(handler: Callable[[Any, Any, Any], Any]) -> Any:
 @functools.cache
 def _mode_class() -> type:
     class Mode(private.TorchDispatchMode):  # type: ignore[name-defined]
-        def __init__(self, handler: Callable[..., Any]) -> None:
+        def __init__(self, handler: Function) -> None:
             super().__init__()
             self.handler = handler
 
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, func: OpOverload, types: object, args: Args, kwargs: Any = None
+        ) -> object:
             return self.handler(func, args, kwargs or {})
 
     return Mode

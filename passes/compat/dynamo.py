@@ -9,9 +9,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from . import private, symbolic
+from .kinds import Function, OutputGraph, Source
 
 
-def inner_backend(backend: Any, mode: str | None, options: dict[str, Any] | None) -> Any:
+def inner_backend(
+    backend: object, mode: str | None, options: dict[str, object] | None
+) -> Callable[..., Function]:
     """Return what `torch.compile(backend=backend, mode=mode, options=options)` would call."""
     if not private.usable():
         # Only `torch.compile(backend="float8_scalar")` gets here, and it runs on Inductor.
@@ -24,7 +27,7 @@ def inner_backend(backend: Any, mode: str | None, options: dict[str, Any] | None
     return private._TorchCompileWrapper(backend, mode, options, None)
 
 
-def backend_of(owner: Any) -> Any:
+def backend_of(owner: object) -> object:
     """Return the back end of an output graph or a DDP optimizer, without torch's wrappers."""
     backend = getattr(owner, "compiler_fn", None)
     owner = getattr(backend, "__self__", owner)
@@ -33,7 +36,7 @@ def backend_of(owner: Any) -> Any:
     return getattr(backend, "compiler_fn", backend)
 
 
-def uncompiled(function: Any) -> Any:
+def uncompiled(function: Function) -> Any:
     """Return the function or module behind the result of `torch.compile`."""
     if isinstance(function, torch.nn.Module):
         return getattr(function, "_orig_mod", function)
@@ -65,7 +68,7 @@ def without_stock_specialisation() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tracing_root_graph(output_graph: Any) -> Iterator[None]:
+def tracing_root_graph(output_graph: OutputGraph) -> Iterator[None]:
     """Make Dynamo add nodes to the outermost graph, even while it traces a subgraph."""
     output_graph.tracers.append(output_graph.root_tracer)
     try:
@@ -126,7 +129,9 @@ def was_seen_to_change(builder: Any, value: float) -> bool:
     return merged.scalar is private.auto_dynamic
 
 
-def replace_float_guards(output_graph: Any, ours: Callable[[Any], bool], guard: str | None) -> None:
+def replace_float_guards(
+    output_graph: OutputGraph, ours: Callable[[object], bool], guard: str | None
+) -> None:
     """Stop torch from guarding on the scalars that are `ours`, and add a guard written in Python.
 
     Beside the shapes, torch checks that each source of a plain integer still gives that integer.
@@ -137,7 +142,7 @@ def replace_float_guards(output_graph: Any, ours: Callable[[Any], bool], guard: 
         tracked.append(private.TrackedFake(1, private.ConstantSource(f"({guard})"), None))
 
 
-def guard_sign(source: Any) -> None:
+def guard_sign(source: Source) -> None:
     """Hold the float that Dynamo reads from `source` to its exact value. `==` takes -0.0 for 0."""
     if not private.is_constant_source(source):
         digits = private.CallFunctionNoArgsSource(private.AttrSource(source, "hex"))

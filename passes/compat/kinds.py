@@ -1,4 +1,4 @@
-"""Names for the kinds of value that the pass handles. torch's private classes are for mypy alone."""
+"""Names for the kinds of value that the pass handles. Only mypy imports the private ones."""
 
 from collections.abc import Callable, Mapping, Sequence
 from traceback import FrameSummary

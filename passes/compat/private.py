@@ -102,7 +102,7 @@ def _find(path: str) -> Any:
         return None
 
 
-def _defines(owner: Any, name: str) -> bool:
+def _defines(owner: object, name: str) -> bool:
     """Whether a class has an attribute, declares it, or uses it as it sets up an instance."""
     for base in getattr(owner, "__mro__", ()):
         methods = (vars(base).get(method) for method in ("__init__", "_init"))

@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from . import private
+from .kinds import Number, ShapeEnv, Symbol, Symbolic
 
 
-def is_float_symbol(symbol: Any) -> bool:
+def is_float_symbol(symbol: Symbol) -> bool:
     return symbol.name.startswith(("zf", "zuf"))
 
 
-def is_int_input(symbol: Any, env: Any) -> bool:
+def is_int_input(symbol: Symbol, env: ShapeEnv) -> bool:
     """Whether `symbol` is an integer that the program was given, and not the size of a tensor."""
     sources = env.var_to_sources.get(symbol)
     kinds = private.TensorPropertySource, private.ConstantSource  # the second is the tape's
@@ -19,20 +22,22 @@ def is_int_input(symbol: Any, env: Any) -> bool:
     return not is_size and not is_float_symbol(symbol)
 
 
-def python_source(scalar: Any, read: Callable[[Any], str], original: bool = False) -> str:
+def python_source(scalar: Any, read: Callable[[Symbol], str], original: bool = False) -> str:
     """Return torch's expression for a scalar as Python. `read` gives the source of a symbol."""
 
     class Printer(private.PythonPrinter):  # type: ignore[name-defined]
-        def _print_Symbol(self, symbol: Any) -> str:
+        def _print_Symbol(self, symbol: Symbol) -> str:
             return read(symbol)
 
-        def _print_Float(self, literal: Any) -> str:
+        def _print_Float(self, literal: float) -> str:
             return repr(float(literal))  # sympy prints 15 digits, and a float64 needs 17
 
     return Printer().doprint(scalar.node._expr if original else scalar.node.expr)
 
 
-def new_symbol(node_class: type, env: Any, kind: type, hint: Any, name: str) -> Any:
+def new_symbol(
+    node_class: type, env: ShapeEnv, kind: type, hint: Number | None, name: str
+) -> Symbolic:
     """Return a scalar that is a bare symbol to torch. With no `hint`, tensor data decides it."""
     import sympy
 
@@ -47,20 +52,20 @@ def new_symbol(node_class: type, env: Any, kind: type, hint: Any, name: str) -> 
     return private.wrap_node(node)
 
 
-def with_new_node(scalar: Any) -> Any:
+def with_new_node(scalar: Symbolic) -> Symbolic:
     """Return an equal scalar with a node of its own."""
     node = scalar.node
     return type(scalar)(private.SymNode(node._expr, node.shape_env, node.pytype, node.hint))
 
 
-def set_hint(scalar: Any, value: float) -> None:
+def set_hint(scalar: Symbolic, value: float) -> None:
     scalar.node._hint = value
 
 
-def size_hint(size: Any) -> int:
+def size_hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint or 0
 
 
-def symbols_of(scalar: Any) -> set[Any]:
+def symbols_of(scalar: Symbolic) -> set[Symbol]:
     """Return the symbols of a symbolic scalar, also those that a guard has since fixed."""
     return scalar.node._expr.free_symbols

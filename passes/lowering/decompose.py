@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 from .. import fake_calls, rules
 from ..codegen import python_name
 from ..compat import dispatcher, fakes, private
+from ..compat.kinds import Args, Function, Kwargs
 from ..nodes import leaves, name_of_function, replace, tensors_in, value_of
 from ..tape import Tape, entry_of, is_bare_symbol
 from ..tracing.sym_nodes import record_call
@@ -28,7 +29,7 @@ class _Decomposer(NodeTracer):
     grad_enabled = False
     depth = 0
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> object:
         if torch.is_grad_enabled() != self.grad_enabled:
             raise NotImplementedError("it switches gradients on or off")
         if not any(map(is_bare_symbol, leaves((args, kwargs)))):
@@ -46,7 +47,7 @@ class _Decomposer(NodeTracer):
         fakes.forget_constant(result)
         return self.note(function, args, kwargs, result)
 
-    def expand(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def expand(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         body = _python_body(function) or (self.kernels and dispatcher.decomposition(function))
         if not body or self.depth == _DEEPEST:
             raise NotImplementedError(f"{name_of_function(function)[1]} has no rule")
@@ -64,7 +65,7 @@ class _Decomposer(NodeTracer):
             return fresh.requires_grad_().clone() if tensor.requires_grad else fresh
 
 
-def _python_body(function: Any) -> Callable[..., Any] | None:
+def _python_body(function: Function) -> Function | None:
     """Return a function of torch's that is written in Python, less its check for overrides."""
     if not isinstance(function, types.FunctionType) or not function.__module__.startswith("torch."):
         return None
@@ -113,7 +114,7 @@ def decompose(node: Node, tape: Tape, kernels: bool) -> list[Node]:
     return decomposer.added
 
 
-def _layouts(result: Any) -> Any:
+def _layouts(result: object) -> tuple[list[object], list[list[str]]]:
     strides = [
         [str(stride) for size, stride in zip(t.shape, t.stride(), strict=True) if str(size) != "1"]
         for t in tensors_in(result)

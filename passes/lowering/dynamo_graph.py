@@ -1,10 +1,9 @@
 """Rewrite a whole Dynamo graph. Floats enter and leave its subgraphs as float64 tensors."""
 
-from typing import Any
-
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from ..compat.kinds import Number, Symbolic
 from ..nodes import CPU, SYMBOLIC, hint_of, is_float_item, subgraphs_of, substitute, value_of
 from ..rules.scalar_ops import operation_of
 from ..tape import CALL_ID, Entry, Tape, ancestors, entry_of, is_bare_symbol
@@ -59,7 +58,7 @@ class DynamoRewriter(Router):
         self.pass_as_tensors(node)
         self.receive(list(node.users))
 
-    def transfer_device(self, scalar: Any) -> torch.device:
+    def transfer_device(self, scalar: Symbolic) -> torch.device:
         return CPU if entry_of(scalar) in self.on_host else self.device
 
     def receive(self, nodes: list[Node]) -> None:
@@ -87,7 +86,7 @@ class DynamoRewriter(Router):
             self.lowering.hold(item, node)
 
     def pass_as_tensors(self, node: Node) -> None:
-        def convert(arg: Node) -> Any:
+        def convert(arg: Node) -> Node | Number:
             if not isinstance(value_of(arg), torch.SymFloat):
                 is_dynamic = arg in self.lowering.dynamic
                 return self.guarded_value(node, arg, DECIDES_SIZE) if is_dynamic else arg

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..compat import dynamo
+from ..compat.kinds import FakeTensorMode, Function, Symbol, Symbolic
 from ..nodes import CPU, SYMBOLIC, is_float_item, value_of
 from ..tape import Entry, Tape, define, entry_of, reachable
 from ..tracing.example_values import RETURNED, is_dynamic
@@ -27,7 +28,7 @@ def upload(floats: Sequence[float], device: torch.device) -> torch.Tensor:
     return packed.to(device)
 
 
-def _integer_inputs(inputs: Sequence[Node]) -> dict[Any, str]:
+def _integer_inputs(inputs: Sequence[Node]) -> dict[Symbol, str]:
     values = enumerate(map(value_of, inputs))
     return {v.node.expr: f"args[{i}]" for i, v in values if isinstance(v, torch.SymInt)}
 
@@ -35,7 +36,7 @@ def _integer_inputs(inputs: Sequence[Node]) -> dict[Any, str]:
 class ScalarInputs:
     """Gives a graph the scalars that follow from its inputs, in one vector for each device."""
 
-    def __init__(self, module: GraphModule, fake_mode: Any, tape: Tape) -> None:
+    def __init__(self, module: GraphModule, fake_mode: FakeTensorMode, tape: Tape) -> None:
         self.graph, self.fake_mode, self.tape = module.graph, fake_mode, tape
         self.original = list(self.graph.find_nodes(op="placeholder"))
         self.vectors: dict[torch.device, tuple[Node, dict[Entry, Node]]] = {}
@@ -48,7 +49,7 @@ class ScalarInputs:
         }
         self._known: dict[Entry, bool] = {}
 
-    def has(self, scalar: Any) -> bool:
+    def has(self, scalar: Symbolic) -> bool:
         """Whether Python can compute a scalar from the graph's arguments."""
         if (wanted := entry_of(scalar)) is None:
             return False
@@ -63,7 +64,7 @@ class ScalarInputs:
                 self._known[entry] = entry.value is not None and at_hand
         return self._known[wanted]
 
-    def fetch(self, scalar: Any, device: torch.device) -> Node:
+    def fetch(self, scalar: Symbolic, device: torch.device) -> Node:
         """Return the node that holds a scalar on `device`."""
         entry = ensure_entry(scalar)
         boxed = self.original[self._floats[entry]] if entry in self._floats else None
@@ -88,7 +89,7 @@ class ScalarInputs:
                 self.graph.erase_node(node)
                 self.kept.remove(position)
 
-    def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(self, compiled: Function) -> Function:
         """Return a function that takes Dynamo's arguments, and calls the rewritten graph."""
         if not self.vectors and len(self.kept) == len(self.original):
             return compiled
@@ -106,7 +107,7 @@ class ScalarInputs:
         scope |= {"compiled": compiled, "upload": upload, "devices": list(self.vectors)}
         return define("*args", body, **scope)
 
-    def examples(self, args: Sequence[Any]) -> list[Any]:
+    def examples(self, args: Sequence[object]) -> list[Any]:
         """Return the rewritten graph's example arguments, given Dynamo's."""
         return [args[i] for i in self.kept] + [
             upload([entry.value for entry in elements], device).clone()
@@ -133,7 +134,7 @@ class ScalarOutputs:
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
         self._returned: list[Node] = []
 
-    def split(self) -> Callable[..., Any] | None:
+    def split(self) -> Function | None:
         """Return `finish(args, results)`, or None if the graph returns no float."""
         returned: Any = self.output.args[0]
         if not isinstance(returned, list | tuple):

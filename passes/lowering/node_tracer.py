@@ -7,7 +7,7 @@ receives a Python function, which would bypass the AOTAutograd cache.
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from ..compat import dispatcher
+from ..compat.kinds import Args, FakeTensorMode, Function, Kwargs
 from ..fake_calls import fake_like
 from ..nodes import SYMBOLIC, is_method, tensors_in, value_of
 from ..tape import CALL_ID, entry_of
@@ -26,7 +27,7 @@ _RETURN_NOTHING = ("_foreach", "__setitem__", "_assert_async")
 class NodeTracer:
     """Adds nodes in front of `anchor`."""
 
-    def __init__(self, anchor: Node, fake_mode: Any, aten: bool) -> None:
+    def __init__(self, anchor: Node, fake_mode: FakeTensorMode, aten: bool) -> None:
         self.anchor, self.fake_mode, self.aten = anchor, fake_mode, aten
         self.added: list[Node] = []
         self._known: dict[int, tuple[Any, Node]] = {}
@@ -39,7 +40,7 @@ class NodeTracer:
         self._known[id(value)] = value, node
         return value
 
-    def nodes(self, values: Any) -> Any:
+    def nodes(self, values: object) -> Any:
         """Return `values` with each tensor and symbolic size replaced by its node."""
         if isinstance(values, torch.Size) and id(values) in self._known:
             return self._known[id(values)][1]
@@ -66,13 +67,13 @@ class NodeTracer:
                 self.anchor.graph.erase_node(self.added.pop())
             raise
 
-    def mode(self) -> Any:
+    def mode(self) -> contextlib.AbstractContextManager[object]:
         return dispatcher.dispatch_mode(self.call) if self.aten else _TorchMode(self)
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         return self.note(function, args, kwargs, function(*args, **kwargs))
 
-    def note(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
+    def note(self, function: Function, args: Args, kwargs: Kwargs, result: object) -> object:
         """Add the nodes for a call that has been made."""
         name = function.__name__
         if not tensors_in(result) and not name.startswith(_RETURN_NOTHING):
@@ -87,7 +88,7 @@ class NodeTracer:
                 self._add(operator.getitem, (node, index), {}, element)
         return result
 
-    def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
+    def _add(self, target: Function | str, args: Any, kwargs: Any, value: object) -> Node:
         graph = self.anchor.graph
         with graph.inserting_before(self.anchor):
             kind = "call_method" if isinstance(target, str) else "call_function"
@@ -104,7 +105,7 @@ class NodeTracer:
         with self.fake_mode:
             return fake_like(tensor)
 
-    def _node(self, value: Any) -> Any:
+    def _node(self, value: Any) -> object:
         if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
             return value
         if id(value) in self._known:
@@ -137,5 +138,7 @@ class _TorchMode(TorchFunctionMode):
         super().__init__()
         self.tracer = tracer
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Any = None
+    ) -> object:
         return self.tracer.call(func, args, kwargs or {})

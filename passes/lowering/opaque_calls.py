@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,7 +90,7 @@ def _site(node: Node, floats: Sequence[Node]) -> CallSite:
     )
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     if isinstance(value, torch.SymInt | int):
         return "size"
     if not isinstance(value, Tensor):

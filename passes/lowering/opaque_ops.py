@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .. import fake_calls
 from ..compat import dispatcher, fakes, private
+from ..compat.kinds import Args, Function, Kwargs, OpOverload
 from ..nodes import CPU
 
 _SOURCE = Path(__file__).read_bytes()
@@ -42,7 +43,7 @@ class CallSite:
     reached: tuple[bool, ...]  # whether each tensor input gets a gradient
     samples: tuple[float, ...] = dataclasses.field(repr=False)  # floats that the op accepts
 
-    def outputs(self, tensors: Sequence[Tensor], floats: Any, sizes: Any) -> list[Tensor]:
+    def outputs(self, tensors: Sequence[Tensor], floats: Any, sizes: list[int]) -> list[Tensor]:
         feeds = {"tensor": iter(tensors), "float": iter(floats), "size": iter(sizes[1:])}
         values = [next(feeds[kind]) for kind in self.kinds]
         for i in self.effects.written:
@@ -80,7 +81,9 @@ def _dense(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
-def _fresh(tensors: Sequence[Tensor], orders: Any, others: Sequence[Tensor]) -> list[Tensor]:
+def _fresh(
+    tensors: Sequence[Tensor], orders: Sequence[tuple[int, ...]], others: Sequence[Tensor]
+) -> list[Tensor]:
     """Return tensors with the layout that the compiler was promised, and memory of their own."""
     seen, results = set(map(fakes.storage_id, others)), []
     for tensor, order in zip(tensors, orders, strict=True):
@@ -93,11 +96,13 @@ def _fresh(tensors: Sequence[Tensor], orders: Any, others: Sequence[Tensor]) -> 
     return results
 
 
-def _leaves(tensors: Sequence[Tensor], flags: Sequence[Any]) -> list[Tensor]:
+def _leaves(tensors: Sequence[Tensor], flags: Sequence[object]) -> list[Tensor]:
     return [t.detach().requires_grad_(bool(flag)) for t, flag in zip(tensors, flags, strict=True)]
 
 
-def _forward(key: str, tensors: list[Tensor], scalars: list[Tensor], sizes: list[int]) -> Any:
+def _forward(
+    key: str, tensors: list[Tensor], scalars: list[Tensor], sizes: list[int]
+) -> list[Tensor]:
     site = _SITES[key]
     with site.seeded(scalars) as floats:
         if site.effects.random and any(site.differentiable):
@@ -121,7 +126,9 @@ def _fits(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
     return tensor.ndim == len(shape) and all(wanted in (None, size) for wanted, size in sizes)
 
 
-def _fake_forward(key: str, tensors: list[Tensor], scalars: list[Tensor], sizes: list[int]) -> Any:
+def _fake_forward(
+    key: str, tensors: list[Tensor], scalars: list[Tensor], sizes: list[int]
+) -> list[Tensor]:
     site = _SITES[key]
     with private.enable_python_dispatcher():
         outputs = site.outputs(tensors, site.samples, sizes)
@@ -139,7 +146,9 @@ def _save(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grads: list[Tensor | None]) -> Any:
+def _differentiate(
+    ctx: Any, grads: list[Tensor | None]
+) -> tuple[None, list[Tensor | None], list[None], None]:
     saved, (n, m) = list(ctx.saved_tensors), ctx.counts
     used = [i for i, grad in enumerate(grads) if grad is not None]
     given = [grads[i] for i in used]
@@ -153,7 +162,7 @@ def _backward(key: str, tensors: list[Tensor], scalars: list[Tensor], *rest: Any
     site, (sizes, old, grads, used, wanted) = _SITES[key], rest
     pending = [tensor.detach() for tensor in old]
 
-    def replay(func: Any, args: Any, kwargs: Any) -> Any:
+    def replay(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         if not pending or dispatcher.op_name(func) != dispatcher.op_name(site.call.target):
             return func(*args, **kwargs)
         return dispatcher.as_returned_by(func, [pending.pop(0) for _ in old])
@@ -181,7 +190,9 @@ def _arithmetic(key: str, scalars: list[Tensor], sizes: list[int], dtype: torch.
     return torch.tensor(float(value) if dtype.is_floating_point else value, dtype=dtype, device=CPU)
 
 
-def _fake_arithmetic(key: str, scalars: Any, sizes: Any, dtype: torch.dtype) -> Tensor:
+def _fake_arithmetic(
+    key: str, scalars: list[Tensor], sizes: list[int], dtype: torch.dtype
+) -> Tensor:
     return torch.empty((), dtype=dtype, device=CPU)
 
 
@@ -208,13 +219,13 @@ def _key(name: str, description: str) -> str:
     return f"{name} {hashlib.sha256(_SOURCE + description.encode()).hexdigest()[:20]}"
 
 
-def arithmetic(source: str, function: Callable[..., Any], *operands: Any) -> Tensor:
+def arithmetic(source: str, function: Function, *operands: object) -> Tensor:
     """Return `function(floats, sizes)` as a tensor. The operands are those of `_arithmetic`."""
     _ARITHMETIC[key := _key("arithmetic", source)] = function
     return _ops().arithmetic.default(key, *operands)
 
 
-def call(description: str, site: CallSite, *operands: Any) -> list[Tensor]:
+def call(description: str, site: CallSite, *operands: object) -> list[Tensor]:
     """Return the outputs of `site`. The operands are those of `_forward`."""
     _SITES[key := _key(site.name, description)] = site
     return _ops().call.default(key, *operands)

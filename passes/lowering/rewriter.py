@@ -108,7 +108,7 @@ def apply_rule(node: Node, match: Match, lowering: ScalarLowering) -> None:
     replace(node, replacement)
 
 
-def _cast_or_write(result: Any, destination: Any, *expected: torch.Tensor) -> Any:
+def _cast_or_write(result: Any, destination: Any, *expected: torch.Tensor) -> object:
     """Give a rule's result eager's dtype, or write it where eager writes it."""
     if result is destination:
         return result

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from .. import rules
 from ..codegen import COMPARISONS
 from ..compat import dynamo, fakes, private
+from ..compat.kinds import Number
 from ..fake_calls import MAY_DRAW, decides_shape, is_shape_op
 from ..nodes import CPU, hint_of, leaves, name_of, substitute, tensors_in, value_of
 from ..rules.op import HALF
@@ -154,7 +155,7 @@ class Router(Rewriter):
         substitute(consumer, scalar, constant)
         return constant is not scalar
 
-    def guarded_value(self, consumer: Node, scalar: Node, reason: str) -> Any:
+    def guarded_value(self, consumer: Node, scalar: Node, reason: str) -> Node | Number:
         """Return the guarded value of `scalar`, or the node itself if tensor data decides it."""
         value = value_of(scalar)
         if hint_of(value) is None:

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from ..codegen import literal
 from ..compat import private
+from ..compat.kinds import FakeTensorMode
 from ..nodes import CPU, SYMBOLIC, from_int_input, hint_of, is_float_item, name_of, value_of
 from ..rules.op import HALF, kept_rounded
 from ..rules.scalar_ops import APPROXIMATE, DISCONTINUOUS, compute, operation_of
@@ -33,7 +34,9 @@ class ScalarLowering:
     that gives Python's result, and else an op that runs Python. An ATen graph has only the second.
     """
 
-    def __init__(self, fake_mode: Any, aten: bool, host: ScalarInputs | None = None) -> None:
+    def __init__(
+        self, fake_mode: FakeTensorMode, aten: bool, host: ScalarInputs | None = None
+    ) -> None:
         self.fake_mode, self.aten, self.host = fake_mode, aten, host
         self.dynamic: set[Node] = set()  # scalars that depend on a float
         self.added: set[Node] = set()
@@ -60,7 +63,7 @@ class ScalarLowering:
             self._exactness(node)  # now, so that it never recurses deeply
         return node in self.dynamic
 
-    def supports(self, scalar: Any) -> bool:
+    def supports(self, scalar: Node | float) -> bool:
         if self._exactness(scalar) is not None:
             return True
         if self.aten or not isinstance(scalar, Node) or not is_step(scalar):
@@ -82,7 +85,7 @@ class ScalarLowering:
                 self._tensors[_key(top, device)] = self._lower(top, device, anchor)
         return self._tensors[_key(scalar, device)]
 
-    def boxed(self, scalar: Any, device: torch.device, anchor: Node) -> Node:
+    def boxed(self, scalar: Node | float, device: torch.device, anchor: Node) -> Node:
         """Return a tensor filled with a constant, or with a scalar that stays in the graph."""
         scalar = float(scalar) if isinstance(scalar, int) else scalar  # it may exceed int64
         return self._emit(
@@ -123,12 +126,12 @@ class ScalarLowering:
         is_size = node not in self.dynamic and isinstance(value, torch.SymInt | int)
         return node in self._held or (is_size and entry_of(value) is None)
 
-    def _is_tensor_arithmetic(self, scalar: Any) -> bool:
+    def _is_tensor_arithmetic(self, scalar: Node | float) -> bool:
         if not isinstance(scalar, Node) or self._on_host(scalar) or self._is_leaf(scalar):
             return False
         return self._exactness(scalar) is not None
 
-    def _lower(self, scalar: Any, device: torch.device, anchor: Node) -> Node:
+    def _lower(self, scalar: Node | float, device: torch.device, anchor: Node) -> Node:
         if not isinstance(scalar, Node):
             return self.boxed(scalar, device, anchor)
         if self.host is not None and self._on_host(scalar):
@@ -166,13 +169,13 @@ class ScalarLowering:
         body = [*tape.statements([entry], given, {}), f"return {entry.name}"]
         function, count = define("floats, sizes", body), len(floats)
 
-        def call(*values: Any) -> torch.Tensor:
+        def call(*values: object) -> torch.Tensor:
             operands = list(values[:count]), list(values[count:]), dtype
             return opaque_ops.arithmetic("\n".join(body), function, *operands)
 
         return self._emit(anchor, call, *(self.tensor(x, CPU, anchor) for x in floats), *sizes)
 
-    def _emit(self, anchor: Node, function: Callable[..., torch.Tensor], *operands: Any) -> Node:
+    def _emit(self, anchor: Node, function: Callable[..., torch.Tensor], *operands: object) -> Node:
         tracer = NodeTracer(anchor, self.fake_mode, self.aten)
         values = [tracer.read(arg) if isinstance(arg, Node) else arg for arg in operands]
         with tracer.tracing():
@@ -196,7 +199,7 @@ def _fits_int64(scalar: Node) -> bool:
     )
 
 
-def _key(scalar: Any, device: torch.device) -> tuple[Any, torch.device]:
+def _key(scalar: Any, device: torch.device) -> tuple[object, torch.device]:
     # repr tells 0.0 from -0.0.
     return scalar if isinstance(scalar, Node) else repr(float(scalar)), device
 

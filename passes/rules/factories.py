@@ -1,5 +1,6 @@
 """Ops that put a float into a tensor."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .op import Op, Operand
 from .table import rule
 
 
-def _check_options(options: dict[str, Any]) -> None:
+def _check_options(options: dict[str, object]) -> None:
     if options.get("requires_grad") or options.get("pin_memory"):
         raise NotImplementedError("the new tensor is pinned or requires grad")
 
@@ -24,13 +25,15 @@ def _writable_copy(input: Tensor) -> Tensor:
 
 
 @rule("full", floats="fill_value", integers=True, nonfinite=True)
-def full(op: Op, size: Any, fill_value: Operand, **options: Any) -> Tensor:
+def full(op: Op, size: Sequence[int], fill_value: Operand, **options: object) -> Tensor:
     _check_options(options)
     return op.fitted(fill_value).expand(size).clone(memory_format=torch.contiguous_format)
 
 
 @rule("new_full", floats="fill_value", integers=True, nonfinite=True)
-def new_full(op: Op, input: Tensor, size: Any, fill_value: Operand, **options: Any) -> Tensor:
+def new_full(
+    op: Op, input: Tensor, size: Sequence[int], fill_value: Operand, **options: Any
+) -> Tensor:
     _check_options(options)
     return input.new_empty(size, **options).copy_(op.fitted(fill_value))
 
@@ -49,7 +52,9 @@ def fill(op: Op, input: Tensor, value: Operand) -> Tensor:
 @rule(
     "tensor", "as_tensor", "asarray", "scalar_tensor", floats="data", integers=True, nonfinite=True
 )
-def tensor(op: Op, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+def tensor(
+    op: Op, data: object, dtype: Any = None, device: Any = None, **options: object
+) -> Tensor:
     _check_options(options)
     if isinstance(data, list | tuple):
         return torch.stack([tensor(op, element) for element in data])
@@ -59,7 +64,7 @@ def tensor(op: Op, data: Any, dtype: Any = None, device: Any = None, **options: 
 
 
 @rule("new_tensor", floats="data", integers=True, nonfinite=True)
-def new_tensor(op: Op, input: Tensor, data: Any, **options: Any) -> Tensor:
+def new_tensor(op: Op, input: Tensor, data: object, **options: object) -> Tensor:
     return tensor(op, data, **options)
 
 
@@ -91,20 +96,22 @@ def index_add(
 
 
 @rule("constant_pad_nd", floats="value", integers=True, nonfinite=True)
-def constant_pad(op: Op, input: Tensor, pad: Any, value: Operand) -> Tensor:
+def constant_pad(op: Op, input: Tensor, pad: Sequence[int], value: Operand) -> Tensor:
     inside = F.pad(torch.ones_like(input, dtype=torch.bool), pad)
     return torch.where(inside, F.pad(input, pad), op.fitted(value))
 
 
 @rule("pad", floats="value", integers=True, nonfinite=True)
-def pad(op: Op, input: Tensor, pad: Any, mode: str = "constant", value: Operand = None) -> Tensor:
+def pad(
+    op: Op, input: Tensor, pad: Sequence[int], mode: str = "constant", value: Operand = None
+) -> Tensor:
     if mode != "constant":
         raise NotImplementedError("only constant padding takes a value")
     return constant_pad(op, input, pad, value)
 
 
 @rule("linspace", floats="start end")
-def linspace(op: Op, start: Operand, end: Operand, steps: int, **options: Any) -> Tensor:
+def linspace(op: Op, start: Operand, end: Operand, steps: int, **options: object) -> Tensor:
     _check_options(options)
     if not op.dtype.is_floating_point:
         raise NotImplementedError("the result is not a real floating tensor")

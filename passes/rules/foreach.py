@@ -1,6 +1,6 @@
 """The `_foreach` forms, as optimizers use them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,11 @@ from .table import rule
 Tensors = list[Tensor]
 
 
-def _spread(value: Any, count: int) -> list[Any]:
+def _spread(value: Operand | Sequence[Operand], count: int) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value] * count
 
 
-def _each(op: Op, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensors:
+def _each(op: Op, function: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensors:
     """Apply a single-tensor rule to each position of the lists."""
     count = len(op.results)
     rows = zip(*(_spread(arg, count) for arg in (*args, *kwargs.values())), strict=True)
@@ -30,23 +30,23 @@ def _each(op: Op, function: Callable[..., Tensor], *args: Any, **kwargs: Any) ->
     ]
 
 
-def _uniform(op: Op, *operands: Any) -> bool:
+def _uniform(op: Op, *operands: object) -> bool:
     """Whether the lists need no casts. They then stay lists, which Inductor runs as one kernel."""
     tensors = [t for t in tensors_in(operands) if not op.is_dynamic(t)]
     return all(t.dtype == op.compute and t.device == op.device for t in tensors)
 
 
-def _tensors(op: Op, value: Any) -> Tensors:
+def _tensors(op: Op, value: Operand | Sequence[Operand]) -> Tensors:
     if not isinstance(value, list | tuple):
         return [op.tensor(value)] * len(op.results)
     return [op.tensor(element) if op.is_scalar(element) else element for element in value]
 
 
-def _foreach(name: str, *args: Any) -> Tensors:
+def _foreach(name: str, *args: object) -> Tensors:
     return getattr(torch, f"_foreach_{name}")(*args)
 
 
-def _finish(op: Op, name: str, inputs: Any, *args: Any) -> Tensors:
+def _finish(op: Op, name: str, inputs: Any, *args: object) -> Tensors:
     if not op.in_place:
         return _foreach(name, inputs, *args)
     _foreach(f"{name}_", inputs, *args)
@@ -60,7 +60,7 @@ def _binary(name: str, single: Callable[..., Tensor], *aliases: str) -> None:
         writes=True,
         nonfinite=True,
     )
-    def binary(op: Op, input: Any, other: Any) -> Tensors:
+    def binary(op: Op, input: Operand | Tensors, other: Operand | Sequence[Operand]) -> Tensors:
         if not isinstance(input, list | tuple) or not _uniform(op, input, other):
             return _each(op, single, input, other)
         return _finish(op, name, input, _tensors(op, other))
@@ -68,7 +68,9 @@ def _binary(name: str, single: Callable[..., Tensor], *aliases: str) -> None:
 
 def _additive(name: str, single: Callable[..., Tensor]) -> None:
     @rule(f"_foreach_{name}", floats="other alpha", writes=True, nonfinite=True)
-    def additive(op: Op, input: Tensors, other: Any, *, alpha: Operand = 1) -> Tensors:
+    def additive(
+        op: Op, input: Tensors, other: Operand | Sequence[Operand], *, alpha: Operand = 1
+    ) -> Tensors:
         if not _uniform(op, input, other):
             return _each(op, single, input, other, alpha)
         terms = _tensors(op, other)
@@ -85,8 +87,8 @@ def _fused(name: str, single: Callable[..., Tensor]) -> None:
         input: Tensors,
         tensor1: Tensors,
         tensor2: Tensors,
-        value: Any = 1,
-        scalars: Any = None,
+        value: Operand | Sequence[Operand] = 1,
+        scalars: Sequence[Operand] | None = None,
     ) -> Tensors:
         value = value if scalars is None else scalars
         if not _uniform(op, input, tensor1, tensor2):
@@ -97,7 +99,7 @@ def _fused(name: str, single: Callable[..., Tensor]) -> None:
 
 
 @rule("_foreach_lerp", floats="weight")
-def lerp(op: Op, input: Tensors, tensors1: Tensors, weight: Any) -> Tensors:
+def lerp(op: Op, input: Tensors, tensors1: Tensors, weight: Operand | Sequence[Operand]) -> Tensors:
     return _each(op, pointwise.lerp, input, tensors1, weight)
 
 

@@ -1,5 +1,6 @@
 """Normalisation with a dynamic `eps`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from .op import Op, Operand
 from .table import rule
 
 
-def _trailing(shape: Any) -> list[int]:
+def _trailing(shape: int | Sequence[int]) -> list[int]:
     return list(range(-len(shape), 0)) if isinstance(shape, list | tuple) else [-1]
 
 
@@ -31,7 +32,7 @@ def _per_channel(values: Tensor | None, like: Tensor) -> Tensor | None:
 def layer_norm(
     op: Op,
     input: Tensor,
-    normalized_shape: Any,
+    normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: Operand = 1e-5,
@@ -43,7 +44,11 @@ def layer_norm(
 
 @rule("rms_norm", floats="eps")
 def rms_norm(
-    op: Op, input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Operand = None
+    op: Op,
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: Operand = None,
 ) -> Tensor:
     x = op.wide(input)
     power = x.square().mean(_trailing(normalized_shape), keepdim=True)
@@ -69,7 +74,7 @@ def group_norm(
 def batch_norm(
     op: Op,
     input: Tensor,
-    running_mean: Any,
+    running_mean: Tensor | None,
     running_var: Any,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
@@ -92,7 +97,9 @@ def batch_norm(
 
 
 @rule("F.normalize", floats="eps")
-def normalize(op: Op, input: Tensor, p: float = 2.0, dim: Any = 1, eps: Operand = 1e-12) -> Tensor:
+def normalize(
+    op: Op, input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: Operand = 1e-12
+) -> Tensor:
     norm = input.norm(p, dim, keepdim=True)
     return input / norm.clamp_min(op.tensor(eps))
 

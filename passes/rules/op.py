@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compat import dispatcher
+from ..compat.kinds import Function, Symbolic
 from ..nodes import hint_of
 
 # A constant, a dynamic float as a 0-dim float64 tensor, or a tensor of the program.
@@ -34,7 +35,7 @@ class Op:
         op.results, op.in_place, op.dtype, op.device = [result], False, result.dtype, result.device
         return op
 
-    def mark_dynamic(self, tensor: Tensor, scalar: Any) -> Tensor:
+    def mark_dynamic(self, tensor: Tensor, scalar: Symbolic) -> Tensor:
         self._scalars[id(tensor)] = scalar
         return tensor
 
@@ -125,7 +126,7 @@ class Op:
         scalar = self._scalars.get(id(value), value)
         return hint_of(scalar) == 0 and self._holds(lambda scalar: scalar == 0, value)
 
-    def _holds(self, condition: Callable[..., Any], *values: Operand) -> bool:
+    def _holds(self, condition: Function, *values: Operand) -> bool:
         """Whether a condition is known to hold in this call. The graph is guarded on the answer."""
         scalars = [self._scalars.get(id(value), value) for value in values]
         known = self._guards and all(hint_of(scalar) is not None for scalar in scalars)
@@ -145,7 +146,7 @@ class Op:
         self.require(lambda p: p >= 0, value)
         self.require(lambda p: p <= 1, value)
 
-    def cover(self, condition: Callable[..., Any], *values: Operand) -> None:
+    def cover(self, condition: Function, *values: Operand) -> None:
         """Leave a call to the next route if `condition` is known to be false."""
         if self._holds(lambda *scalars: not condition(*scalars), *values):
             raise NotImplementedError("the value is outside the range that the rule covers")

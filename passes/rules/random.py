@@ -1,6 +1,6 @@
 """Random ops. The distribution is eager's; the stream of draws is not."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ def normal(op: Op, input: Tensor, mean: Operand = 0.0, std: Operand = 1.0) -> Te
 
 @rule("torch.normal", floats="mean std")
 def sample_normal(
-    op: Op, mean: Operand, std: Operand = 1.0, size: Any = None, **options: Any
+    op: Op, mean: Operand, std: Operand = 1.0, size: Sequence[int] | None = None, **options: object
 ) -> Tensor:
     if not op.is_scalar(std) or options.keys() - {"dtype", "device"}:
         raise NotImplementedError("it has a tensor of deviations, or a generator")

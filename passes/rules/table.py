@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.fx import Node
 
+from ..compat.kinds import Args, Kwargs
 from ..nodes import name_of, value_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -31,7 +32,7 @@ class Match:
     written: Any  # what the call overwrites, or None
 
     @property
-    def fixed(self) -> list[Any]:
+    def fixed(self) -> list[object]:
         """The arguments that the rule needs as they are."""
         return [v for name, v in self.bound.arguments.items() if name not in self.rule.floats]
 
@@ -71,12 +72,12 @@ def rule(
     return register
 
 
-def match(node: Node, args: Any, kwargs: Any) -> Match | None:
+def match(node: Node, args: Args, kwargs: Kwargs) -> Match | None:
     """Return the rule for a call with these arguments, bound to them, if there is one."""
     return match_name(*name_of(node), args, kwargs)
 
 
-def match_name(namespace: str, name: str, args: Any, kwargs: Any) -> Match | None:
+def match_name(namespace: str, name: str, args: Args, kwargs: Kwargs) -> Match | None:
     if namespace not in ("torch", "Tensor", "F", "aten", "prims", "operator"):
         return None
     if name.startswith("__"):
@@ -102,5 +103,5 @@ def match_name(namespace: str, name: str, args: Any, kwargs: Any) -> Match | Non
     return Match(found, bound, in_place, bound.args[0] if in_place else out)
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     return isinstance(value_of(value), torch.Tensor)

@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 from .. import rules
 from ..codegen import python_name
 from ..compat import dynamo, fakes, private
+from ..compat.kinds import Args, Function, Kwargs
 from ..fake_calls import AUTOCAST, autocast_state, decides_shape, example_scalar, is_shape_op
 from ..nodes import (
     SYMBOLIC,
@@ -30,8 +31,8 @@ RETURNED = "float8_scalar_returned"  # a key of `meta`: a box that Dynamo opens 
 
 
 def example_value(
-    node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], Any], int_inputs: bool
-) -> Any:
+    node: Node, args: Any, kwargs: Kwargs, run: Callable[[Any, Any], Any], int_inputs: bool
+) -> object:
     """Return the traced value of `node`. `run(args, kwargs)` is Dynamo's way to get it.
 
     `int_inputs` says whether to keep floats that follow from integer arguments symbolic too.
@@ -79,17 +80,19 @@ def _as_float(node: Node, arg: object, value: object) -> object:
     return scalar
 
 
-def is_float_of_int_input(scalar: Any) -> bool:
+def is_float_of_int_input(scalar: object) -> bool:
     """Whether a float stands between an integer argument, such as a step, and this scalar."""
     return entry_of(scalar) is not None and not is_bare_symbol(scalar) and from_int_input(scalar)
 
 
-def is_dynamic(scalar: Any) -> bool:
+def is_dynamic(scalar: object) -> bool:
     """Whether the pass, and not torch, looks after a scalar that may change between calls."""
     return is_bare_symbol(scalar) or is_float_of_int_input(scalar)
 
 
-def _tensor_call(node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], Any]) -> Any:
+def _tensor_call(
+    node: Node, args: Args, kwargs: Kwargs, run: Callable[[object, object], object]
+) -> object:
     """Trace a call with plain scalars, which torch's C++ cannot guard on.
 
     Dynamo runs it only to learn the result's shape and dtype. The back end later makes each float
@@ -140,8 +143,8 @@ def _tensor_call(node: Node, args: Any, kwargs: Any, run: Callable[[Any, Any], A
     return result
 
 
-def _map_scalars(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    def swap(value: Any) -> Any:
+def _map_scalars(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[object, object]:
+    def swap(value: Any) -> object:
         if not any(map(entry_of, leaves(value))):
             return value
         return map_aggregate(value, function)
@@ -149,7 +152,9 @@ def _map_scalars(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[
     return tuple(map(swap, args)), {key: swap(value) for key, value in kwargs.items()}
 
 
-def _without_float_operands(predicate: Any, on_true: Any, on_false: Any, operands: Any) -> Any:
+def _without_float_operands(
+    predicate: object, on_true: Any, on_false: Any, operands: Any
+) -> object:
     """Hide the floats that `cond` captures. It refuses them, and will get tensors in the end."""
     floats = {
         i: example_scalar(value)
@@ -157,7 +162,7 @@ def _without_float_operands(predicate: Any, on_true: Any, on_false: Any, operand
         if isinstance(value, torch.SymFloat)
     }
 
-    def closed(branch: Callable[..., Any]) -> Callable[..., Any]:
+    def closed(branch: Function) -> Function:
         return lambda *args: branch(*(floats.get(i, arg) for i, arg in enumerate(args)))
 
     others = tuple(0 if i in floats else value for i, value in enumerate(operands))

@@ -19,6 +19,7 @@ from typing import Any
 from torch.fx import GraphModule, Node, map_arg
 
 from ..compat import dispatcher, dynamo, private, symbolic
+from ..compat.kinds import Args, Frame, Function, Kwargs, OutputGraph
 from ..fake_calls import example_scalar
 from ..nodes import value_of
 from ..tape import entry_of, is_bare_symbol, tape_of
@@ -39,7 +40,9 @@ class HookedBackend:
     def enabled(self) -> bool:
         raise NotImplementedError
 
-    def rewrite_and_compile(self, module: GraphModule, example_inputs: Any, inner: Any) -> Any:
+    def rewrite_and_compile(
+        self, module: GraphModule, example_inputs: Any, inner: Function
+    ) -> object:
         raise NotImplementedError
 
     def specialised_all(self, code: CodeType, error: str) -> None:
@@ -59,7 +62,9 @@ def _install() -> None:
     split_for_ddp = private.DDPOptimizer.compile_fn
 
     @functools.wraps(run_node)
-    def run_node_hook(tracer: Any, node: Node, args: Any, kwargs: Any, nnmodule: Any) -> Any:
+    def run_node_hook(
+        tracer: Any, node: Node, args: Args, kwargs: Kwargs, nnmodule: object
+    ) -> object:
         if _backend(tracer) is None:
             return run_node(tracer, node, args, kwargs, nnmodule)
         int_inputs = "constants" not in _attempts(tracer.root_tx)
@@ -72,7 +77,9 @@ def _install() -> None:
         )
 
     @functools.wraps(check_op)
-    def check_op_hook(output_graph: Any, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
+    def check_op_hook(
+        output_graph: OutputGraph, kind: str, target: object, args: Any, kwargs: Any
+    ) -> object:
         # To pick the overload of `torch.ops.x.y`, Dynamo reads each float, but needs only its type.
         if dispatcher.op_name(target) is not None and _backend(output_graph) is not None:
             args, kwargs = map_arg((args, kwargs), _example)
@@ -101,7 +108,7 @@ def _install() -> None:
         raise private.RestartAnalysis(restart_reason="a symbolic float could not be traced")
 
     @functools.wraps(wrap_symfloat)
-    def wrap_symfloat_hook(self: Any, value: float) -> Any:
+    def wrap_symfloat_hook(self: Any, value: float) -> object:
         backend = _backend(self.tx.output)
         if backend is None:
             return wrap_symfloat(self, value)
@@ -130,7 +137,7 @@ def _install() -> None:
         return variable
 
     @functools.wraps(split_for_ddp)
-    def split_hook(self: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
+    def split_hook(self: object, module: GraphModule, inputs: object, **options: object) -> object:
         # DDP cuts the graph at each bucket before any back end sees it. A float cannot cross a
         # cut, but a tensor can.
         split = functools.partial(split_for_ddp, self, **options)
@@ -149,8 +156,8 @@ def _install() -> None:
     private.VariableBuilder.wrap_symfloat = wrap_symfloat_hook
 
 
-def _branch_hook(branch: Callable[[Any, object], None]) -> Callable[[Any, object], None]:
-    def hook(frame: Any, instruction: object) -> None:
+def _branch_hook(branch: Callable[[object, object], None]) -> Callable[[Any, object], None]:
+    def hook(frame: Frame, instruction: object) -> None:
         if _backend(frame.output) is not None and "constants" not in _attempts(frame):
             tested = frame.stack[-1]
             if isinstance(tested, private.TensorVariable):
@@ -167,24 +174,24 @@ def _example(node: Node) -> Any:
     return example_scalar(value_of(node)) if entry_of(value_of(node)) else node
 
 
-def _backend(owner: Any) -> HookedBackend | None:
+def _backend(owner: object) -> HookedBackend | None:
     backend = dynamo.backend_of(owner)
     return backend if isinstance(backend, HookedBackend) and backend.enabled() else None
 
 
-def _is_argument(source: str, frame: Any) -> bool:
+def _is_argument(source: str, frame: Frame) -> bool:
     """Whether Dynamo's `source` names an argument of the frame, and not something inside one."""
     named, varargs, varkw = inspect.getargs(frame.f_code)
     found = re.fullmatch(r"L\['(\w+)'\](\[[^\]]+\])?", source)
     return found is not None and found[1] in ((varargs, varkw) if found[2] else named)
 
 
-def _attempts(frame: Any) -> dict[str, str]:
+def _attempts(frame: Frame) -> dict[str, str]:
     """Notes that last for one compilation: its speculation log outlives each restart."""
     return vars(frame.speculation_log).setdefault("float8_scalar", {})
 
 
-def _may_retry(frame: Any, error: Exception) -> bool:
+def _may_retry(frame: Frame, error: Exception) -> bool:
     if isinstance(error, private.RestartAnalysis | private.SkipFrame):
         return False
     env = frame.output.shape_env

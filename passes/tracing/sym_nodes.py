@@ -11,6 +11,7 @@ import torch
 
 from ..codegen import COMPARISONS, SCALAR_TYPES, call_source, python_name
 from ..compat import private, symbolic
+from ..compat.kinds import Args, Function, Kwargs, Number, Symbolic, SymNode
 from ..nodes import SYMBOLIC, from_int_input, hint_of, leaves, name_of_function
 from ..tape import Entry, Tape, ancestors, entry_of, tape_of
 
@@ -40,14 +41,14 @@ _METHODS: dict[str, Callable[..., Any]] = {
 _MAKE_FLOATS = ("float_truediv", "int_truediv", "float_pow", "sym_sqrt", "sym_float")
 
 
-def record_item(scalar: torch.SymFloat, tensor: Any) -> None:
+def record_item(scalar: torch.SymFloat, tensor: torch.Tensor) -> None:
     """Enter a float that was read from a tensor: an input's, or one that the graph computes."""
     if entry_of(scalar) is None:
         scalar.node.__class__ = _node_class()
         tape_of(scalar.node.shape_env).add(scalar, hint_of(scalar), changed=True, tensor=tensor)
 
 
-def ensure_entry(scalar: Any) -> Entry:
+def ensure_entry(scalar: Symbolic) -> Entry:
     """Return the entry of any symbolic scalar. One of torch's own is entered on first use."""
     if hasattr(scalar.node, "float8_scalar_entry"):
         return scalar.node.float8_scalar_entry
@@ -59,7 +60,11 @@ def ensure_entry(scalar: Any) -> Entry:
 
 
 def record_call(
-    name: str, function: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any] | None = None
+    name: str,
+    function: Any,
+    args: Args,
+    kwargs: Kwargs,
+    by_torch: Callable[[], object] | None = None,
 ) -> Any:
     """Return the symbolic result of a call on scalars, or None if it is none of our business.
 
@@ -133,7 +138,9 @@ def _sample(source: str, operands: tuple[Entry, ...]) -> Any:
     return None
 
 
-def _sympy_result(by_torch: Callable[[], Any] | None, kind: type, value: Any) -> Any:
+def _sympy_result(
+    by_torch: Callable[[], object] | None, kind: type, value: object
+) -> Symbolic | None:
     """Return torch's expression for a step, unless it has lost something on the way."""
     if by_torch is None:
         return None
@@ -153,12 +160,12 @@ def _sympy_result(by_torch: Callable[[], Any] | None, kind: type, value: Any) ->
     return symbolic.with_new_node(scalar)
 
 
-def _is_taken(tape: Tape, scalar: Any) -> bool:
+def _is_taken(tape: Tape, scalar: Symbolic) -> bool:
     floats = (entry.scalar for entry in tape.entries if isinstance(entry.scalar, torch.SymFloat))
     return any(each.node.expr == scalar.node.expr for each in floats)
 
 
-def _guard_against_raising(tape: Tape, entry: Entry, name: str, args: Any) -> None:
+def _guard_against_raising(tape: Tape, entry: Entry, name: str, args: Args) -> None:
     """Guard a step that can raise, so that a call in which it does is traced as such."""
     if not entry.bare and not from_int_input(entry.scalar):
         return  # it follows from sizes alone, as in a graph without the pass
@@ -176,7 +183,7 @@ def _node_class() -> type:
     """Return the `SymNode` of our scalars, for the arithmetic and guards of torch's own code."""
     base = private.SymNode
 
-    def evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(self: Any, *args: object, **kwargs: object) -> Number:
         entry = getattr(self, "float8_scalar_entry", None)
         tape = tape_of(self.shape_env)
         if entry is not None and entry.value is not None:
@@ -190,18 +197,18 @@ def _node_class() -> type:
             raise private.UserError(private.UserErrorType.ANTI_PATTERN, str(error)) from error
 
     def wrap(method: str) -> Callable[..., Any]:
-        def literal(self: Any, value: Any) -> Any:
+        def literal(self: SymNode, value: object) -> SymNode:
             node = getattr(base, method)(self, value)
             node.__class__ = type(self)
             return node
 
         return literal
 
-    def arithmetic(method: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def arithmetic(method: str, function: Function) -> Function:
         name = python_name(*name_of_function(function))
         assert name is not None
 
-        def step(*nodes: Any) -> Any:
+        def step(*nodes: Any) -> SymNode:
             # Dynamo checks that each scalar equals itself. The program's own test never gets here.
             trivial = method in ("eq", "ne") and nodes[0] is nodes[1]
             # A size from data gets torch's expression, as it will when the graph is traced again.
