@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from .compat import dispatcher, dynamo, fakes, private
-from .compat.kinds import Args, Kwargs, OpOverload
+from .compat.kinds import Args, Function, Kwargs, OpOverload
 from .nodes import SYMBOLIC, hint_of, leaves, name_of, subgraphs_of, tensors_in, value_of
 from .tape import is_bare_symbol
 
@@ -38,7 +38,7 @@ class _Slot:
 class Call:
     """A node's call, apart from its graph. `values` are those of the node's inputs."""
 
-    target: Any
+    target: Function | str
     arguments: Any
     autocast: Autocast
     values: Sequence[Any] = dataclasses.field(repr=False, default=())

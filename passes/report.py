@@ -107,7 +107,7 @@ class _ExplainBackend(Backend):
         self.findings: list[Finding] = []
         self.routes: list[Route] = []
         self.names: list[str] = []
-        self.codes: list[Any] = []
+        self.codes: list[CodeType] = []
 
     def specialised_all(self, code: CodeType, error: str) -> None:
         source = f"{code.co_filename}:{code.co_firstlineno}"

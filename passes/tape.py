@@ -13,9 +13,11 @@ import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from .codegen import equality_guard
 from .compat import private
-from .compat.kinds import Function, Number, ShapeEnv, Stack, Symbol
+from .compat.kinds import Args, Function, Number, ShapeEnv, Stack, Symbol, Symbolic
 from .compat.symbolic import python_source, symbols_of
 
 T = TypeVar("T")
@@ -29,15 +31,15 @@ class Entry:
     """One scalar of the program: an input, an integer of torch's, or a step of arithmetic."""
 
     name: str
-    scalar: Any  # the symbolic value that Dynamo holds
+    scalar: Symbolic  # the symbolic value that Dynamo holds
     value: Any  # what it is in this call, or None if tensor data decides it
     source: str | None = None  # of a step
     operands: tuple["Entry", ...] = ()
-    call: tuple[Any, Any] | None = None  # a step's function and arguments
+    call: tuple[Function, Args] | None = None  # a step's function and arguments
     bare: bool = True  # torch sees only a symbol, and no expression that could serve as a size
     changed: bool = False  # whether it was seen to change
     int_or_float: bool = False  # as `max(1, s)` is, which torch takes for a float
-    tensor: Any = None  # the traced tensor that an input was read from
+    tensor: Tensor | None = None  # the traced tensor that an input was read from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Guard:
     specialises: bool = False
     op: str | None = None  # who asked. None if the pass did, for a check that eager makes too
     reason: str = ""
-    stack: Any = None
+    stack: Stack = None
 
 
 class Tape:
@@ -63,8 +65,8 @@ class Tape:
         # Calls that were traced with a float's present value, and that no graph has claimed yet.
         self.pending_calls: dict[int, list[Entry]] = {}
         self.call_ids = itertools.count()
-        self.routes: list[tuple[Entry, str, str, Any]] = []  # with a route, an op and its stack
-        self.blamed: tuple[str | None, str, Any] | None = None
+        self.routes: list[tuple[Entry, str, str, Stack]] = []  # with a route, an op, its stack
+        self.blamed: tuple[str | None, str, Stack] | None = None
 
     def add(self, scalar: Any, value: Number | None, **fields: Any) -> Entry:
         entry = Entry(f"n{len(self.entries)}", scalar, value, **fields)

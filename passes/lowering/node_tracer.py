@@ -30,7 +30,7 @@ class NodeTracer:
     def __init__(self, anchor: Node, fake_mode: FakeTensorMode, aten: bool) -> None:
         self.anchor, self.fake_mode, self.aten = anchor, fake_mode, aten
         self.added: list[Node] = []
-        self._known: dict[int, tuple[Any, Node]] = {}
+        self._known: dict[int, tuple[object, Node]] = {}
 
     def read(self, node: Node) -> Any:
         """Return a value that stands for `node` in the code to be recorded."""

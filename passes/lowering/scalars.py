@@ -42,7 +42,7 @@ class ScalarLowering:
         self.added: set[Node] = set()
         self._held: dict[Node, Node] = {}  # floats that arrive as tensors, by subgraph boundary
         self._exact: dict[Node, bool | None] = {}
-        self._tensors: dict[Any, Node] = {}
+        self._tensors: dict[tuple[object, object], Node] = {}
 
     def hold(self, scalar: Node, tensor: Node) -> None:
         """Note that `tensor`, a 0-dim float64 tensor that is never written, equals `scalar`."""

@@ -11,7 +11,7 @@ from torch.fx import Node
 from ..compat.kinds import Args, Kwargs
 from ..nodes import name_of, value_of
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 @dataclasses.dataclass(frozen=True)

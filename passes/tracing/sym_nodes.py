@@ -24,7 +24,7 @@ _TORCH_KNOWS = (
     *("int", "math.floor", "math.ceil", "math.trunc", "math.sqrt", "math.log2"),
 )
 # The methods of a `SymNode`, through which torch's own code computes.
-_METHODS: dict[str, Callable[..., Any]] = {
+_METHODS: dict[str, Function] = {
     **{name: getattr(operator, name) for name in (*COMPARISONS, "add", "sub", "mul", "mod")},
     **{name: getattr(operator, name) for name in ("neg", "pos", "abs")},
     **{name: getattr(math, name) for name in ("floor", "ceil", "trunc")},
