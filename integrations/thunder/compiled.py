@@ -134,7 +134,9 @@ class Compiled:
         return self._lookup(args, kwargs, kept)
 
     def _lookup(self, args: Any, kwargs: Any, places: list[Place]) -> Any:
-        outline = f"{hash(repr((_outline((args, kwargs)), places))):x}"
+        # Nor does thunder notice that a layer has changed class, as by `convert` or `revert`.
+        layers = tuple(map(type, self.fn.modules())) if isinstance(self.fn, torch.nn.Module) else ()
+        outline = f"{hash((repr((_outline((args, kwargs)), places)), layers)):x}"
         floats = [(p, flat.as_tensor(args[p] if isinstance(p, int) else kwargs[p])) for p in places]
         args = tuple(None if index in places else x for index, x in enumerate(args))
         kwargs = {name: None if name in places else x for name, x in kwargs.items()}

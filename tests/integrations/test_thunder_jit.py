@@ -352,3 +352,12 @@ def test_a_fused_model_is_traced_as_its_own_forward():
     x = varied(8, 16)
     pairs = zip(results(f8_thunder.jit(model), model, x), results(eager, eager, x), strict=True)
     assert max(relative_error(*pair) for pair in pairs) < 5e-3
+
+
+def test_a_model_that_is_converted_after_a_call_is_traced_again():
+    model, x = nn.Sequential(nn.Linear(32, 16)), varied(8, 32)
+    jitted = f8_thunder.jit(model)
+    before = jitted(x)
+    f8.convert(model, "rowwise")
+    assert_close(jitted(x), model(x))
+    assert not torch.allclose(jitted(x), before)
