@@ -136,7 +136,7 @@ def test_fused_casts(compiler, cast):
         assert uses(compiler.ptx[-1], "ld.global.v4") and not uses(compiler.ptx[-1], "st.global.b8")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_adamw_builds_two_kernels_for_any_parameters(compiler, dtype):
     shapes = [(16 + i, 256 + 16 * i) for i in range(11)] + [(1,), (3, 200), (), (8, 20, 3, 3)]
     params = [torch.nn.Parameter(torch.empty(shape, dtype=dtype)) for shape in shapes]
