@@ -145,7 +145,7 @@ def generate(seed):
         source=f"def program(x, n, held, s, t, box, step):\n    {body}\n",
         calls=[(*(value(rng) for _ in range(4)), rng.randint(2, 40)) for _ in range(4)],
         dtype=rng.choice((torch.float64, torch.float64, torch.float32)),
-        requires_grad=rng.random() < 0.1,
+        requires_grad=rng.random() < 0.1 and "x // " not in body,  # eager has no derivative of it
         dynamic=True if rng.random() < 0.05 else None,
         from_data=from_data,
     )
@@ -158,7 +158,7 @@ def run(function, program, call):
     n = torch.tensor([-3, 0, 7, 2**24 + 1])
     results = function(x, n, torch.tensor(held, dtype=torch.float64), s, t, [boxed], step)
     tracked = [each for each in results if torch.is_tensor(each) and each.requires_grad]
-    if not tracked or any("FloorDivide" in y.grad_fn.name() for y in tracked):
+    if not tracked:
         return results
     return (*results, *torch.autograd.grad(tracked, x, [torch.ones_like(y) for y in tracked]))
 

@@ -76,7 +76,7 @@ def moved_after(kind, edit, reshape=lambda t: t, spike=1.0, compiled=False):
     return p.detach()
 
 
-NOISE = 0.1  # with no edit, rounded moments put those five steps 8% off
+NOISE = 0.07  # with no edit, rounded moments put those five steps 5.5% off
 MOVES = {
     "pruned rows": lambda t: t[torch.arange(8) % 4 > 0],
     "pruned columns": lambda t: t[:, torch.arange(256) % 4 > 0],

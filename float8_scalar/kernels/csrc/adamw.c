@@ -104,8 +104,9 @@ INLINE float fold(float *restrict m, float *restrict r, int n, float eps) {
     return peak - lowest > RANGE * OCTAVE ? fold_wide(m, r, n, least, peak, lowest) : scale_for(peak);
 }
 
+/* With `positive`, `rounded` gets the magnitude of each code. */
 INLINE void encode_moment(bool positive, const float *restrict values, int n, float scale,
-                          const float *restrict thresholds, uint8_t *restrict codes) {
+                          const float *restrict thresholds, uint8_t *restrict codes, float *restrict rounded) {
     int32_t wide[MAX_BLOCK], negated = bits_of(scale) >> 24 & 0x80;
     float inverse = 1.0f / fabsf(scale);
     for (int i = 0; i < n; i++) {
@@ -116,6 +117,9 @@ INLINE void encode_moment(bool positive, const float *restrict values, int n, fl
         int32_t count = (int32_t)float_of(MIN(magnitude_of(steps), 131 << 23));
         if (positive) count = MAX(count, values[i] > 0);
         int32_t code = MIN(count + ((exponent - (121 << 23)) >> 20), 0x7E);
+        if (positive)
+            rounded[i] = float_of(MIN(magnitude_of((float)count * float_of(exponent - (3 << 23))),
+                                      magnitude_of(E4M3_MAX)));
         wide[i] = magnitude >= (int32_t)INF_BITS ? 0x7F : code | (bits_of(steps) >> 24 & 0x80);
     }
     for (int i = 0; i < n; i++) codes[i] = (uint8_t)(positive ? wide[i] | negated : wide[i]);
@@ -156,9 +160,14 @@ INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t 
         done += count;
     }
     t->rms_scale[block] = rms_scale = fold(m, r, n, least);
+    encode_moment(true, r, n, rms_scale, thresholds, rms_codes, g);
+    for (int i = 0; i < n; i++) {
+        int32_t is_zero = -(magnitude_of(r[i]) == 0);
+        uint32_t factor = bits_of((g[i] * fabsf(rms_scale) + least) / (r[i] + least));
+        m[i] *= float_of((factor & ~is_zero) | (bits_of(1.0f) & is_zero));
+    }
     t->mean_scale[block] = mean_scale = scale_for(peak_of(m, n));
-    encode_moment(false, m, n, mean_scale, thresholds, mean_codes);
-    encode_moment(true, r, n, rms_scale, thresholds, rms_codes);
+    encode_moment(false, m, n, mean_scale, thresholds, mean_codes, NULL);
 }
 
 typedef struct {

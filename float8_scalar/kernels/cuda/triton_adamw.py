@@ -55,7 +55,8 @@ def _fold(m: tl.tensor, r: tl.tensor, eps: tl.tensor) -> tl.tuple:
 def _store_codes(
     values: tl.tensor, scale: tl.tensor, codes: tl.tensor, inside: tl.tensor, threshold: tl.tensor,
     POSITIVE: tl.constexpr, NATIVE: tl.constexpr,
-) -> None:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
+    """Gives the magnitudes that were stored."""
     inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), tl.abs(scale))
     quotient = tl.fma(values, 0.0, values * inverse)
     exponent = bits_of(tl.maximum(tl.abs(quotient), 2.0**-6)) & 0x7F800000
@@ -70,6 +71,7 @@ def _store_codes(
     else:
         code = tl.where(rounded != rounded, 0x7F, round_with_integers(rounded, 0))
         tl.store(codes, code.to(tl.uint8), inside)
+    return tl.minimum(tl.abs(rounded), 448.0) * tl.abs(scale)
 
 
 @triton.jit
@@ -162,8 +164,10 @@ def adamw_blocks(
 
     tl.debug_barrier()  # several threads read each old scale, and one overwrites it
     threshold = ((step * 10368889 + column * 12664745) & 0xFFFFFF).to(tl.float32) * 2.0**-24
-    m, r, scale = _fold(m, r, tl.load(own + 6))
-    _store_codes(r, scale, rms + index, inside, threshold, True, NATIVE)
+    eps = tl.load(own + 6)
+    m, r, scale = _fold(m, r, eps)
+    rounded = _store_codes(r, scale, rms + index, inside, threshold, True, NATIVE)
+    m = tl.where(r > 0, m * ((rounded + eps) / (r + eps)), m)
     tl.store(rms_scale, scale, has_block)
     scale = scale_from_amax(tl.max(finite_magnitude(m), axis=1, keep_dims=True), 0, 0)
     _store_codes(m, scale, mean + index, inside, threshold, False, NATIVE)
