@@ -71,7 +71,7 @@ def softplus(op: Op, input: Tensor, beta: Operand = 1.0, threshold: Operand = 20
 def hardtanh(
     op: Op, input: Tensor, min_val: Operand = -1.0, max_val: Operand = 1.0, inplace: bool = False
 ) -> Tensor:
-    op.require(lambda low, high: low <= high, min_val, max_val)
+    op.require(lambda low, high: low <= high, min_val, max_val, nan=True)
     low, high = op.fitted(min_val), op.fitted(max_val)
     input = op.compared_with(input, min_val, max_val)
     clamped = torch.where(input <= low, low, torch.where(input >= high, high, input))

@@ -31,7 +31,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: Operand = 0.0,
 ) -> Tensor:
-    op.require_probability(label_smoothing)
+    op.require_probability(label_smoothing, nan=True)
     smoothing, classes = op.wide(label_smoothing), min(1, input.ndim - 1)
     log_p = op.wide(input).log_softmax(classes)
     weighted = log_p
@@ -137,7 +137,7 @@ def triplet_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    op.require(lambda margin: margin > 0, margin)
+    op.require(lambda margin: margin > 0, margin, nan=True)
     near, far = (pairwise_distance(op, anchor, other, p, eps) for other in (positive, negative))
     if swap:
         far = torch.minimum(far, pairwise_distance(op, positive, negative, p, eps))

@@ -82,7 +82,7 @@ def batch_norm(
     momentum: Operand = 0.1,
     eps: Operand = 1e-5,
 ) -> Tensor:
-    op.require(lambda eps: eps > 0, eps)
+    op.require(lambda eps: eps > 0, eps, nan=True)
     x, dims = op.wide(input), [0, *range(2, input.ndim)]
     if training and running_mean is not None:
         variance, mean = torch.var_mean(x.detach(), dims)

@@ -132,19 +132,20 @@ class Op:
         known = self._guards and all(hint_of(scalar) is not None for scalar in scalars)
         return known and bool(condition(*scalars))
 
-    def require(self, condition: Callable[..., Any], *values: Operand) -> None:
+    def require(self, condition: Callable[..., Any], *values: Operand, nan: bool = False) -> None:
         """Check what eager checks: by a guard, so that a bad value raises eager's error, or else
-        as the graph runs. `condition` must work on tensors too, and so cannot be a chain."""
+        as the graph runs. `condition` must work on tensors too, and so cannot be a chain.
+        `nan` says that eager's check lets a NaN through."""
         if any(map(self.is_from_data, values)):
             holds = condition(*values)
-            for value in filter(self.is_dynamic, values):
-                holds = holds | value.isnan()  # many ops take a NaN, and pass it on
+            for value in filter(self.is_dynamic, values if nan else ()):
+                holds = holds | value.isnan()
             dispatcher.check(holds, _OUT_OF_RANGE)
         self.cover(condition, *values)
 
-    def require_probability(self, value: Operand) -> None:
-        self.require(lambda p: p >= 0, value)
-        self.require(lambda p: p <= 1, value)
+    def require_probability(self, value: Operand, nan: bool = False) -> None:
+        self.require(lambda p: p >= 0, value, nan=nan)
+        self.require(lambda p: p <= 1, value, nan=nan)
 
     def cover(self, condition: Function, *values: Operand) -> None:
         """Leave a call to the next route if `condition` is known to be false."""

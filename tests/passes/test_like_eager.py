@@ -51,6 +51,7 @@ FROM_DATA = {
     "exponential": (lambda x, v: x * math.exp(v), 1e3),
     "rounding": (lambda x, v: x * math.floor(v), math.nan),
     "probability": (lambda x, v: F.dropout(x, v) * 0, 1.5),
+    "nan": (lambda x, v: F.huber_loss(x, x * 2, delta=v), math.nan),
     "overflow": (lambda x, v: x.clamp(max=v), 1e300),
 }
 
