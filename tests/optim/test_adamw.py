@@ -239,8 +239,10 @@ def test_refusals_name_the_cause_and_change_nothing():
     assert next(iter(optimizer.state.values()))["step"] == 2
 
 
-def test_a_version_1_state_loads():
-    saved = torch.load(Path(__file__).parents[1] / "fixtures/adamw_v1.pt", weights_only=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_state_of_each_version_loads(version):
+    path = Path(__file__).parents[1] / f"fixtures/adamw_v{version}.pt"
+    saved = torch.load(path, weights_only=True)
     optimizer = f8.optim.AdamW([torch.nn.Parameter(saved["param"])])
     optimizer.load_state_dict(saved["state"])
     assert_close(run(optimizer, 1, 3), saved["next"])
