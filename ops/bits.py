@@ -39,6 +39,8 @@ class Bits(Tensor):
         args: tuple[object, ...] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
+        if op is torch.ops.aten.detach.default and isinstance(args[0], Bits):
+            return Bits(args[0].source)
         if any(argument.alias_info is not None for argument in compat.arguments(op)):
             raise RuntimeError(
                 f"{op} would write to or view the bits of a Float8Tensor's values, which are not "

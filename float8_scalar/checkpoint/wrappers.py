@@ -6,6 +6,8 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
+from float8_scalar.tensor import Float8Tensor
+
 # The attributes in which torch.compile and activation checkpointing keep what they wrap.
 _HOLDERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -34,11 +36,12 @@ def named_layers(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]
 
 def state_of(model: Module, keep_vars: bool = False) -> dict[str, Tensor]:
     """`state_dict`, with no wrapper in any name. A table under an adapter stays float8."""
-    model, state = unwrapped(model), {}
-    for key, value in model.state_dict(keep_vars=True).items():
-        is_kept = keep_vars or not isinstance(value, Tensor)
-        state[_own_name(model, key)] = value if is_kept else value.detach()
-    return state
+    model = unwrapped(model)
+    state = model.state_dict(keep_vars=keep_vars)
+    for key, p in model.named_parameters(remove_duplicate=False):
+        if isinstance(p, Float8Tensor) and type(state.get(key)) is Tensor:
+            state[key] = p.detach()
+    return {_own_name(model, key): value for key, value in state.items()}
 
 
 def _own_name(model: Module | None, key: str) -> str:

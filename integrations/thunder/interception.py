@@ -13,25 +13,24 @@ from thunder.core.interpreter import unwrap, wrap_const
 from thunder.core.proxies import AnyProxy, NumberProxy, TensorProxy
 from thunder.torch.langctx import register_method
 
-import float8_scalar as f8
 from float8_scalar.diagnostics.watching import after_forward
 from float8_scalar.integrations.distributed.gather import Gatherer
 from float8_scalar.integrations.thunder import steps, symbols
 from float8_scalar.integrations.thunder.floats import unknown_floats
-from float8_scalar.nn.functional import stateless
+from float8_scalar.nn.functional import linear, stateless
 from float8_scalar.nn.fuse import norms, sealing
 from float8_scalar.nn.fuse.marks import Fusion
 from float8_scalar.nn.linear import join_ddp
 from float8_scalar.nn.quantized import QuantizedLinear
 from float8_scalar.products.product import Projection, product
 from float8_scalar.recipe import Recipe, as_recipe, name_of
-from float8_scalar.tensor import maybe_dequantize
+from float8_scalar.tensor import Float8Tensor, maybe_dequantize, quantize
 
 
 def install() -> None:
     table = jit_ext._general_jit_lookaside_map
-    table[f8.quantize] = _lookaside(_quantize)
-    table[f8.linear] = _lookaside(_linear)
+    table[quantize] = _lookaside(_quantize)
+    table[linear] = _lookaside(_linear)
     table[product] = _lookaside(_product)
     table[Fusion.product] = _lookaside(lambda _, *args: _product(*args))  # thunder has its own
     for hook in (*sealing.HOOKS, *norms.HOOKS):
@@ -44,7 +43,7 @@ def install() -> None:
     # FSDP gathers all weights of a traced model at once, so the next gather starts a new pass.
     table[Gatherer.end_pass] = _lookaside(lambda *_: None)
     table[after_forward] = _lookaside(lambda *_: None)  # the report lists the layer as unseen
-    table[f8.Float8Tensor] = _lookaside(_construct)
+    table[Float8Tensor] = _lookaside(_construct)
     table[isinstance] = _checked_isinstance(table[isinstance])
     table[torch.Tensor.dequantize] = interpreter.interpreter_needs_wrap(symbols.dequantize)
     register_method("dequantize", symbols.dequantize)
@@ -147,7 +146,7 @@ def _checked_isinstance(stock: Callable[..., Any]) -> Callable[..., Any]:
     def lookaside(obj: Any, cls: Any) -> Any:
         value, kinds = unwrap(obj), unwrap(cls)
         if isinstance(value, TensorProxy):
-            if issubclass(f8.Float8Tensor, kinds) and not issubclass(torch.Tensor, kinds):
+            if issubclass(Float8Tensor, kinds) and not issubclass(torch.Tensor, kinds):
                 return _lookaside(refuse)()
         elif isinstance(value, NumberProxy) and unknown_floats.get():
             return wrap_const(issubclass(value.python_type, kinds))

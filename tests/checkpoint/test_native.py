@@ -159,7 +159,7 @@ def test_a_model_that_does_not_fit_is_left_alone(tmp_path):
             f8.load(tmp_path / "a", into=model)
         torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     f8.load(tmp_path / "a", into=extended, strict=False)
-    assert len(float8_names(extended)) == 9
+    assert len(float8_names(extended)) == 7
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ def test_the_manuals_trainer_takes_its_settings_from_its_arguments(tmp_path):
 def test_accelerates_fp8_is_refused_and_changes_nothing():
     model = f8.convert(llama(), "rowwise")
     layers, handlers = [*model.modules()], [accelerate.utils.AORecipeKwargs()]
+    accelerate.state.AcceleratorState._reset_state(True)
     try:
         accelerator = accelerate.Accelerator(
             cpu=True, mixed_precision="fp8", kwargs_handlers=handlers

@@ -12,6 +12,7 @@ from float8_scalar.cast import cast_on
 from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import Scaled, Weight, reference
 from float8_scalar.kernels.checks import probes
+from float8_scalar.kernels.cpu import casts as cpu_casts
 from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.generic import dequantized_product
 from float8_scalar.kernels.ids import RULE_IDS
@@ -124,6 +125,7 @@ def test_check_device_passes_and_names_the_kernels():
 
 def test_check_device_notices_a_wrong_kernel(monkeypatch):
     monkeypatch.setitem(RULE_IDS, "mx", RULE_IDS["amax"])
+    monkeypatch.setattr(cpu_casts, "_plan", cpu_casts._plan.__wrapped__)
     failed = {check.name for check in kernels.check_device("cpu") if not check.ok}
     assert "mxfp8 casts" in failed and "tensorwise casts" not in failed
 

@@ -142,6 +142,7 @@ def test_a_traced_graph_takes_its_weight_as_an_input():
     assert torch.equal(graph(other, x), F.linear(x, other))
 
 
+@pytest.mark.parametrize("on_each_path", ["cpu"], indirect=True)  # its GPU kernels need Triton
 def test_a_lora_step_needs_little_more_than_the_float8_weights():
     sizes = [(512, 16384), (16384, 512)] * 3
     model = nn.Sequential(*(nn.Linear(*size, False, dtype=torch.bfloat16) for size in sizes))

@@ -8,6 +8,7 @@ import torch
 
 import float8_scalar as f8
 from float8_scalar.nn import classes
+from tests.models import everything
 from tests.support import assert_close, assert_same
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -39,7 +40,9 @@ def test_a_converted_model_of_version_1_trains_on(saved):
 
 def test_a_quantised_model_of_version_1_serves(saved):
     model, expected, state = saved["serving"]
-    twin = f8.quantize_(fresh(), activations="static", calibrate=lambda m: m(saved["ids"]))
+    twin = f8.quantize_(
+        fresh(), (1, None), "static", everything, calibrate=lambda m: m(saved["ids"])
+    )
     twin.load_state_dict(state)
     for each in (model, twin):
         assert all(isinstance(layer.weight, f8.Float8Tensor) for layer in each)

@@ -47,7 +47,7 @@ def chosen_weights(
 ) -> tuple[list[list[Place]], set[Module]]:
     """The places of each weight to quantize, and the modules that need no further warning."""
     found, away, chosen = layers_of(model), offloaded(model), set()
-    spared = _tables(model) if filter is None else set()
+    spared = tables_of(model) if filter is None else set()
     asked = filtered((x for x in found if not x.is_router and x.module not in spared), filter)
     for layer in asked:
         for attribute, _, _ in layer.weights:
@@ -68,7 +68,7 @@ def chosen_weights(
     return groups, {layer.module for layer in found if layer.kind != "experts" or layer in asked}
 
 
-def _tables(model: Module) -> set[Module]:
+def tables_of(model: Module) -> set[Module]:
     """Embeddings and output layers, whose rounding costs far more accuracy than the others'."""
     tables: set[Module] = {
         module for module in model.modules() if isinstance(module, torch.nn.Embedding)

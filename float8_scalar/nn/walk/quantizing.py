@@ -11,8 +11,9 @@ from torch.nn import Module
 from float8_scalar import kernels
 from float8_scalar.blocks import Block
 from float8_scalar.nn.classes import Float8Module
+from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.quantized import QuantizedLayer, input_format
-from float8_scalar.nn.walk.choosing import Notes, chosen_weights, is_transposed, warn_of
+from float8_scalar.nn.walk.choosing import Notes, chosen_weights, is_transposed, tables_of, warn_of
 from float8_scalar.nn.walk.coverage import warn_of_large_weights
 from float8_scalar.nn.walk.installing import (
     can_round_inputs,
@@ -80,6 +81,11 @@ def quantize_(
     linear = [layer for layer in layers if isinstance(layer, torch.nn.Linear) or is_conv1d(layer)]
     seen = {} if calibrate is None else observe(model, linear, calibrate)
     trained = {m: name for m, name in layers.items() if not isinstance(m, QuantizedLayer)}
+    if filter is None:  # an output layer that was trained in float8 serves in high precision
+        tables = tables_of(model)
+        trained |= {
+            m: n for n, m in model.named_modules() if m in tables and isinstance(m, Float8Layer)
+        }
     check_revertible(trained)
     for layer in trained:
         if isinstance(layer, Float8Module):

@@ -18,7 +18,7 @@ from tests.integrations.huggingface.families import (
     output,
     typical_error,
 )
-from tests.models import decoded, float8_names
+from tests.models import decoded, everything, float8_names
 from tests.support import assert_close, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -50,7 +50,7 @@ def test_convert_and_train(family):
 @each_family
 def test_quantize_save_load_and_revert(family, tmp_path):
     plain = FAMILIES[family]()
-    model = f8.quantize_(copy.deepcopy(plain))
+    model = f8.quantize_(copy.deepcopy(plain), filter=everything)
     assert float8_share(model) > 0.9
     assert not any(float8_names(router) for router in routers(model))
     assert typical_error(output(model), output(plain)) < 0.2
@@ -103,7 +103,7 @@ def test_the_command_line(family, layout, tmp_path):
     assert main(["quantize", str(tmp_path / "in"), str(out), "--format", layout, *flags]) == 0
     f8.load(out, into=(ours := blank(plain)))
     if layout == "native":
-        assert float8_names(ours) == float8_names(f8.quantize_(plain))
+        assert float8_names(ours) == float8_names(f8.quantize_(plain, filter=everything))
         assert_close(output(ours), output(plain))
     else:
         assert 0 < typical_error(output(ours), output(plain)) < 0.2

@@ -1,6 +1,7 @@
 """PEFT before and after `quantize_` and `convert`."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -10,7 +11,7 @@ import transformers
 import float8_scalar as f8
 from float8_scalar.integrations.transformers import Float8Config
 from tests.integrations.huggingface.families import IDS, from_pretrained, llama, output, qwen3_moe
-from tests.models import decoded, float8_names
+from tests.models import decoded, everything, float8_names
 from tests.support import assert_close, assert_same
 
 
@@ -32,7 +33,8 @@ def trained(model):
 @pytest.mark.parametrize("adapters_first", [False, True])
 @pytest.mark.parametrize("change", [f8.quantize_, f8.convert])
 def test_adapters_train_in_high_precision(change, adapters_first, dora):
-    plain = adapted(llama(), use_dora=dora)
+    plain, is_served = adapted(llama(), use_dora=dora), change is f8.quantize_
+    change = partial(change, filter=everything)
     model = (
         change(copy.deepcopy(plain)) if adapters_first else adapted(change(llama()), use_dora=dora)
     )
@@ -43,9 +45,7 @@ def test_adapters_train_in_high_precision(change, adapters_first, dora):
     for each in (model, reference):
         each(input_ids=IDS, labels=IDS).loss.backward()
     grads = [torch.cat([p.grad.flatten() for p in trained(m).values()]) for m in (model, reference)]
-    assert (grads[0] - grads[1]).norm() < (1e-4 if change is f8.quantize_ else 0.2) * grads[
-        1
-    ].norm()
+    assert (grads[0] - grads[1]).norm() < (1e-4 if is_served else 0.2) * grads[1].norm()
 
 
 def test_adapters_on_stacked_experts():
@@ -59,12 +59,19 @@ def test_adapters_on_stacked_experts():
 @pytest.mark.parametrize("safe", [False, True])
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"target_modules": ["embed_tokens"]}])
 def test_a_merge_is_refused_and_is_right_after_revert(safe, options):
-    model = adapted(f8.quantize_(llama()), **options)
+    model = adapted(f8.quantize_(llama(), filter=everything), **options)
     expected = output(model)
     with pytest.raises(RuntimeError, match=r"float8.*f8\.revert"):
         model.merge_and_unload(safe_merge=safe)
     assert_same(output(model), expected)
     assert_close(output(f8.revert(model).merge_and_unload(safe_merge=safe)), expected)
+
+
+def test_a_table_under_an_adapter_is_saved_in_float8(tmp_path):
+    model = adapted(f8.quantize_(llama(), filter=everything), target_modules=["embed_tokens"])
+    f8.save(model, tmp_path)
+    (table,) = (t for name, t in f8.load(tmp_path).items() if "base_layer" in name)
+    assert isinstance(table, f8.Float8Tensor)
 
 
 @pytest.mark.parametrize("how", ["pissa", "olora"])
@@ -88,7 +95,7 @@ def test_an_initialisation_that_rewrites_the_weight_is_refused(how):
 )
 def test_heads_train_and_are_saved(head, options, adapters_first, tmp_path):
     def quantized(model):
-        return f8.quantize_(model, activations=True)
+        return f8.quantize_(model, activations=True, filter=everything)
 
     model = llama(head)
     model = (

@@ -120,7 +120,7 @@ def test_each_old_weight_is_freed_before_the_next_is_rounded(monkeypatch):
 
 @pytest.mark.parametrize("make", [llama, gpt2])
 def test_moving_copying_and_pickling(make):
-    model = f8.quantize_(make(), activations="static", calibrate=logits)
+    model = f8.quantize_(make(), activations="static", filter=everything, calibrate=logits)
     expected, names = logits(model), float8_names(model)
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.double().float()):
         assert_same(logits(other), expected)

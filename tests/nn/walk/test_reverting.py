@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import float8_scalar as f8
-from tests.models import decoded, float8_names, gpt2, llama, logits, projections
+from tests.models import decoded, everything, float8_names, gpt2, llama, logits, projections
 from tests.support import assert_same, varied
 
 
@@ -32,7 +32,7 @@ def test_reverting_one_of_two_tied_layers_reverts_both():
 
 
 def test_a_filter_reverts_some_layers():
-    model = f8.revert(f8.quantize_(llama(), activations="dynamic"), projections)
+    model = f8.revert(f8.quantize_(llama(), activations="dynamic", filter=everything), projections)
     assert float8_names(model) == {"model.embed_tokens.weight", "lm_head.weight"}
     assert model.lm_head.activations is True
 
