@@ -106,7 +106,7 @@ def empty_like(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
     if not t.is_meta:
         refuse_scatter()
     if not t.is_meta or kwargs.get("device") is None or kwargs.get("dtype") is not None:
-        # `to_empty` assigns this to the parameter. Leftovers of its values would pass for an update.
+        # `to_empty` assigns this to the parameter. Its leftovers could pass for an update.
         return factory(aten.zeros_like.default if t._base_state.is_parameter else op, t, **kwargs)
     qdata, grid = op(t.qdata, **kwargs), grid_of(t.block, t.ndim)
     return like(t, qdata, qdata.new_ones(scale_shape(t.shape, grid), dtype=t._scale.dtype), grid)
