@@ -37,15 +37,16 @@ def variants(tokens: torch.Tensor) -> dict:
             model(window[None])
 
     searched = partial(f8.quantize_, scale="mse")
+    whole = partial(f8.quantize_, filter=lambda module, name: True)
     return {
         "torchao": partial(with_torchao, filter_fn=in_blocks),
-        "amax": partial(f8.quantize_, filter=in_blocks),
-        "mse": partial(searched, filter=in_blocks),
-        "calibrated": partial(searched, filter=in_blocks, calibrate=calibrate),
+        "amax": f8.quantize_,
+        "mse": searched,
+        "calibrated": partial(searched, calibrate=calibrate),
         "all-torchao": with_torchao,
-        "all-amax": f8.quantize_,
-        "all-calibrated": partial(searched, calibrate=calibrate),
-        "activations": partial(f8.quantize_, filter=in_blocks, activations=True),
+        "all-amax": whole,
+        "all-calibrated": partial(whole, scale="mse", calibrate=calibrate),
+        "activations": partial(f8.quantize_, activations=True),
     }
 
 
@@ -75,16 +76,20 @@ def report_perplexity(model, tokens, args) -> None:
 def report_decoding(model, tokens, args) -> None:
     changes, count = variants(tokens), 16
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
-    changes["all-amax, fused"] = lambda model: f8.fuse(f8.quantize_(model))
+    changes["amax, fused"] = lambda model: f8.fuse(f8.quantize_(model))
     model, plain = model if args.dtype == "float32" else copy.deepcopy(model).bfloat16(), args.dtype
     works = {plain: partial(model.generate, tokens[None, :4], **options)}
-    for name in ("torchao", "amax", "all-amax", "all-amax, fused"):
-        works[name] = partial(changed(model, changes[name]).generate, tokens[None, :4], **options)
+    sizes = {plain: model.get_memory_footprint()}
+    for name in ("torchao", "amax", "amax, fused", "all-amax"):
+        served = changed(model, changes[name])
+        works[name] = partial(served.generate, tokens[None, :4], **options)
+        sizes[name] = None if name == "torchao" else served.get_memory_footprint()
     times = race({name: work for name, work in works.items() if name != "torchao"}, rounds=7)
     times |= race({"torchao": works["torchao"]}, rounds=1)  # it takes seconds a round
-    table(f"Decoding on {torch.get_num_threads()} thread(s)", "weights", "tokens/s", "speed")
+    table(f"Decoding on {torch.get_num_threads()} thread(s)", "weights", "MB", "tokens/s", "speed")
     for name in works:
-        row(name, 1e3 * count / times[name], f"{times[plain] / times[name]:.2f}x")
+        megabytes = sizes[name] and round(sizes[name] / 1e6)
+        row(name, megabytes, 1e3 * count / times[name], f"{times[plain] / times[name]:.2f}x")
 
 
 @torch.no_grad()

@@ -113,7 +113,8 @@ def test_second_derivatives_and_transforms_use_the_unrounded_gradient():
     layer, x = layer_of((1, None)), varied(2, 256).requires_grad_()
     weight, grad = layer.weight.dequantize(), torch.randn(2, 384, requires_grad=True)
     (first,) = torch.autograd.grad(layer(x), x, grad, create_graph=True)
-    assert_close(torch.autograd.grad(first.sum(), grad)[0], weight.sum(1).expand(2, -1))
+    second = torch.autograd.grad(first.sum(), grad)[0]
+    assert relative_error(second, weight.sum(1).expand(2, -1)) < 1e-6
     assert_close(torch.func.grad(lambda x: layer(x).sum())(x), weight.sum(0).expand(2, -1))
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from float8_scalar import compat
+from float8_scalar.products.deferred import Deferred
 
 Function = Callable[..., object]
 Arguments = Sequence[compat.OpArgument]
@@ -39,7 +40,7 @@ class Watched(Tensor):
     @staticmethod
     def rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
         """The result of the call, or `NotImplemented` to run it on plain tensors."""
-        raise NotImplementedError
+        return NotImplemented
 
     @classmethod
     def __torch_function__(  # type: ignore[override]
@@ -90,9 +91,18 @@ def can_watch(x: object) -> bool:
     return x.is_floating_point() and not compat.is_transformed()
 
 
+class _Superseded(Watched, Deferred):  # type: ignore[misc]
+    """What autograd is left with, if it saved a wrapper before that became a tensor."""
+
+    has_memory = False
+
+    def as_plain(self) -> Tensor:
+        return self.values()
+
+
 def become(wrapper: Tensor, plain: Tensor) -> Tensor:
     """Make the object `wrapper`, which has no memory, the tensor `plain`. That one is used up."""
     compat.swap_contents(wrapper, plain)
-    plain.__class__, wrapper.__class__ = type(wrapper), Tensor
-    plain.__dict__, wrapper.__dict__ = wrapper.__dict__, {}
+    plain.__class__, wrapper.__class__ = _Superseded, Tensor
+    plain.__dict__, wrapper.__dict__ = {"known": wrapper}, {}
     return wrapper

@@ -411,10 +411,10 @@ def fsdp_with_fused_modules(rank, ranks, folder):
         model = shard(made(recipe), float8)
         data_parallel(model, made(recipe), rank, ranks, steps=1)
         assert "gated MLP  yes" in f8.describe(model)
-    model = made("rowwise")
+    model = enable_float8_all_gather(made("rowwise"))
     for layer in model[0][1].children():
         fully_shard(layer)
-    data_parallel(shard(model), made("rowwise"), rank, ranks, steps=1)
+    data_parallel(shard(model, False), made("rowwise"), rank, ranks, steps=1)
 
 
 def fsdp_with_offloading(rank, ranks, folder):

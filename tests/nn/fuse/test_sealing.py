@@ -68,6 +68,9 @@ MIDDLES = {
     "relu": lambda _, gate, up: F.relu(gate) * up,
     "silu in place": lambda _, gate, up: F.silu(gate, inplace=True) * up,
     "clamped": lambda _, gate, up: F.silu(gate.clamp(max=0.5)) * up,
+    "saved, then used": lambda _, g, u: checkpoint(
+        lambda a, u: (a * u).sin(), F.silu(g), u, use_reentrant=False
+    ),
     "detached": lambda _, gate, up: F.silu(gate) * up.detach(),
     "shifted": lambda _, gate, up: F.silu(gate) * (up + 1e-4),
     "scaled": lambda _, gate, up: F.silu(gate) * up * 3,
