@@ -34,11 +34,12 @@ def import_thunder() -> ModuleType:
         tensor([-1.])
     """
     thunder = loading.load()
-    from . import claiming, floats, interception
+    from . import claiming, floats, interception, skipping
 
     floats.install()
     interception.install()
     claiming.install()
+    skipping.install()
     return thunder
 
 

@@ -40,7 +40,8 @@ class Graphs(Compiled):
 
     def inputs(self, *args: Any, **kwargs: Any) -> list[Tensor]:
         """The arguments of `forward` for a call, with parameters and buffers. This may retrace."""
-        return [x.detach() for x in flat.flatten(self.prepare(args, kwargs)[1])]
+        tensors = flat.flatten(self.prepare(args, kwargs)[1])
+        return [x if hasattr(x, flat.MARK) else x.detach() for x in tensors]
 
     def _lookup(self, args: Any, kwargs: Any, places: list[Place]) -> Any:
         entry, inputs, _ = found = super()._lookup(args, kwargs, places)

@@ -9,6 +9,7 @@ from torch import Tensor
 from float8_scalar.tensor import Float8Tensor
 
 _FLOATS = (float, torch.SymFloat)
+MARK = "_float8_scalar_mark"  # the attribute by which a graph knows the blocks of a bare scale
 
 
 class Slot(NamedTuple):
@@ -33,8 +34,23 @@ def flatten(values: Any) -> list[Tensor]:
         [torch.float8_e4m3fn, torch.float32, torch.float64]
     """
     tensors: list[Tensor] = []
-    take_apart(values, tensors)
+    slot = take_apart(values, tensors)
+    for index, mark in enumerate(marks(slot)):
+        if mark:
+            tensors[index] = tensors[index].detach()  # tensors of other blocks may share the scale
+            setattr(tensors[index], MARK, mark)
     return tensors
+
+
+def marks(slot: Slot) -> list[str]:
+    """For each tensor of `slot`: if it is a scale, what its shape does not say of it."""
+    kind, detail = slot
+    if kind in (tuple, list, dict):
+        return [mark for item in detail for mark in marks(item[1] if kind is dict else item)]
+    if kind is Float8Tensor:
+        rule = "powers of two" if detail.pow2 else "scales"
+        return ["", f"the {rule} of a {detail.dtype} tensor with the blocks {detail.grid}"]
+    return [] if kind is object else [""]
 
 
 def take_apart(value: Any, tensors: list[Tensor]) -> Slot:
@@ -87,7 +103,4 @@ def _rebuild(slot: Slot, tensors: Iterator[Tensor]) -> Any:
 
 def count(slot: Slot) -> int:
     """How many tensors `rebuild` takes."""
-    kind, detail = slot
-    if kind in (tuple, list, dict):
-        return sum(count(item[1] if kind is dict else item) for item in detail)
-    return 2 if kind is Float8Tensor else 0 if kind is object else 1
+    return len(marks(slot))

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from float8_scalar import compat, passes
-from float8_scalar.integrations.thunder.flat import Slot, rebuild, take_apart
+from float8_scalar.integrations.thunder.flat import MARK, Slot, marks, rebuild, take_apart
 from float8_scalar.kernels.works.custom_ops import DECOMPOSITIONS
 from float8_scalar.tensor.quantization import quantize_checked
 from float8_scalar.tensor.subclass import Float8Tensor, assemble
@@ -72,6 +72,7 @@ def trace_flat(function: Callable[..., Any], slot: Slot, tensors: Sequence[Tenso
     addresses = any("as_strided" in f"{node.target}" for node in module.graph.nodes)
     expected = [_layout(x, addresses) for x in tensors]
     module.register_forward_pre_hook(partial(_check_inputs, expected, addresses))
+    module.register_forward_pre_hook(partial(_check_blocks, marks(slot)))
     return Traced(module, results[0], addresses)
 
 
@@ -90,6 +91,15 @@ def _check_inputs(expected: list[Any], addresses: bool, module: Any, inputs: Any
         given = _layout(x, addresses) if plain else type(x)
         if given != traced:
             raise TypeError(f"input {index} is {given}, but was traced as {traced}; {remedy}")
+
+
+def _check_blocks(expected: list[str], module: torch.nn.Module, inputs: Sequence[Tensor]) -> None:
+    """Blocks of 4 and of 5 give 16 elements scales of one shape."""
+    for index, (x, traced) in enumerate(zip(inputs, expected, strict=True)):
+        if traced and (given := getattr(x, MARK, traced)) != traced:
+            raise TypeError(
+                f"input {index} holds {given}, but was traced as {traced}; trace again for it"
+            )
 
 
 class GraphCache:

@@ -12,6 +12,7 @@ from thunder.core import dtypes, interpreter, jit_ext
 from thunder.core.interpreter import unwrap, wrap_const
 from thunder.core.proxies import AnyProxy, NumberProxy, TensorProxy
 from thunder.torch.langctx import register_method
+from torch.fx import GraphModule
 
 from float8_scalar.diagnostics.watching import after_forward
 from float8_scalar.integrations.distributed.gather import Gatherer
@@ -47,6 +48,22 @@ def install() -> None:
     table[isinstance] = _checked_isinstance(table[isinstance])
     table[torch.Tensor.dequantize] = interpreter.interpreter_needs_wrap(symbols.dequantize)
     register_method("dequantize", symbols.dequantize)
+    _guard_the_classes_of_layers()
+
+
+def _guard_the_classes_of_layers() -> None:
+    """`convert`, `quantize_` and `revert` change a layer's class, which thunder does not check."""
+    event = interpreter.INTERPRETER_CALLBACKS.WRAP_CALLBACK
+    stock = jit_ext.general_jit_callbacks[event]
+
+    def on_wrap(wrapped: interpreter.WrappedValue) -> object:
+        result, value = stock(wrapped), wrapped.value
+        is_layer = isinstance(value, torch.nn.Module) and not isinstance(value, GraphModule)
+        if is_layer and vars(value).get("_parameters"):
+            _guard(wrapped, _OfClass(type(value)))
+        return result
+
+    jit_ext.general_jit_callbacks[event] = on_wrap
 
 
 def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,18 +86,26 @@ class _Expected:
         return other is self.value or (not holds_scales and other == self.value)
 
 
+class _OfClass:
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self.kind
+
+
+def _guard(wrapped: interpreter.WrappedValue, expected: _Expected | _OfClass) -> None:
+    if jit_ext.should_register_for_prologue(wrapped.provenance):
+        proxy = AnyProxy(wrapped.value, history=wrapped.provenance)
+        jit_ext.get_jit_ctx()._constraints.append((clang.check_literal_like, proxy, expected))
+
+
 def _guarded(wrapped: Any) -> Any:
     """The value, which the prologue will check. Thunder itself checks only numbers and strings."""
     value = unwrap(wrapped)
-    if (
-        isinstance(wrapped, interpreter.WrappedValue)
-        and not isinstance(value, (str, int, float, NumberProxy, TensorProxy))
-        and jit_ext.should_register_for_prologue(wrapped.provenance)
-    ):
-        proxy = AnyProxy(value, history=wrapped.provenance)
-        jit_ext.get_jit_ctx()._constraints.append(
-            (clang.check_literal_like, proxy, _Expected(value))
-        )
+    is_checked = isinstance(value, (str, int, float, NumberProxy, TensorProxy))
+    if isinstance(wrapped, interpreter.WrappedValue) and not is_checked:
+        _guard(wrapped, _Expected(value))
     return value
 
 

@@ -147,6 +147,20 @@ def test_a_bare_graph_refuses_other_scales_and_formats():
             graph(*f8_thunder.flatten(other))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_bare_graph_refuses_other_blocks_with_scales_of_the_same_shape(compiled):
+    x = varied(8, 16)
+    t = f8.quantize(x, block=(3, 4))
+    graphs = f8_thunder.to_fx(lambda t: t.t() + 1, t)
+    graph = torch.compile(graphs.forward, backend="eager") if compiled else graphs.forward
+    assert_close(graph(*f8_thunder.flatten(t))[0], t.t() + 1)
+    others = f8.quantize(x, block=(3, 5)), f8.quantize(varied(9, 16), block=(3, 4))[1:]
+    for other in (*others, f8.quantize(x.bfloat16(), block=(3, 4))):
+        for inputs in (f8_thunder.flatten(other), graphs.inputs(other)):
+            with pytest.raises(TypeError, match=r"blocks.*trace again"):
+                graph(*inputs)
+
+
 def test_one_tensor_given_twice_stays_two_inputs():
     x, y = varied(4), varied(4, seed=1)
     jitted = thunder.jit(lambda a, b: a - 2 * b)

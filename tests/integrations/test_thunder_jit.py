@@ -361,3 +361,60 @@ def test_a_model_that_is_converted_after_a_call_is_traced_again():
     f8.convert(model, "rowwise")
     assert_close(jitted(x), model(x))
     assert not torch.allclose(jitted(x), before)
+
+
+@pytest.mark.parametrize("front_end", ["ours", "thunder's"])
+@pytest.mark.parametrize("passed", [False, True])
+def test_a_function_follows_the_layers_of_a_model_that_it_uses(front_end, passed):
+    model, x = mlp(), varied(8, 16)
+    jit = f8_thunder.jit if front_end == "ours" else thunder.jit
+    jitted = jit((lambda x, given: given(x)) if passed else (lambda x: model(x)))
+    args = (x, model) if passed else (x,)
+    for change in (lambda _: None, f8.convert, f8.revert):
+        change(model)
+        for _ in range(2):
+            assert_close(jitted(*args), model(x))
+    assert len(jitted._lc_cs.interpreter_cache) == 2
+    f8.quantize_(model, activations=True)
+    assert_close(jitted(*args), model(x))
+
+
+def with_thunderfx(fn, executor=True):
+    from thunder.dynamo import thunderfx
+
+    return thunderfx(fn, executors=[f8_thunder.executor("rowwise")] if executor else None)
+
+
+def test_thunderfx_refuses_a_linear_that_it_leaves_to_inductor(monkeypatch):
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, _: graph.forward)
+    model, x = mlp(), varied(6, 16)
+
+    def fn(x):
+        return checkpoint(lambda x: torch.sinc(model(x)), x, use_reentrant=False)
+
+    with pytest.raises(RuntimeError, match=r"leaves a linear to Inductor.*f8\.convert"):
+        with_thunderfx(fn)(x)
+    assert_close(with_thunderfx(fn, executor=False)(x), fn(x))
+    actual = with_thunderfx(lambda x: torch.sinc(model(x)))(x)
+    assert_close(actual, torch.sinc(f8.convert(model, "rowwise")(x)))
+
+
+def test_thunderfx_refuses_to_pass_the_recompile_limit():
+    x, w = varied(6, 16), varied(8, 16, seed=1)
+    compiled = with_thunderfx(lambda x, w, name: F.linear(x, w) * len(name))
+    with torch._dynamo.config.patch(recompile_limit=1):
+        compiled(x, w, "a")
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"recompile limit.*f8\.convert"):
+                compiled(x, w, "ab")
+    assert_close(compiled(x, w, "ab"), 2 * f8.linear(x, w, recipe="rowwise"))
+
+
+def test_thunderfx_refuses_an_executor_inside_watch():
+    model, x = mlp(), varied(6, 16)
+    with f8.watch(model), pytest.raises(RuntimeError, match=r"f8\.watch.*f8\.convert"):
+        with_thunderfx(model)(x)
+    expected = f8.convert(model, "rowwise")(x)
+    with f8.watch(model) as report:
+        assert_same(with_thunderfx(model, executor=False)(x), expected)
+    assert report.rows()
