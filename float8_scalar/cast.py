@@ -72,8 +72,13 @@ class Cast:
     @cached_property
     def key(self) -> tuple[torch.dtype, Grid, str]:
         """All that the choice of a kernel depends on."""
-        is_wide = isinstance(self.scale, Tensor) and self.scale.dtype != torch.float32
-        return self.dtype, self.grid, "fixed float64" if is_wide else self.scaling
+        return _key_of(self.dtype, self.grid, self.scale)
+
+
+def _key_of(dtype: torch.dtype, grid: Grid, scale: object) -> tuple[torch.dtype, Grid, str]:
+    if isinstance(scale, Tensor):
+        return dtype, grid, "fixed" if scale.dtype == torch.float32 else "fixed float64"
+    return dtype, grid, scale if isinstance(scale, str) else "fixed"
 
 
 def _is_scale(scale: object) -> bool:
@@ -90,7 +95,8 @@ def cast_on(dtype: torch.dtype, grid: Grid, scale: str | float | Tensor = "amax"
     """A `Cast` without the limits of a recipe's: at any rank, and with a scale for each block.
     The kernels check it against their input."""
     cast = object.__new__(Cast)
-    vars(cast).update(dtype=dtype, block=_block_of(grid), scale=scale, grid=grid)
+    fields = {"dtype": dtype, "block": _block_of(grid), "scale": scale, "grid": grid}
+    vars(cast).update(fields, key=_key_of(dtype, grid, scale))
     return cast
 
 

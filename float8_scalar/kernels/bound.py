@@ -109,7 +109,10 @@ def _key_of(x: Tensor, weight: Weight, bias: Tensor | None, rounded: Scaled | No
 
 def like_input(out: Tensor, shape: Sequence[int]) -> Tensor:
     """A fresh product with the input's leading sizes. Autograd must not take it for a view."""
-    return out if len(shape) == 2 else compat.unsafe_view(out, (*shape[:-1], out.shape[1]))
+    if len(shape) == 2:
+        return out
+    sizes = *shape[:-1], out.shape[1]
+    return compat.unsafe_view(out, sizes) if compat.tracer_of(out) else out.resize_(sizes)
 
 
 def _bind(

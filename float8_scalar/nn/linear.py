@@ -97,10 +97,14 @@ class Float8Layer(Float8Module):
             history = self.amax_history
             if self.training:
                 join_ddp()
-        layer = Projection(self.weight, self.bias, history, probe, self._guesses, self.transposed)
-        return (product if self._fusion is None else self._fusion.product)(
-            input, layer, self._recipe
-        )
+        try:  # `Module.__getattr__` takes as long as a launch
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:
+            weight, bias = self.weight, self.bias  # type: ignore[assignment]
+        assert weight is not None
+        layer = Projection(weight, bias, history, probe, self._guesses, self.transposed)
+        multiply = product if self._fusion is None else self._fusion.product
+        return multiply(input, layer, self._recipe)
 
     def _describe(self) -> str:
         return f"recipe={name_of(self._recipe)}"

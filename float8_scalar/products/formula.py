@@ -76,7 +76,7 @@ class Product(torch.autograd.Function):
         )
         ctx.save_for_backward(*kept[:_SAVED])
         ctx.call, ctx.rest = call, kept[_SAVED:]
-        return output if len(shape) == 2 else like_input(output, shape)
+        return like_input(output, shape)
 
     @staticmethod
     @compat.outside_graphs
@@ -153,7 +153,7 @@ def _gradients(
         cast = cast_matrix(call, plan.grad, grad, of_x, of_weight)
     if of_x:
         assert cast.rows is not None and right is not None
-        grad_x = multiply(call, cast.rows, right, (m, n, k)).view(shape)
+        grad_x = like_input(multiply(call, cast.rows, right, (m, n, k)), shape)
     if of_weight:
         assert cast.columns is not None and kept.input is not None
         x: Operand = kept.input

@@ -22,7 +22,7 @@ from float8_scalar.kernels.cuda.cast_inputs import (
 from float8_scalar.kernels.cuda.launching import Launcher, Tile, triton_kernel
 from float8_scalar.kernels.ids import FORMAT_IDS
 from float8_scalar.kernels.padding import padded_shape
-from float8_scalar.kernels.scaled import CastState, Prepared, Scaled, tensors_of
+from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
 from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
 
 MEASURE, CAST, CAST_AND_MEASURE, RECAST = range(4)  # the stages of triton_tensor_casts.py
@@ -105,7 +105,7 @@ def run(
         if along_columns is not None:
             columns = torch.empty_strided(shape, (1, shape[0]), dtype=format, device=device)
         if rule == "fixed":
-            work = scale = tensors_of(along_rows or along_columns)[0]
+            work = scale = (along_rows or along_columns).scale  # type: ignore[union-attr,assignment]
         else:
             scale = torch.empty_strided((), (), dtype=wide, device=device)
             if rule == "speculative" and (known := state.guess) is not None:
@@ -115,17 +115,15 @@ def run(
             if rule == "delayed":
                 known = work.new_zeros(()) if state.past is None else state.past
                 amax = torch.empty_strided((), (), dtype=wide, device=device)
-        outputs = rows, columns
-        if not is_native:
-            outputs = as_pointer(rows, signature.gpu), as_pointer(columns, signature.gpu)
-        # Triton cannot take None inside a nested tuple, so `scale` stands in for what is not used.
-        targets.append(
-            tuple(scale if t is None else t for t in (*outputs, scale, work, known, amax))
-        )
         first = None if rows is None else Scaled(rows, scale, None)
         made.append(
             Prepared(first, None if columns is None else Scaled(columns, scale, None), amax)
         )
+        if not is_native:
+            rows, columns = as_pointer(rows, signature.gpu), as_pointer(columns, signature.gpu)
+        # Triton cannot take None inside a nested tuple, so `scale` stands in for what is not used.
+        target = rows, columns, scale, work, known, amax
+        targets.append(tuple([scale if each is None else each for each in target]))
     source = input_argument(signature, x)
     for stage in stages:
         stage(source, sizes, tuple(targets))
