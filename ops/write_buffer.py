@@ -11,6 +11,7 @@ from float8_scalar.ops.rounding import rounded
 from float8_scalar.tensor import Float8Tensor
 from float8_scalar.tensor.base import BaseState, geometry_of, permutation
 from float8_scalar.tensor.geometry import Geometry, place
+from float8_scalar.tensor.parameters import refuse_update
 
 
 def base_data(t: Float8Tensor) -> Scaled:
@@ -90,7 +91,10 @@ class WriteBuffer:
 
     def rounded(self) -> Scaled:
         """What the box is to hold. This raises if the values do not fit, and stores nothing."""
-        return rounded(self.box, self.values, self.base.pow2, self.replaced)
+        result = rounded(self.box, self.values, self.base.pow2, self.replaced)
+        if self.base.is_parameter:
+            refuse_update(self.box, self.values, result, is_partial=True)
+        return result
 
 
 def _box(data: Scaled, targets: Sequence[Float8Tensor]) -> Scaled:

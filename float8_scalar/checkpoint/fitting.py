@@ -29,8 +29,16 @@ class Fit(NamedTuple):
     cache_scales: Entries
 
 
-def fitted(model: Module, source: Source, entries: Entries, activations: bool, strict: bool) -> Fit:
-    """Raises ValueError unless the model can take the checkpoint, and run as that says."""
+def fitted(
+    model: Module,
+    source: Source,
+    entries: Entries,
+    activations: bool,
+    strict: bool,
+    is_rebuilt: bool = False,
+) -> Fit:
+    """Raises ValueError unless the model can take the checkpoint, and run as that says.
+    `is_rebuilt` says that transformers will compute the tensors that it never saves."""
     own = own_tensors(model)
     try:
         entries = with_input_scales(_without_prefix(model, own, entries), own)
@@ -42,7 +50,13 @@ def fitted(model: Module, source: Source, entries: Entries, activations: bool, s
     histories = {n: entries.pop(n) for n in extra if n == sibling(n, "amax_history")}
     cache = {n: entries.pop(n) for n in extra if n in entries and entries[n].role == "cache_scale"}
     origins = _origins(own, entries)
-    _check_fit(source, own, entries, origins, strict, unused_by(model))
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()  # such as sinusoidal positions
+    needed = {
+        name: t
+        for name, t in own.items()
+        if name in origins or name not in unsaved or (t.is_meta and not is_rebuilt)
+    }
+    _check_fit(source, needed, entries, origins, strict, unused_by(model))
     modules, first, tensors = dict(named_layers(model)), dict[str, str](), {}
     for name, origin in origins.items():
         owner = first.setdefault(origin, name)

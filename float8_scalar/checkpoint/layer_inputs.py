@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 from torch.nn import Linear, Module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from float8_scalar.checkpoint.entries import Entries, Entry, sibling
 from float8_scalar.checkpoint.wrappers import named_layers
@@ -72,6 +73,24 @@ def with_input_scales(entries: Entries, own: Mapping[str, Tensor]) -> Entries:
         if entry.format and key not in own and key in entries and entries[key].numel == 1:
             entries[name] = entry._replace(activations=True, input_scale=entries.pop(key).load)
     return entries
+
+
+_loaded: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the entry of each weight of a state dict
+
+
+def note_loaded(state: Mapping[str, Tensor], entries: Entries) -> None:
+    """A state dict has no place for these settings, so they go with each weight to a later save."""
+    for name, entry in entries.items():
+        if entry.activations:
+            scale = entry.input_scale and entry.input_scale().clone
+            _loaded[state[name]] = scale, entry.input_rule, entry.input_bound
+
+
+def as_loaded(entry: Entry, t: Tensor) -> Entry:
+    if t not in _loaded:
+        return entry
+    scale, rule, bound = _loaded[t]
+    return entry._replace(activations=True, input_scale=scale, input_rule=rule, input_bound=bound)
 
 
 def input_obstacle(place: Place, entry: Entry, is_ours: bool) -> str | None:

@@ -9,6 +9,7 @@ from torch.nn import Module
 from float8_scalar.checkpoint import layouts
 from float8_scalar.checkpoint.entries import Entries, collector_paused
 from float8_scalar.checkpoint.filling import fill
+from float8_scalar.checkpoint.layer_inputs import note_loaded
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import unwrapped
 from float8_scalar.formats import check_high_precision
@@ -61,7 +62,9 @@ def load(
     with torch.inference_mode(False), torch.no_grad():
         if into is None:
             weights = {name: e for name, e in entries.items() if e.role != "cache_scale"}
-            return _state_dict(_with_tied_head(source, weights), device, dtype)
+            state = _state_dict(_with_tied_head(source, weights), device, dtype)
+            note_loaded(state, weights if activations else {})
+            return state
         return fill(unwrapped(into), source, entries, device, dtype, activations, strict)
 
 

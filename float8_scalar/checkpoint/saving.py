@@ -24,6 +24,7 @@ from float8_scalar.checkpoint.entries import (
 from float8_scalar.checkpoint.file_names import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
 from float8_scalar.checkpoint.json_files import Json, read_json, write_json
 from float8_scalar.checkpoint.layer_inputs import (
+    as_loaded,
     input_settings,
     with_input_scales,
     with_input_settings,
@@ -191,7 +192,7 @@ def state_entries(state: Mapping[str, Tensor]) -> Entries:
         entry = Entry(tuple(t.shape), t.dtype, t.detach, same_as=None if owner == name else owner)
         if isinstance(t, Float8Tensor):
             entry = entry._replace(format=t.qdata.dtype, block=t.block, pow2=t._base_state.pow2)
-        entries[name] = entry._replace(role=guess_role(name, entry.shape))
+        entries[name] = as_loaded(entry, t)._replace(role=guess_role(name, entry.shape))
     return entries
 
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import takewhile
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -110,11 +111,11 @@ def is_watched_by_a_mode() -> bool:
 
 
 def recording_context() -> tuple[object, ...]:
-    """Equal for two ops only if they are recorded alike: for autograd, by the hooks of one
-    activation checkpoint, and by one dispatch mode."""
+    """Equal for two ops only if they are recorded alike: in one thread, for autograd, by the hooks
+    of one activation checkpoint, and by one dispatch mode."""
     modes = _get_current_dispatch_mode_stack() if count_dispatch_modes() else ()
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), hooks, *modes
+    return get_ident(), torch.is_grad_enabled(), torch.is_inference_mode_enabled(), hooks, *modes
 
 
 @contextmanager

@@ -99,7 +99,8 @@ def _on_shards(
 
 def _as_plain(x: Tensor) -> Tensor:
     """Some subclasses only mark a tensor, for an all-gather or for fusion."""
-    return x.as_plain() if hasattr(type(x), "as_plain") else x  # type: ignore[attr-defined]
+    as_plain = getattr(type(x), "as_plain", None)
+    return x if as_plain is None else as_plain(x)
 
 
 def _is_frozen(x: Tensor, layer: Projection) -> bool:

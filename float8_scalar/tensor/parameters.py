@@ -32,12 +32,17 @@ def refuse_addition(op: compat.OpOverload, accumulates: bool) -> None:
         raise RuntimeError(_LOST)
 
 
-def refuse_update(old: Scaled, values: Tensor, new: Scaled) -> None:
-    """For `values` that replace all of a parameter, and round to `new`. They are an update if they
-    lie closer to the old values than zero does, and float8 does not hold them."""
+def refuse_update(old: Scaled, values: Tensor, new: Scaled, is_partial: bool = False) -> None:
+    """For `values` that take the place of a parameter's, and round to `new`. They are an update if
+    they lie closer to the old values than zero does, and float8 does not hold them.
+
+    Of a write that `is_partial`, as a clamp is, only the changed values count, and only if rounding
+    spoils a good part of the change.
+    """
     before, after = (kernels.dequantize(each, values.dtype).float() for each in (old, new))
-    change, error = ((values.float() - each).norm() for each in (before, after))
-    is_update = (change < before.norm()) & (error > change / 256)
+    counts = values.float() != before if is_partial else True
+    change, error = (((values.float() - each) * counts).norm() for each in (before, after))
+    is_update = (change < (before * counts).norm()) & (error > change / (4 if is_partial else 256))
     if compat.is_traced(is_update):
         compat.require(~is_update, _LOST)
     elif not is_update.is_meta and is_update:

@@ -5,7 +5,7 @@ transformers' own cache layers hold those rows. They only ever move whole rows, 
 sliding, cropping and reordering round nothing, and cannot part a row from its scale.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -103,13 +103,17 @@ class Float8Cache(Cache):
         rows = super().update(pack(keys), pack(values), *args, **kwargs)
         return unpack(rows[0], like=keys), unpack(rows[1], like=values)
 
-    @contextmanager
-    def _updating(self, index: int) -> Iterator[None]:
-        if any(compat.sharing_state(x)[1] for x in self._returned.pop(index, ())):
+    @staticmethod
+    def _check_unwritten(returned: Iterable[Tensor]) -> None:
+        if any(compat.sharing_state(x)[1] for x in returned):
             raise RuntimeError(
                 "the keys or values that Float8Cache.update() returned were written to, but they "
                 "are a copy, so the cache missed it; edit them before update(), or out of place"
             )
+
+    @contextmanager
+    def _updating(self, index: int) -> Iterator[None]:
+        self._check_unwritten(self._returned.pop(index, ()))
         self.layers[index].is_updating = True
         try:
             yield
@@ -122,6 +126,7 @@ class Float8Cache(Cache):
         self._sources, self._returned = {}, {}
 
     def __getstate__(self) -> dict[str, object]:
+        self._check_unwritten(x for pair in self._returned.values() for x in pair)
         sources = {index: x.detach().requires_grad_() for index, x in self._sources.items()}
         return vars(self) | {"_sources": sources, "_returned": {}}
 

@@ -21,7 +21,7 @@ _OF_THE_HUB = ("revision", "token", "cache_dir", "force_download", "local_files_
 
 
 def from_pretrained(
-    name: str | os.PathLike[str], *, activations: bool = True, **kwargs: object
+    name: str | os.PathLike[str], *, activations: bool = True, strict: bool = True, **kwargs: object
 ) -> PreTrainedModel:
     """Load a float8 checkpoint of any known layout onto this library's kernels.
 
@@ -31,6 +31,8 @@ def from_pretrained(
     Args:
         name: A model folder, or a model's name on the Hugging Face hub.
         activations: False ignores that the checkpoint quantizes its layers' inputs.
+        strict: False passes over tensors that the model lacks, and initializes those that the
+            checkpoint lacks.
         **kwargs: Those of transformers' `from_pretrained`, such as `dtype`, `device_map`,
             `revision`, `trust_remote_code`, and settings of the config.
 
@@ -78,7 +80,7 @@ def from_pretrained(
     config = copy.deepcopy(config)
     drop_quantization_config(config)
     skeleton = _skeleton(copy.deepcopy(config), trust)
-    fit = fitted(skeleton, source, entries, activations, strict=True)
+    fit = fitted(skeleton, source, entries, activations, strict, is_rebuilt=True)
     restoring = Restoring(fit.tensors, fit.cache_scales)
     config.quantization_config = config_that_restores(restoring)
     kwargs.setdefault("generation_config", _generation_config(source.folder, skeleton))

@@ -206,3 +206,22 @@ def test_a_folder_of_version_1_opens():
         model = load(folder)
         assert len(float8_names(model)) == 9 and model.get_submodule(Q).input_scale is not None
         assert_close(model(torch.arange(8)[None]).logits[0, -1], expected)
+
+
+def test_tensors_that_are_never_saved_and_tensors_that_are_left_over(tmp_path):
+    sizes = {"vocab_size": 16, "d_model": 16, "pad_token_id": 0, "decoder_start_token_id": 0}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 1, f"{part}_ffn_dim": 16}
+    transformers.MarianMTModel(transformers.MarianConfig(**sizes)).save_pretrained(tmp_path / "a")
+    model = transformers.MarianMTModel.from_pretrained(
+        tmp_path / "a", quantization_config=Float8Config()
+    )
+    model.save_pretrained(tmp_path / "b")
+    ids = torch.tensor([[3, 4, 5]])
+    expected = model(ids, labels=ids).logits
+    assert torch.equal(from_pretrained(tmp_path / "b")(ids, labels=ids).logits, expected)
+    f8.save(f8.load(tmp_path / "b") | {"pooler.bias": torch.ones(2)}, tmp_path / "b")
+    with pytest.raises(ValueError, match="strict=False"):
+        from_pretrained(tmp_path / "b")
+    found = from_pretrained(tmp_path / "b", strict=False)(ids, labels=ids).logits
+    assert torch.equal(found, expected)

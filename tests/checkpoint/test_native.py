@@ -227,3 +227,13 @@ def test_a_scale_that_was_non_finite_when_saved_returns(tmp_path, factor):
     with pytest.raises(ValueError, match=r"'a\.weight' holds inf or NaN"):
         f8.save({"a.weight": t}, tmp_path / "other", "compressed-tensors")
     assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("activations", [True, "static"])
+def test_a_state_dict_that_is_saved_again_keeps_its_inputs(activations, tmp_path):
+    calibrate = logits if activations == "static" else None
+    model = f8.quantize_(llama(), activations=activations, calibrate=calibrate)
+    f8.save(model, tmp_path)
+    f8.save(f8.load(tmp_path), tmp_path)
+    f8.load(tmp_path, into=(again := llama()))
+    assert torch.equal(logits(again), logits(model))

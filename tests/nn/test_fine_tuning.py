@@ -151,3 +151,12 @@ def test_a_lora_step_needs_little_more_than_the_float8_weights():
     x = torch.randn(33, 512, dtype=torch.bfloat16, requires_grad=True)
     served = f8.quantize_(copy.deepcopy(model))
     assert lora_peak(served, lambda: served(x).sum()) < 0.75 * weights
+
+
+@pytest.mark.parametrize("trained", ["input", "bias"])
+def test_either_of_input_and_bias_alone_gets_its_gradient(trained):
+    layer, x = layer_of((1, None), False, True).requires_grad_(False), varied(2, 256)
+    leaf = (x if trained == "input" else layer.bias).requires_grad_()
+    expected = F.linear(x, layer.weight.dequantize(), layer.bias)
+    grads = (torch.autograd.grad(y.sum(), leaf)[0] for y in (layer(x), expected))
+    assert relative_error(*grads) < 1e-6

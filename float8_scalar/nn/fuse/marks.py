@@ -8,7 +8,7 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.nn.fuse import graph
 from float8_scalar.nn.fuse.sealing import GatedValue, Seal, Sealed, context_of
-from float8_scalar.nn.fuse.watched import is_worth_watching
+from float8_scalar.nn.fuse.watched import LOCK, is_worth_watching
 from float8_scalar.products.deferred import Deferred
 from float8_scalar.products.product import Projection, product
 from float8_scalar.recipe import Recipe
@@ -36,18 +36,21 @@ class Fusion:
 @compat.never_traced
 def _eager_product(x: Tensor, layer: Projection, recipe: Recipe) -> Tensor:
     """The product only reads `x`, so it gets it unwatched."""
-    kind = type(x)
-    if isinstance(x, Sealed) and x.seal.compact is None:
-        seal, x.__class__ = x.seal, Tensor  # type: ignore[assignment]
-        try:
+    with LOCK:
+        kind, seal = type(x), x.seal if isinstance(x, Sealed) and x.seal.compact is None else None
+        if seal is not None:
+            x.__class__ = Tensor
             if not seal.holds(x):
                 seal.lift()
-                return product(x, layer, recipe)
+                seal = None
+    if seal is not None:
+        try:
             y = product(x, layer, recipe, None, seal.casts)
             seal.state = compat.sharing_state(x)
             return y
         finally:
-            x.__class__ = kind if "seal" in vars(x) else Tensor  # type: ignore[assignment]
+            with LOCK:
+                x.__class__ = kind if "seal" in vars(x) else type(x)
     if isinstance(x, GatedValue) and x.matrix and x.context == context_of(x.matrix.device):
         x.is_consumed, x.__class__ = True, Deferred  # type: ignore[assignment]
         try:

@@ -18,6 +18,7 @@ from float8_scalar import compat
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn.fuse.watched import (
+    LOCK,
     MULTIPLY,
     OBSERVERS,
     Arguments,
@@ -102,7 +103,8 @@ def _rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
     ours = [x for x in args if isinstance(x, NormInput | Step)]
     tapes = {x.tape for x in ours if x.tape is not None}
     tape = next(iter(tapes), None)
-    if tape is not None and tape.is_fused and func in OBSERVERS:
+    asked = compat.tree_leaves((args, kwargs)) if func in OBSERVERS else ()
+    if any(isinstance(x, Step) and x.tape.is_fused for x in asked):
         raise RuntimeError(
             "this value is a step of a fused RMSNorm, so no gradient passes through it; ask for "
             "its gradient before the norm's forward goes on, or leave the norm out of f8.fuse"
@@ -204,9 +206,11 @@ class NormInput(Watched):
 
     @compat.outside_graphs
     def as_plain(self) -> Tensor:
-        vars(self).pop("tape", None)
-        note_end(vars(self).pop("norm"))
-        self.__class__ = Tensor  # type: ignore[assignment]
+        with LOCK:
+            if "norm" in vars(self):  # else another thread was first
+                vars(self).pop("tape", None)
+                note_end(vars(self).pop("norm"))
+                self.__class__ = Tensor  # type: ignore[assignment]
         return self
 
 
@@ -222,6 +226,17 @@ class Step(Watched, Deferred):  # type: ignore[misc]
         with compat.without_subclass_overrides():
             self.tape.play()
         return self
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: compat.OpOverload, types: tuple[type, ...], *given: compat.OpArgument
+    ) -> object:
+        """TorchScript and C++ come this way, too late to make the step a tensor."""
+        if op is not torch.ops.aten.detach.default and any(
+            each.alias_info for each in compat.arguments(op)
+        ):
+            raise RuntimeError(f"{op} cannot reach a step of a fused norm; leave it out of f8.fuse")
+        return super().__torch_dispatch__(op, types, *given)
 
 
 class _Step(torch.autograd.Function):
@@ -280,16 +295,18 @@ def _through(
 def watch_input(module: Module, args: Arguments, kwargs: Keywords) -> None:
     if not torch.compiler.is_compiling() and torch.is_grad_enabled() and is_worth_watching(module):
         for x in (*args, *kwargs.values())[:1]:
-            x = x.as_plain() if isinstance(x, Watched) else x
-            if can_watch(x) and x.requires_grad and x.dtype in HIGH_PRECISION:
-                x.__class__, vars(x)["norm"] = NormInput, module
+            with LOCK:
+                x = x.as_plain() if isinstance(x, Watched) else x
+                if can_watch(x) and x.requires_grad and x.dtype in HIGH_PRECISION:
+                    x.__class__, vars(x)["norm"] = NormInput, module
 
 
 def release_input(module: Module, args: Arguments, kwargs: Keywords, output: object) -> None:
     if not torch.compiler.is_compiling():
         for x in (*args, *kwargs.values(), output):
-            if isinstance(x, NormInput | Step):
-                x.as_plain()
+            with LOCK:
+                if isinstance(x, NormInput | Step):
+                    x.as_plain()
 
 
 HOOKS = watch_input, release_input

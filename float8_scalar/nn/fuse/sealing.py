@@ -16,8 +16,10 @@ from torch.nn import Module
 from float8_scalar import compat
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.nn.fuse.watched import (
+    LOCK,
     MULTIPLY,
     OBSERVERS,
+    PASSES,
     Arguments,
     Function,
     Keywords,
@@ -133,15 +135,26 @@ def _watched(value: Deferred, seals: list[Seal], gate: gated.Gate | None) -> "Ga
 
 def _observed(func: Function, args: Arguments, kwargs: Keywords) -> object:
     """The gradient from a product that has consumed a value arrives at that very object."""
-    if func is not torch.autograd.grad:
-        is_consumed = isinstance(args[0], GatedValue) and args[0].is_consumed
-        return func(*args, **kwargs) if is_consumed else NotImplemented
-    outputs, inputs = args
-    if not any(isinstance(x, GatedValue) and x.is_consumed for x in inputs):
+    if func not in PASSES:
+        return func(*args, **kwargs) if _is_consumed(args[0]) else NotImplemented
+    is_grad = func is torch.autograd.grad
+    inputs = args[1] if is_grad else kwargs.get("inputs")
+    inputs = [inputs] if isinstance(inputs, Tensor) else inputs or ()
+    if not any(map(_is_consumed, inputs)):
         return NotImplemented
-    edges = [get_gradient_edge(x) if isinstance(x, GatedValue) else x for x in inputs]
+    for x in () if is_grad else filter(_is_consumed, inputs):
+        x.retain_grad()
+    edges = [get_gradient_edge(x) if _is_consumed(x) else x for x in inputs]
     with compat.with_subclass_overrides():
-        return func(outputs, edges, **kwargs)
+        return (
+            func(args[0], edges, **kwargs)
+            if is_grad
+            else func(*args, **{**kwargs, "inputs": edges})
+        )
+
+
+def _is_consumed(x: object) -> bool:
+    return isinstance(x, GatedValue) and x.is_consumed
 
 
 class Sealed(Watched):
@@ -152,7 +165,9 @@ class Sealed(Watched):
 
     @compat.outside_graphs
     def as_plain(self) -> Tensor:
-        self.seal.lift()
+        with LOCK:
+            if "seal" in vars(self):  # else another thread was first
+                self.seal.lift()
         return self
 
 
@@ -197,8 +212,12 @@ def seal(x: object, owner: Module) -> None:
 
     A selective checkpoint counts its ops, so there nothing may depend on who else holds `x`.
     """
-    if not isinstance(x, Tensor) or not can_watch(x) or compat.in_selective_checkpoint():
-        return
+    with LOCK:
+        if isinstance(x, Tensor) and can_watch(x) and not compat.in_selective_checkpoint():
+            _seal_if_alone(x, owner)
+
+
+def _seal_if_alone(x: Tensor, owner: Module) -> None:
     base = compat.view_base(x)
     tensors = [x] if base is None else [x, base]
     is_ours = type(tensors[-1]) is Tensor and x.untyped_storage().resizable()  # unlike NumPy's
@@ -217,8 +236,9 @@ def lift_inputs(module: Module, args: Arguments, kwargs: Keywords, output: objec
     """Nothing is remembered past the call: a CUDA graph, for one, writes with no sign at all."""
     if not torch.compiler.is_compiling():
         for x in (*args, *kwargs.values()):
-            if isinstance(x, Sealed):
-                x.seal.lift()
+            with LOCK:
+                if isinstance(x, Sealed):
+                    x.seal.lift()
 
 
 def seal_output(module: Module, args: Arguments, kwargs: Keywords, output: object) -> None:

@@ -4,6 +4,7 @@ Every way to a tensor's memory, be it `.data`, NumPy or an optimizer, is a call 
 the tensor's class first. So while a tensor is still watched, nothing can have changed it.
 """
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 
@@ -21,8 +22,13 @@ Keywords = Mapping[str, compat.OpArgument]
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu")
 _METADATA = {getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "is_nested", "is_meta")}
 _METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
-# These ask for the gradient that arrives at a tensor.
-OBSERVERS = {Tensor.retain_grad, Tensor.register_hook, Tensor.grad.__get__, torch.autograd.grad}  # type: ignore[union-attr]
+_METADATA |= {getattr(Tensor, name).__get__ for name in ("is_leaf", "output_nr")}
+# These ask for the gradient that arrives at a tensor, or for the node that it arrives at.
+PASSES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+OBSERVERS: set[object] = {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn")}
+OBSERVERS |= {Tensor.retain_grad, Tensor.register_hook, *PASSES}
+# Threads may share an input. Its class and its notes change together, under this.
+LOCK = threading.RLock()
 
 MULTIPLY = {torch.mul, torch.multiply, Tensor.mul, Tensor.multiply, Tensor.__mul__, Tensor.__rmul__}
 _STOCK = {name: each for name, each in vars(F).items() if type(each) is FunctionType}
@@ -59,10 +65,12 @@ def _call(kind: type[Watched], func: Function, args: Arguments, kwargs: Keywords
     if type(func) is FunctionType and _STOCK.get(func.__name__) is not func:
         # A stock function that has been wrapped in its module passes on the wrapper, by its name.
         func = next((stock for name, stock in _STOCK.items() if vars(F).get(name) is func), func)
-    with compat.without_subclass_overrides():
+    with compat.without_subclass_overrides(), compat.NO_CONTEXT if func in PASSES else LOCK:
         if (result := kind.rule(func, args, kwargs)) is not NotImplemented:
             return result
-    return func(*map(_plain, args), **{name: _plain(value) for name, value in kwargs.items()})
+    with LOCK:
+        args, named = [*map(_plain, args)], {name: _plain(each) for name, each in kwargs.items()}
+    return func(*args, **named)
 
 
 def _plain(x: object) -> object:
@@ -88,7 +96,8 @@ def can_watch(x: object) -> bool:
     """Whether `x` is an ordinary floating-point tensor, under no transform."""
     if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested or x.ndim == 0:
         return False
-    return x.is_floating_point() and not compat.is_transformed()
+    is_read = "seal" in vars(x)  # by a product in another thread
+    return x.is_floating_point() and not is_read and not compat.is_transformed()
 
 
 class _Superseded(Watched, Deferred):  # type: ignore[misc]

@@ -69,7 +69,8 @@ def chosen_weights(
 
 
 def tables_of(model: Module) -> set[Module]:
-    """Embeddings and output layers, whose rounding costs far more accuracy than the others'."""
+    """Embeddings and output layers, whose rounding costs far more accuracy than the others'.
+    Those that are float8 already have nothing left to lose."""
     tables: set[Module] = {
         module for module in model.modules() if isinstance(module, torch.nn.Embedding)
     }
@@ -80,7 +81,8 @@ def tables_of(model: Module) -> set[Module]:
     for group in tied_places(model):
         layers = {layer for _, layer, _ in group}
         tables |= layers if layers & tables else set()
-    return tables - {model}
+    is_float8 = (m for m in tables if isinstance(m._parameters.get("weight"), Float8Tensor))
+    return tables - {model, *is_float8}
 
 
 def _obstacle(layer: Layer, attribute: str, is_offloaded: bool) -> str | None:

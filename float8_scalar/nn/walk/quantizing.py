@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from float8_scalar import kernels
-from float8_scalar.blocks import Block
+from float8_scalar.blocks import Block, check_block
 from float8_scalar.nn.classes import Float8Module
 from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.quantized import QuantizedLayer, input_format
@@ -66,7 +66,7 @@ def quantize_(
 
     Raises:
         TypeError: `model` is not a module, `dtype` is not float8, or "static" has no `calibrate`.
-        ValueError: An option is unknown.
+        ValueError: An option is unknown, or asks another block or format of a float8 weight.
 
     Example:
         >>> model = f8.quantize_(nn.Sequential(nn.Linear(8, 4)))
@@ -77,6 +77,8 @@ def quantize_(
     check_activations(activations, scale, calibrate)
     notes: Notes = {}
     groups, excused = chosen_weights(model, filter, notes)
+    for group in groups:
+        _check_rounded_as(group, block, dtype)
     layers = {layer: name for group in groups for name, layer, _ in group}
     linear = [layer for layer in layers if isinstance(layer, torch.nn.Linear) or is_conv1d(layer)]
     seen = {} if calibrate is None else observe(model, linear, calibrate)
@@ -94,7 +96,7 @@ def quantize_(
     with torch.inference_mode(False), torch.no_grad():
         for group in groups:
             is_new = not isinstance(getattr(*group[0][1:]), Float8Tensor)
-            _replace_weight(group, block, dtype, scale, seen, notes)
+            _replace_weight(group, block, dtype, scale, seen)
             for place in group:
                 weight = getattr(*place[1:])
                 input_scale = _input_scale(*place[:2], activations, seen, notes)
@@ -130,25 +132,30 @@ def check_activations(activations: object, scale: str, calibrate: object) -> Non
         raise ValueError('calibrate has no effect here; pass activations="static" or scale="mse"')
 
 
+def _check_rounded_as(group: list[Place], block: Block, dtype: torch.dtype) -> None:
+    """The default options ask nothing of a weight that is float8 already."""
+    if isinstance(weight := getattr(*group[0][1:]), Float8Tensor):
+        wanted = stored_block(block, any(map(is_transposed, group)), weight.ndim)
+        is_alike = check_block(block) == (1, None) or weight.block == wanted
+        if not is_alike or dtype not in (torch.float8_e4m3fn, weight.qdata.dtype):
+            raise ValueError(
+                f"{group[0][0] or 'the model'} is {weight.qdata.dtype} already, with block "
+                f"{weight.block}; drop block and dtype, or call f8.revert to round it again"
+            )
+
+
 def _replace_weight(
     group: list[Place],
     block: Block,
     dtype: torch.dtype,
     scale: str,
     seen: dict[Module, Seen],
-    notes: Notes,
 ) -> None:
     layers = [layer for _, layer, _ in group]
     weight, transposed = getattr(*group[0][1:]), any(map(is_transposed, group))
     if not isinstance(weight, Float8Tensor):
         alike = (seen[each] for each in layers if each in seen and is_conv1d(each) == transposed)
         weight = quantize_weight(weight, block, dtype, scale, transposed, importance(alike))
-    elif (weight.block, weight.qdata.dtype) != (
-        stored_block(block, transposed, weight.ndim),
-        dtype,
-    ):
-        note = f"kept as it is (it is {weight.qdata.dtype} already, with block {weight.block})"
-        notes.setdefault(note, []).append(group[0][0])
     parameter = torch.nn.Parameter(weight, requires_grad=False)
     for _, layer, attribute in group:
         setattr(layer, attribute, parameter)

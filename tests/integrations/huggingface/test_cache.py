@@ -284,6 +284,8 @@ def test_other_writes_that_the_cache_would_miss_are_refused(length):
     states, cache = varied(1, 2, 4, 16), Float8Cache(llama().config, length)
     cache.update(states, states, 0)[1][:, :, 1] = 0.5
     with pytest.raises(RuntimeError, match="the cache missed it"):
+        copy.deepcopy(cache)
+    with pytest.raises(RuntimeError, match="the cache missed it"):
         cache.update(states, states, 0)
     with pytest.raises(RuntimeError, match="Float8Cache's layers are packed"):
         cache.layers[0].keys = states

@@ -1,3 +1,6 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -132,3 +135,22 @@ def test_a_write_between_two_reads_of_the_input_is_refused():
 def test_revert_removes_the_hooks():
     model = f8.revert(twins(nn.Sequential(nn.RMSNorm(16), Siblings()))[0])
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+
+
+def test_threads_may_share_an_input():
+    model = nn.ModuleDict({"norm": Norm(llama), "siblings": Siblings()})
+    (fused, unfused), x = twins(model), varied(7, 16).requires_grad_() + 0
+    expected, interval = {name: each(x) for name, each in unfused.items()}, sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            assert all(pool.map(lambda n: torch.equal(fused[n](x), expected[n]), [*model] * 300))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_write_that_python_does_not_see_is_refused():
+    doubled = torch.jit.CompilationUnit("def f(x):\n    return x.mul_(2)\n").f
+    fused = norms(lambda x, w, e: w * doubled(x * inverse(x, e)), torch.float32)[0]
+    with pytest.raises(RuntimeError, match="step of a fused norm"):
+        fused(varied(7, 16).requires_grad_())

@@ -315,3 +315,28 @@ def test_deleting_a_fused_model_frees_its_weights_and_activations_at_once():
         assert len(made) == 5 and not any(each() is not None for each in made)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kept", ["activation", "product"])
+@pytest.mark.parametrize("how", ["inputs", "function", "edge", "hook"])
+def test_every_way_to_ask_for_a_values_gradient(how, kept):
+    def middle(_, gate, up):
+        values["activation"] = F.silu(gate)
+        values["product"] = values["activation"] * up
+        return values["product"]
+
+    found, values = [], {}
+    for model in twins(MLP(middle)):
+        loss, h = model(X.clone()).square().sum(), values[kept]
+        loss = loss + h.abs().sum()
+        if how == "edge":
+            found += torch.autograd.grad(loss, torch.autograd.graph.get_gradient_edge(h))
+        elif how == "hook":
+            torch.autograd.graph.register_multi_grad_hook([h], found.extend)
+            loss.backward()
+        else:
+            (torch.Tensor.backward if how == "inputs" else torch.autograd.backward)(
+                loss, inputs=[h]
+            )
+            found.append(h.grad)
+    torch.testing.assert_close(*(each + 0 for each in found))

@@ -200,10 +200,15 @@ def test_a_model_that_convert_trained():
 def test_float8_weights_are_not_rounded_again():
     model = f8.quantize_(mlp())
     before = model[0].weight.dequantize()
-    with pytest.warns(UserWarning, match="kept as it is"):
-        f8.quantize_(model, None, activations=True)
+    for options in ({"block": None}, {"dtype": torch.float8_e5m2}):
+        with pytest.raises(ValueError, match=r"already.*f8\.revert"):
+            f8.quantize_(model, activations=True, **options)
+    assert not model[0].activations
+    f8.quantize_(model, activations=True)
     assert_same(model[0].weight, before)
     assert model[0].activations
+    whole = f8.quantize_(llama(), (8, 8), activations=True, filter=everything)
+    assert not f8.quantize_(whole, activations=False).lm_head.activations
 
 
 def test_a_tie_to_a_layer_that_is_filtered_out_stays_plain():
