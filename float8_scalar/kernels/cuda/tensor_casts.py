@@ -22,7 +22,7 @@ from float8_scalar.kernels.cuda.cast_inputs import (
 from float8_scalar.kernels.cuda.launching import Launcher, Tile, triton_kernel
 from float8_scalar.kernels.ids import FORMAT_IDS
 from float8_scalar.kernels.padding import padded_shape
-from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
+from float8_scalar.kernels.scaled import CastState, Prepared, Scaled, tensors_of
 from float8_scalar.kernels.signatures import UNSUITED, OperandSignature
 
 MEASURE, CAST, CAST_AND_MEASURE, RECAST = range(4)  # the stages of triton_tensor_casts.py
@@ -105,7 +105,7 @@ def run(
         if along_columns is not None:
             columns = torch.empty_strided(shape, (1, shape[0]), dtype=format, device=device)
         if rule == "fixed":
-            work = scale = (along_rows or along_columns).scale  # type: ignore[union-attr,assignment]
+            work = scale = tensors_of(along_rows or along_columns)[0]
         else:
             scale = torch.empty_strided((), (), dtype=wide, device=device)
             if rule == "speculative" and (known := state.guess) is not None:

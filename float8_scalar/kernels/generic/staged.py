@@ -46,8 +46,9 @@ def run_reference(
     columns: Cast | None,
     *states: CastState,
 ) -> list[Prepared]:
-    """An activation stays in float32, as it does in a GPU's registers."""
-    matrices = [x] if isinstance(x, Tensor) else evaluate(x, scale_dtype(x.dtype))
+    """For a GPU, an activation stays in float32, as it does in its registers."""
+    dtype = x.dtype if signature.gpu is None else scale_dtype(x.dtype)
+    matrices = [x] if isinstance(x, Tensor) else evaluate(x, dtype)
     pairs = zip(matrices, states, strict=True)
     return [_cast(reference, signature, matrix, rows, columns, state) for matrix, state in pairs]
 

@@ -150,7 +150,10 @@ def test_threads_may_share_an_input():
 
 
 def test_a_write_that_python_does_not_see_is_refused():
-    doubled = torch.jit.CompilationUnit("def f(x):\n    return x.mul_(2)\n").f
+    def doubled(x):
+        with torch._C.DisableTorchFunctionSubclass():  # as TorchScript and C++ call an op
+            return x.mul_(2)
+
     fused = norms(lambda x, w, e: w * doubled(x * inverse(x, e)), torch.float32)[0]
     with pytest.raises(RuntimeError, match="step of a fused norm"):
         fused(varied(7, 16).requires_grad_())
