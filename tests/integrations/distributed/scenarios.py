@@ -401,20 +401,20 @@ def thunder_inside_wrappers(rank, ranks, folder):
 
 
 def fsdp_with_fused_modules(rank, ranks, folder):
-    def made(recipe):
+    def made(recipe, compact=True):
         torch.manual_seed(0)
         blocks = [nn.Sequential(nn.RMSNorm(48), f8.nn.GatedMLP(48, 128)) for _ in range(2)]
         blocks[0][1].up_proj.weight.data *= 3  # so that its own scale would not be gate's
-        return f8.fuse(f8.convert(nn.Sequential(*blocks), RECIPES[recipe]), compact=True)
+        return f8.fuse(f8.convert(nn.Sequential(*blocks), RECIPES[recipe]), compact=compact)
 
     for recipe, float8 in [("tensorwise", False), *((recipe, True) for recipe in RECIPES)]:
         model = shard(made(recipe), float8)
         data_parallel(model, made(recipe), rank, ranks, steps=1)
         assert "gated MLP  yes" in f8.describe(model)
-    model = enable_float8_all_gather(made("rowwise"))
-    for layer in model[0][1].children():
+    model = enable_float8_all_gather(made("rowwise", False))
+    for layer in model[0][1].children():  # FSDP's hooks on their outputs leave this MLP unfused
         fully_shard(layer)
-    data_parallel(shard(model, False), made("rowwise"), rank, ranks, steps=1)
+    data_parallel(shard(model, False), made("rowwise", False), rank, ranks, steps=1)
 
 
 def fsdp_with_offloading(rank, ranks, folder):
