@@ -20,7 +20,6 @@ import float8_scalar as f8
 from benchmarks.timing import row, table
 from examples import train_lm
 from float8_scalar import kernels
-from float8_scalar.kernels.scaled import NO_STATE
 
 # name -> (recipe, how it is fused, whether the optimizer is float8)
 SETTINGS = {
@@ -28,7 +27,6 @@ SETTINGS = {
     **{name: (name, "no", False) for name in train_lm.RECIPES},
     # Room for inputs up to 56, weights up to 1.75 and gradients up to 0.875.
     "fixed": (f8.Recipe.fixed(input=2.0**-3, weight=2.0**-8, grad=2.0**-16), "no", False),
-    "tensorwise, fused": ("tensorwise", "yes", False),
     "speculative, fused": ("speculative", "yes", False),
     "speculative, compact": ("speculative", "compact", False),
     "float8 AdamW": (None, "no", True),
@@ -38,19 +36,20 @@ SETTINGS = {
 @contextmanager
 def counting_guesses():
     """Counts the speculative casts, and those whose scale is not that of the layer's last one."""
-    counts, last, prepare = Counter(), {}, kernels.prepare
+    counts, last, prepare_each = Counter(), {}, kernels.prepare_each
 
-    def counting(x, along_rows, along_columns, state=NO_STATE):
-        made = prepare(x, along_rows, along_columns, state)
-        if state.guess is not None:
-            kind = ("inputs", "weights", "gradients")[state.guess.storage_offset() // 4]
-            scale = (made.rows or made.columns).scale.item()
-            counts[kind] += 1
-            counts[f"missed {kind}"] += last.get(state.guess.data_ptr()) != scale
-            last[state.guess.data_ptr()] = scale
-        return made
+    def counting(x, along_rows, along_columns, *states):
+        results = prepare_each(x, along_rows, along_columns, *states)
+        for made, (guess, *_) in zip(results, states, strict=True):
+            if guess is not None:
+                kind = ("inputs", "weights", "gradients")[guess.storage_offset() // 4]
+                scale = (made.rows or made.columns).scale.item()
+                counts[kind] += 1
+                counts[f"missed {kind}"] += last.get(guess.data_ptr()) != scale
+                last[guess.data_ptr()] = scale
+        return results
 
-    with patch.object(kernels, "prepare", counting):
+    with patch.object(kernels, "prepare_each", counting):
         yield counts
 
 

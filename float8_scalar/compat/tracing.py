@@ -139,6 +139,11 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
+def in_compile_context() -> bool:
+    """Whether Dynamo's own code is running. torch 2.11's `is_compiling` does not say."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def checkpoint_region() -> int:
     """The number of the activation checkpoint that AOTAutograd is tracing, or else 0."""
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()

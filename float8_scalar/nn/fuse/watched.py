@@ -84,7 +84,7 @@ def _plain(x: object) -> object:
 def note_end(owner: object) -> None:
     """A tensor that `owner` had watched has turned plain. If Dynamo did that, its guards will want
     a plain one next time too."""
-    if torch.compiler.is_compiling():
+    if compat.in_compile_context():
         vars(owner)["_feeds_a_graph"] = True
 
 
