@@ -289,7 +289,8 @@ def parser():
         default=True,
         help="keep AdamW's state in float8",
     )
-    add("--steps", type=positive, default=400)
+    # A shorter run stops where the loss falls steeply, and there twins differ by 2% either way.
+    add("--steps", type=positive, default=1200)
     add("--batch", type=positive, default=16, help="sequences per step and rank")
     add("--context", type=positive, default=64)
     add("--width", type=positive, default=128, help="a multiple of 32")
