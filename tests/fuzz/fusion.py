@@ -12,6 +12,7 @@ import random
 import sys
 
 import torch
+import torch._dynamo
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -137,6 +138,8 @@ def generate(seed, is_eager):
     return f8.convert(model, rng.choice([*NAMED])), "".join(sources)
 
 
+# By default, Dynamo misses a module's first hook if it comes after compiling.
+@torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
 def history(model, seed, backend):
     """All that can be seen of three calls, with an edit before each but the first."""
     rng, seen = random.Random(seed), []
