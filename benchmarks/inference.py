@@ -96,20 +96,16 @@ def report_decoding(model, tokens, args) -> None:
 def report_exchange(model, tokens, args) -> None:
     from float8_scalar.cli import main
 
-    prompt, rows = tokens[None, :64], []
-    for layout in ("compressed-tensors", "fp8"):
-        with tempfile.TemporaryDirectory() as folder:
-            if main(["quantize", args.model, folder, "--format", layout]):
-                raise SystemExit(1)
-            theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-            ours = copy.deepcopy(model)
-            f8.load(folder, into=ours, activations=False)
-            logits = ours(prompt).logits
-            apart = [(m(prompt).logits - logits).abs().max().item() for m in (theirs, model)]
-            rows.append((layout, *apart))
+    prompt, layout = tokens[None, :64], "compressed-tensors"
+    with tempfile.TemporaryDirectory() as folder:
+        if main(["quantize", args.model, folder, "--format", layout]):
+            raise SystemExit(1)
+        theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        f8.load(folder, into=(ours := copy.deepcopy(model)), activations=False)
+        logits = ours(prompt).logits
+        apart = [(m(prompt).logits - logits).abs().max().item() for m in (theirs, model)]
     table("Largest difference of logits from f8.load's", "format", "transformers", "unquantized")
-    for cells in rows:
-        row(*cells)
+    row(layout, *apart)
 
 
 PARTS = {"perplexity": report_perplexity, "decoding": report_decoding, "exchange": report_exchange}
