@@ -22,7 +22,7 @@ from float8_scalar.kernels.signatures import (
     static,
 )
 from float8_scalar.kernels.works import argument_checks
-from float8_scalar.kernels.works.custom_ops import define, flattened, unflattened
+from float8_scalar.kernels.works.custom_ops import OpArgument, define, flattened, unflattened
 
 
 def matmul(
@@ -174,14 +174,17 @@ def _as_op(
     return _matmul_op(*flattened(a, b), dtype, bias, shape, fast_accum)
 
 
+def _decomposed(*flat: OpArgument) -> Tensor:
+    (a, b), (dtype, bias, shape, fast_accum) = unflattened(flat[:6]), flat[6:]
+    return dequantized_product.run_reference(None, a, b, bias, tuple(shape), dtype, fast_accum)
+
+
 _matmul_op = define(
     "matmul(Tensor a, Tensor? a_scale, int[] a_grid, Tensor b, Tensor? b_scale, int[] b_grid, "
     "ScalarType dtype, Tensor? bias, SymInt[] shape, bool fast_accum) -> Tensor",
     lambda *x: matmul(*unflattened(x[:6]), x[6], x[7], tuple(x[8]), x[9]),  # type: ignore[call-arg,arg-type,misc]
     lambda *x: x[0].new_empty(x[8], dtype=x[6]),
-    lambda *x: dequantized_product.run_reference(
-        None, unflattened(x[:6])[0], unflattened(x[:6])[1], x[7], tuple(x[8]), x[6], x[9]
-    ),
+    _decomposed,
 )
 
 PRODUCT: Work[ProductSignature, Tensor] = Work(

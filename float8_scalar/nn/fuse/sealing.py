@@ -5,7 +5,6 @@ one cast, and its activation can wait for the cast of the next product.
 """
 
 import weakref
-from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -146,11 +145,9 @@ def _observed(func: Function, args: Arguments, kwargs: Keywords) -> object:
         x.retain_grad()
     edges = [get_gradient_edge(x) if _is_consumed(x) else x for x in inputs]
     with compat.with_subclass_overrides():
-        return (
-            func(args[0], edges, **kwargs)
-            if is_grad
-            else func(*args, **{**kwargs, "inputs": edges})
-        )
+        if is_grad:
+            return func(args[0], edges, **kwargs)
+        return func(*args, **{**kwargs, "inputs": edges})
 
 
 def _is_consumed(x: object) -> bool:
@@ -184,7 +181,7 @@ class GatedValue(Watched, Deferred):  # type: ignore[misc]
         """A mode that began since must not see this, or a recomputation would show it less."""
         with compat.without_subclass_overrides(), torch.inference_mode(self.is_inference()):
             is_later = self.context != context_of(self.device)
-            with compat.unrecorded() if is_later else nullcontext():
+            with compat.unrecorded() if is_later else compat.NO_CONTEXT:
                 return super().values()
 
     @compat.outside_graphs
