@@ -22,6 +22,7 @@ from float8_scalar.nn.walk.choosing import (
     chosen_weights,
     is_transposed,
     names_part,
+    spared_by,
     warn_of,
 )
 from float8_scalar.nn.walk.installing import follow_layers, make_quantized
@@ -61,9 +62,8 @@ class Quantizing:
                     f"modules_to_not_convert has {pattern!r}, which names no part of the "
                     f"{type(model).__name__}; its named_modules() lists them"
                 )
-        places = (
-            place for group in chosen_weights(model, options.filter, notes)[0] for place in group
-        )
+        groups, _ = chosen_weights(model, options.filter, spared_by(model, options.filter), notes)
+        places = (place for group in groups for place in group)
         named = {f"{place[0]}.{place[2]}".lstrip("."): place for place in places}
         left = {layer_of(n) for n in named if any(names_part(each, n) for each in skipped)}
         self.places = {name: place for name, place in named.items() if place[0] not in left}

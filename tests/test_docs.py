@@ -6,6 +6,9 @@ import inspect
 import pkgutil
 import re
 import runpy
+import tomllib
+import warnings
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -37,25 +40,33 @@ def each_page(pages):
 
 @each_page(filter(code_of, MANUAL))
 def test_the_code_runs(page, tmp_path, monkeypatch):
+    """It fails by an error, by an `assert` of the page's, or by a warning of this library's."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page))
-    assert runpy.run_path(str(tmp_path / "page.py"))
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        runpy.run_path(str(tmp_path / "page.py"))
+    assert not [str(each.message) for each in seen if each.filename.endswith("page.py")]
 
 
-@each_page(page for page in MANUAL if code_of(page, "py"))
+@each_page(page for page in MANUAL if re.search(r"f8\.|float8_scalar", code_of(page, "py")))
 def test_fragments_use_real_names_and_arguments(page):
-    known = {"f8": f8}
+    known, calls = {"f8": f8}, 0
     for node in ast.walk(ast.parse(code_of(page, "py"))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith(f8.__name__):
             exec(ast.unparse(node), known)
         elif isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[0] in known:
             function = eval(ast.unparse(node.func), known)
             inspect.signature(function).bind(*node.args, **{k.arg: k for k in node.keywords})
+            calls += 1
+    assert calls
+
+
+def slug(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return set(map(slug, re.findall(r"^#+ (.*)", prose_of(page), re.M)))
 
 
 @each_page(PAGES)
@@ -79,15 +90,24 @@ def test_pages_that_the_code_names_exist():
             assert (ROOT / name).exists(), f"{path} names {name}"
 
 
-def test_the_readme_quotes_the_figures_page():
-    def numbers(text):
-        return set(re.findall(r"(\d+\.\d+)(?:x| s|%|\])", text))
+def section_of(page, anchor):
+    """The text under a heading, with the bars of the charts that it shows."""
+    parts = re.split(r"^(#+ .*)", prose_of(page), flags=re.M)
+    (text,) = (text for title, text in pairwise(parts) if slug(title) == f"-{anchor}")
+    charts = tomllib.loads((ROOT / "docs/figures.toml").read_text())
+    panels = (panel for name in re.findall(r"images/(\w+)", text) for panel in charts.get(name, ()))
+    return text + "".join(f" {value:.2f}x" for panel in panels for _, value in panel["bars"])
 
-    quoted = numbers(README.read_text().split("## Figures")[1])
-    measured = "".join(
-        (ROOT / "docs" / name).read_text() for name in ("figures.md", "figures.toml")
-    )
-    assert quoted and quoted <= numbers(measured)
+
+def test_each_figure_of_the_readme_stands_in_the_section_that_it_links_to():
+    def figures(text):
+        return set(re.findall(r"[-+]?\d[\d.,]*(?:x|%| s\b| MB)", text))
+
+    rows = re.findall(r"^\| (\S.*)", README.read_text().split("## Figures")[1], re.M)[2:]
+    assert rows
+    for row in rows:
+        (anchor,) = re.findall(r"docs/figures\.md#([\w-]+)", row)
+        assert set() < figures(row) <= figures(section_of(ROOT / "docs/figures.md", anchor)), row
 
 
 def test_the_table_of_ops_is_current():

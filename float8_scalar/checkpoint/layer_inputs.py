@@ -4,10 +4,16 @@ from collections.abc import Mapping
 
 from torch import Tensor
 from torch.nn import Linear, Module
-from torch.utils.weak import WeakIdKeyDictionary
 
 from float8_scalar.checkpoint.entries import Entries, Entry, sibling
 from float8_scalar.checkpoint.wrappers import named_layers
+from float8_scalar.nn.input_settings import (
+    NOTED,
+    InputBound,
+    RoundedInput,
+    bounds_of,
+    rounded_input_of,
+)
 from float8_scalar.nn.quantized import QuantizedExperts, QuantizedLinear
 from float8_scalar.nn.walk.installing import can_round_inputs, make_quantized
 from float8_scalar.nn.walk.stacks import stacks_of
@@ -19,32 +25,13 @@ from float8_scalar.tensor import Float8Tensor
 Setting = tuple[bool, str | None, float | None]
 
 
-class InputBound:
-    """A hook that clips a layer's input before it is quantized, which is all that a cap on its
-    scale does. Pickled models refer to this class by name."""
-
-    def __init__(self, bound: float) -> None:
-        self.bound = bound
-
-    def __call__(self, layer: Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        if not getattr(layer, "activations", False):
-            return args
-        return tuple(x.clamp(-self.bound, self.bound).where(x.isfinite(), x) for x in args)
-
-
-def _bounds(layer: Module) -> dict[int, float]:
-    hooks = layer._forward_pre_hooks.items()
-    return {key: hook.bound for key, hook in hooks if isinstance(hook, InputBound)}
-
-
 def input_settings(model: Module) -> dict[str, Setting]:
     """By the name of each weight of a quantized layer."""
     settings: dict[str, Setting] = {}
     for name, layer in named_layers(model):
         if isinstance(layer, QuantizedLinear | QuantizedExperts):
-            setting: Setting = False, None, None
-            if layer.activations:
-                setting = True, layer.input_rule, min(_bounds(layer).values(), default=None)
+            rounded = rounded_input_of(layer)
+            setting = (True, rounded.rule, rounded.bound) if rounded else (False, None, None)
             weights = [stack.weight for stack in stacks_of(layer, name)] or ["weight"]
             settings |= {f"{name}.{each}".lstrip("."): setting for each in weights}
     return settings
@@ -75,22 +62,19 @@ def with_input_scales(entries: Entries, own: Mapping[str, Tensor]) -> Entries:
     return entries
 
 
-_loaded: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the entry of each weight of a state dict
-
-
 def note_loaded(state: Mapping[str, Tensor], entries: Entries) -> None:
-    """A state dict has no place for these settings, so they go with each weight to a later save."""
     for name, entry in entries.items():
         if entry.activations:
-            scale = entry.input_scale and entry.input_scale().clone
-            _loaded[state[name]] = scale, entry.input_rule, entry.input_bound
+            scale = entry.input_scale and entry.input_scale()
+            NOTED[state[name]] = RoundedInput(entry.input_rule, entry.input_bound, scale)
 
 
-def as_loaded(entry: Entry, t: Tensor) -> Entry:
-    if t not in _loaded:
+def as_noted(entry: Entry, t: Tensor) -> Entry:
+    if t not in NOTED:
         return entry
-    scale, rule, bound = _loaded[t]
-    return entry._replace(activations=True, input_scale=scale, input_rule=rule, input_bound=bound)
+    rule, bound, scale = NOTED[t]
+    load = None if scale is None else scale.clone
+    return entry._replace(activations=True, input_scale=load, input_rule=rule, input_bound=bound)
 
 
 def input_obstacle(place: Place, entry: Entry, is_ours: bool) -> str | None:
@@ -104,7 +88,7 @@ def input_obstacle(place: Place, entry: Entry, is_ours: bool) -> str | None:
     if not entry.activations or not (is_stack or isinstance(layer, Linear)):
         return entry.obstacle
     if not is_ours and not can_round_inputs(layer, name):
-        return "has quantized inputs, and its layer has a forward of its own"
+        return "has quantized inputs, and a forward of its own, or its parent's, multiplies by it"
     if is_stack and (entry.input_scale or entry.input_bound):
         return "has calibrated or bounded inputs, and experts here scale theirs on the fly"
     return entry.obstacle
@@ -124,7 +108,7 @@ def install(place: Place, weight: Tensor, entry: Entry, input_scale: Tensor | No
     elif is_stack and isinstance(layer, QuantizedExperts):
         layer.activations = False
     if attribute == "weight":
-        for key in _bounds(layer):
+        for key in bounds_of(layer):
             del layer._forward_pre_hooks[key]
         if entry.input_bound is not None:
             layer.register_forward_pre_hook(InputBound(entry.input_bound))

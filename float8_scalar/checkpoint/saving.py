@@ -24,7 +24,7 @@ from float8_scalar.checkpoint.entries import (
 from float8_scalar.checkpoint.file_names import CONFIG, OWN_STEM, SUFFIX, USUAL_STEM
 from float8_scalar.checkpoint.json_files import Json, read_json, write_json
 from float8_scalar.checkpoint.layer_inputs import (
-    as_loaded,
+    as_noted,
     input_settings,
     with_input_scales,
     with_input_settings,
@@ -93,6 +93,12 @@ def _check_is_served(model: Module) -> None:
         raise ValueError(
             f"{listed(names)}: a training recipe rounds their products, which no export records; "
             'call f8.quantize_ or f8.revert first, or use the format "native"'
+        )
+    config = getattr(model, "config", None)
+    if getattr(config, "slow_but_exact", False) and getattr(config, "pretraining_tp", 1) > 1:
+        raise ValueError(
+            "with slow_but_exact, Bloom multiplies by parts of its weights itself, as no reader "
+            'would; set it to False in the config, or use the format "native"'
         )
 
 
@@ -192,7 +198,7 @@ def state_entries(state: Mapping[str, Tensor]) -> Entries:
         entry = Entry(tuple(t.shape), t.dtype, t.detach, same_as=None if owner == name else owner)
         if isinstance(t, Float8Tensor):
             entry = entry._replace(format=t.qdata.dtype, block=t.block, pow2=t._base_state.pow2)
-        entries[name] = as_loaded(entry, t)._replace(role=guess_role(name, entry.shape))
+        entries[name] = as_noted(entry, t)._replace(role=guess_role(name, entry.shape))
     return entries
 
 

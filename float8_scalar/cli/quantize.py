@@ -25,7 +25,7 @@ from float8_scalar.cli.roles import with_roles
 from float8_scalar.diagnostics.table import printable, table
 from float8_scalar.formats import HIGH_PRECISION
 from float8_scalar.nn.walk.choosing import names_part
-from float8_scalar.nn.walk.layers import listed
+from float8_scalar.nn.walk.layers import is_read_by_parent, listed
 from float8_scalar.ptq.weights import WEIGHT_SCALES, quantize_weight, stored_block
 from float8_scalar.tensor import Float8Tensor, scaled
 
@@ -125,6 +125,7 @@ def _plan(entries: Entries, chosen: set[str], args: argparse.Namespace) -> Entri
             block = stored_block(_block(args), _is_transposed(entry), len(entry.shape))
             entry = entry._replace(format=_E4M3, block=block, pow2=args.scale in ("pow2", "mx"))
         rounds = (args.activations or implied) and entry.role in _ROUNDS_INPUTS
+        rounds = rounds and not is_read_by_parent(layer_of(name))
         planned[name] = entry._replace(activations=entry.activations or rounds)
     reasons = vllm_rules.unfit(entries | planned, args.format) if is_export else {}
     planned = {name: entry for name, entry in planned.items() if name not in reasons}

@@ -13,8 +13,9 @@ from float8_scalar.blocks import WHOLE, Block, Grid, grid_of
 from float8_scalar.cast import Cast
 from float8_scalar.nn.classes import Float8Module, derived, forward_owner, is_conv1d_class
 from float8_scalar.nn.fuse.marks import Fusion
+from float8_scalar.nn.input_settings import NOTED, rounded_input_of
 from float8_scalar.nn.linear import Float8Layer
-from float8_scalar.nn.quantized_experts import RoundedInputs
+from float8_scalar.nn.quantized_experts import StackProducts
 from float8_scalar.products.product import Projection, product
 from float8_scalar.ptq.weights import quantize_weight
 from float8_scalar.recipe import E4M3, Recipe
@@ -51,7 +52,14 @@ def serving_recipe(
     return Recipe((inputs, None), (grad, None), None, fast_accum=False)
 
 
+def experts_recipe(format: torch.dtype, block: Block, rule: str | None) -> Recipe:
+    """No grouped kernel takes a rounded gradient beside a weight's row scales."""
+    inputs = serving_recipe(format, grid_of(block or (1, None), 2), False, rule, None).output
+    return Recipe(inputs, None, None, fast_accum=False)
+
+
 _serving_recipe_once = lru_cache(maxsize=4096)(serving_recipe)
+_experts_recipe_once = cache(experts_recipe)
 
 
 def recipe_beside(
@@ -117,8 +125,11 @@ class QuantizedLayer(Float8Module):
         return self
 
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        """PEFT saves a table that has an adapter, with a writer that takes only plain tensors."""
         super()._save_to_state_dict(state, prefix, keep_vars)
+        if not keep_vars and (setting := rounded_input_of(self)):
+            for name in _float8_in(self):
+                NOTED[state[prefix + name]] = setting
+        # PEFT saves a table that has an adapter, with a writer that takes only plain tensors.
         is_table = isinstance(self, torch.nn.Embedding) or "lm_head." in prefix
         if is_table and prefix.endswith("base_layer.") and not keep_vars:
             state[prefix + "weight"] = maybe_dequantize(state[prefix + "weight"])
@@ -150,7 +161,7 @@ class QuantizedEmbedding(QuantizedLayer):
 
 
 class QuantizedExperts(QuantizedLayer):
-    """Their own forward runs, and the tensor's rules multiply."""
+    """Their own forward runs, and its products with the stacks go to `product`."""
 
     activations = False  # whether the inputs of the products are quantized
     input_rule: str | None = None  # for their scales, if it is not the usual one
@@ -160,14 +171,13 @@ class QuantizedExperts(QuantizedLayer):
     def recipe(self) -> Recipe:
         if not self.activations:
             return WEIGHT_ONLY
-        format, block = self._weight_format
-        return serving_recipe(format, grid_of(block or (1, None), 2), False, self.input_rule, None)
+        find = experts_recipe if torch.compiler.is_compiling() else _experts_recipe_once
+        return find(*self._weight_format, self.input_rule)
 
     def forward(self, *args: object, **kwargs: object) -> object:
-        if (cast := self.recipe.casts[0]) is None:
-            return super().forward(*args, **kwargs)
         # An offload to disk leaves plain weights, and so does PEFT's adapter on a stack.
-        with RoundedInputs(cast, not _float8_in(self) or "parametrizations" in self._modules):
+        is_plain = not _float8_in(self) or "parametrizations" in self._modules
+        with StackProducts(self.recipe, is_plain and self.activations):
             return super().forward(*args, **kwargs)
 
     def _describe(self) -> str:

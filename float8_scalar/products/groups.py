@@ -43,10 +43,10 @@ def cast_matrix(
     rows: Operand = x
     if along_rows is not None:
         expert = None
-        if x.ndim == 2:
+        if x.ndim == 2 and (along_rows.grid is None or along_rows.grid[0] == WHOLE):
             token = torch.arange(x.shape[0], device=x.device)
             expert = (token[:, None] >= call.offsets).sum(1)
-        rows = _laid_out(_cast(x, along_rows, 1, expert, len(call.offsets) + 1))
+        rows = _laid_out(_cast(x, along_rows, 1, expert, call.offsets.shape[0] + 1))
     if x.ndim == 3 or not columns:
         return rows, _laid_out(_cast(x, along_columns).t()).t() if along_columns else x
     run = _run_length(call)
@@ -63,10 +63,10 @@ def cast_matrix(
 def _cast(
     x: Tensor, cast: Cast, run: int = 1, expert: Tensor | None = None, experts: int = 0
 ) -> Scaled:
-    """No scale spans two experts. If `x` has tokens, `expert` is that of each `run` of them."""
+    """No scale spans two experts. `expert` is that of each `run` of tokens, where one would."""
     axes, scale = cast.grid or (WHOLE, WHOLE), cast.scale
     spans_tokens = expert is not None and axes[0] == WHOLE
-    grid: Axes = (EACH, *axes) if expert is None else ((run, 0), axes[1]) if spans_tokens else axes
+    grid: Axes = (EACH, *axes) if x.ndim == 3 else ((run, 0), axes[1]) if spans_tokens else axes
     if isinstance(scale, Tensor):
         scale = scale.expand(scale_shape(x.shape, grid)).contiguous()
     elif expert is not None and spans_tokens:

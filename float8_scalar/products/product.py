@@ -154,9 +154,9 @@ def _kernels_take(x: Tensor, layer: Projection) -> bool:
 
 
 def rounded_input(x: Tensor, recipe: Recipe) -> Tensor:
-    """The rows of `x` as the forward product of `recipe` reads them, as a `Float8Tensor`."""
-    cast = recipe.casts[0]
-    assert cast is not None
+    """The rows of `x` as the forward product of `recipe` reads them, for torch's own ops."""
+    if (cast := recipe.casts[0]) is None:
+        return as_rows(x)
     scale = cast.scale.to(scale_dtype(x.dtype)) if isinstance(cast.scale, Tensor) else cast.scale
     return quantize(as_rows(x), cast.dtype, cast.block, scale)
 

@@ -3,6 +3,7 @@
 `plain.data = float8_tensor` would give the plain tensor the wrapper's storage, which has no memory,
 and crash the process. `linalg.matrix_rank(float8_tensor, out=out)` would leave `out` unset.
 The alpha dropouts add to their product in place, which would round a float8 product.
+The dispatcher overlooks the nested lists of some collectives, which would use that storage too.
 """
 
 import threading
@@ -14,9 +15,17 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat
-from float8_scalar.tensor.dispatch import check_may_dequantize
+from float8_scalar.tensor.dispatch import check_may_dequantize, run
 
 _library = torch.library.Library("aten", "IMPL")
+_collectives = torch.library.Library("c10d", "IMPL")
+_WITH_NESTED_LISTS = (
+    "scatter_",
+    "gather_",
+    "allgather_",
+    "allgather_coalesced_",
+    "reduce_scatter_",
+)
 _lock = threading.Lock()
 _installed: list[type] = []
 
@@ -34,6 +43,10 @@ def install_overrides(kind: type) -> None:
                     _override(getattr(rank, name), _dequantize_first, kind)
             for op in (torch.ops.aten.alpha_dropout, torch.ops.aten.feature_alpha_dropout):
                 _override(op.default, partial(_alpha_dropout, op.default), kind)
+            for name in _WITH_NESTED_LISTS if torch.distributed.is_available() else ():
+                op = getattr(torch.ops.c10d, name).default
+                kernel = partial(_collective, op, kind)
+                _collectives.impl(op, kernel, "BackendSelect", with_keyset=True)
             _installed.append(kind)
 
 
@@ -71,3 +84,11 @@ def _alpha_dropout(
         check_may_dequantize(op)
         x = x.dequantize()
     return stock(keys, x, p, train)
+
+
+def _collective(
+    op: compat.OpOverload, kind: type, keys: torch.DispatchKeySet, *args: object, **kwargs: object
+) -> object:
+    if any(isinstance(each, kind) for each in compat.tree_leaves(args[:2])):
+        return run(op, args, kwargs)
+    return op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)

@@ -1,13 +1,16 @@
 """Refusals where thunderfx would run a linear without the executor, in high precision."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from thunder.dynamo import compiler
 from thunder.dynamo.utils import CompilerType
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch.fx import GraphModule, Node
+from torch.overrides import TorchFunctionMode
 
+from float8_scalar.compat import PLAIN_TYPES, OpArgument
 from float8_scalar.diagnostics.watching import is_watching
 from float8_scalar.formats import HIGH_PRECISION
 from float8_scalar.integrations.thunder.claiming import Float8Executor
@@ -51,7 +54,34 @@ def _refuse_linears_in_inductor() -> None:
     compiler.ThunderCompiler.__call__ = split
 
 
+class _NoEagerLinear(TorchFunctionMode):
+    """Dynamo runs a function eagerly where it gives up on it, as at a graph break in a loop."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.linear and not torch.compiler.is_compiling():
+            _refuse_plain_operands(*args, *kwargs.values())
+        return func(*args, **kwargs)
+
+
+def _refuse_plain_operands(*operands: OpArgument) -> None:
+    tensors = (each for each in operands if each is not None)
+    if all(type(x) in PLAIN_TYPES and x.dtype in HIGH_PRECISION for x in tensors):
+        raise RuntimeError(
+            "Dynamo skipped a function with a linear, as it does after a graph break in a loop, so "
+            f"the float8 executor has no effect on it; remove the break, or {_CONVERT}"
+        )
+
+
 def _refuse_eager_calls() -> None:
+    skip_code(_NoEagerLinear.__torch_function__.__code__)
+    skip_code(_refuse_plain_operands.__code__)
     stock = compiler.ThunderFXCompiledObject.__call__
 
     def call(
@@ -65,9 +95,8 @@ def _refuse_eager_calls() -> None:
                 f"{_CONVERT}"
             )
         try:
-            with torch._dynamo.config.patch(
-                fail_on_recompile_limit_hit=True, suppress_errors=False
-            ):
+            strict = {"fail_on_recompile_limit_hit": True, "suppress_errors": False}
+            with torch._dynamo.config.patch(strict), _NoEagerLinear():
                 return stock(compiled, *args, **kwargs)
         except FailOnRecompileLimitHit as error:
             raise RuntimeError(

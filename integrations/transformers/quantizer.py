@@ -1,7 +1,6 @@
 """`Float8Config`, and the quantizer that transformers finds by it."""
 
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
@@ -23,7 +22,7 @@ from float8_scalar.integrations.pretrained import (
     check_holds_values,
     stored,
 )
-from float8_scalar.nn.walk.pretrained import METHOD
+from float8_scalar.nn.walk.pretrained import METHOD, given_state
 from float8_scalar.nn.walk.reverting import revert
 from float8_scalar.tensor import Float8Tensor
 
@@ -189,8 +188,7 @@ class Float8Quantizer(HfQuantizer):
             return None, {}
         model._weight_conversions = []  # they would cut the bytes apart from their scales
         unsaved = model._keys_to_ignore_on_save or ()
-        # `save_pretrained` overwrites its `state_dict` with this result, and does not pass it here.
-        entries = model_entries(model, sys._getframe(1).f_locals.get("state_dict"))
+        entries = model_entries(model, given_state.get())
         return stored({name: entry for name, entry in entries.items() if name not in unsaved})
 
     def dequantize(

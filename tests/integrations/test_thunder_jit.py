@@ -418,3 +418,18 @@ def test_thunderfx_refuses_an_executor_inside_watch():
     with f8.watch(model) as report:
         assert_same(with_thunderfx(model, executor=False)(x), expected)
     assert report.rows()
+
+
+def test_thunderfx_refuses_a_linear_in_a_function_that_dynamo_skips():
+    x, w = varied(6, 16), varied(16, 16, seed=1)
+
+    def looping(x, step):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = step(x, w)
+        return x
+
+    with pytest.raises(RuntimeError, match=r"graph break in a loop.*f8\.convert"):
+        with_thunderfx(looping)(x, F.linear)
+    actual = with_thunderfx(looping)(x, lambda x, w: F.linear(x, w))  # which compiles by itself
+    assert_close(actual, f8.linear(f8.linear(x, w, recipe="rowwise"), w, recipe="rowwise"))

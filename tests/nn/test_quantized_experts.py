@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import float8_scalar as f8
 from float8_scalar.nn.walk.stacks import stacked_experts
@@ -127,3 +128,18 @@ def test_an_adapter_on_a_stack_is_not_rounded_but_the_input_is():
     x, weights = torch.randn(16, 64), stack + model[0].get_delta_weight("default")
     rounded = f8.quantize(x, block=(1, None)).dequantize()
     assert relative_error(model(x)[0], F.linear(rounded, weights[0])) < 1e-5
+
+
+@pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+def test_the_products_count_their_flops_and_pass_gradients(implementation, activations):
+    model = f8.quantize_(qwen3_moe(), activations=activations)
+    plain = decoded(qwen3_moe(), model)
+    model.set_experts_implementation(implementation)
+    x, chosen = torch.randn(5, 32, requires_grad=True), torch.tensor([[3], [0], [3], [7], [11]])
+    with FlopCounterMode(display=False) as counter:
+        y = model.model.layers[0].mlp.experts(x, chosen, torch.ones(5, 1))
+    assert counter.get_total_flops() == 2 * 5 * 32 * (64 + 32)
+    expected = plain.model.layers[0].mlp.experts(x, chosen, torch.ones(5, 1))
+    grads = (torch.autograd.grad(each.sum(), x)[0] for each in (y, expected))
+    assert relative_error(*grads) < (0.05 if activations else 1e-5)

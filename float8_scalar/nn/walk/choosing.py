@@ -14,6 +14,7 @@ from float8_scalar.nn.walk.layers import (
     ATTENTION,
     Filter,
     Layer,
+    check_model,
     filtered,
     is_conv1d,
     layers_of,
@@ -43,11 +44,10 @@ def is_transposed(place: Place) -> bool:
 
 
 def chosen_weights(
-    model: Module, filter: Filter | None, notes: Notes
+    model: Module, filter: Filter | None, spared: set[Module], notes: Notes
 ) -> tuple[list[list[Place]], set[Module]]:
     """The places of each weight to quantize, and the modules that need no further warning."""
     found, away, chosen = layers_of(model), offloaded(model), set()
-    spared = tables_of(model) if filter is None else set()
     asked = filtered((x for x in found if not x.is_router and x.module not in spared), filter)
     for layer in asked:
         for attribute, _, _ in layer.weights:
@@ -68,9 +68,12 @@ def chosen_weights(
     return groups, {layer.module for layer in found if layer.kind != "experts" or layer in asked}
 
 
-def tables_of(model: Module) -> set[Module]:
-    """Embeddings and output layers, whose rounding costs far more accuracy than the others'.
-    Those that are float8 already have nothing left to lose."""
+def spared_by(model: Module, filter: Filter | None) -> set[Module]:
+    """With no filter: embeddings and output layers, whose rounding costs far more accuracy than the
+    others'. Those that are float8 already have nothing left to lose."""
+    check_model(model)
+    if filter is not None:
+        return set()
     tables: set[Module] = {
         module for module in model.modules() if isinstance(module, torch.nn.Embedding)
     }

@@ -13,7 +13,15 @@ from float8_scalar.nn.offloading import follow_class, has_patched_forward
 from float8_scalar.nn.quantized import QuantizedLayer, only_multiplies
 from float8_scalar.nn.walk.coverage import warn_of_large_weights
 from float8_scalar.nn.walk.installing import follow_layers
-from float8_scalar.nn.walk.layers import ATTENTION, Filter, Layer, filtered, layers_of, listed
+from float8_scalar.nn.walk.layers import (
+    ATTENTION,
+    Filter,
+    Layer,
+    filtered,
+    is_read_by_parent,
+    layers_of,
+    listed,
+)
 from float8_scalar.nn.walk.stacks import stacks_of
 from float8_scalar.products.checks import check_experts_recipe
 from float8_scalar.recipe import Recipe, as_recipe
@@ -97,6 +105,8 @@ def obstacle(layer: Layer) -> str | None:
         return None if is_known else "it has a forward of its own; call f8.nn.grouped_mm there"
     if not only_multiplies(type(module)) or has_patched_forward(module):
         return "it has its own forward; call f8.linear there"
+    if is_read_by_parent(layer.name):
+        return "its parent multiplies by its weight; call f8.linear there"
     if isinstance(module, torch.nn.LazyLinear):
         return "it is lazy; run the model once before converting"
     if parametrize.is_parametrized(module):

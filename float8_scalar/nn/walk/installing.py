@@ -15,7 +15,7 @@ from float8_scalar.nn.quantized import (
     only_multiplies,
     quantized_class,
 )
-from float8_scalar.nn.walk.layers import listed
+from float8_scalar.nn.walk.layers import is_read_by_parent, listed
 from float8_scalar.nn.walk.stacks import stacks_of
 from float8_scalar.nn.walk.ties import Place
 
@@ -27,6 +27,10 @@ _FAST_PATHS = {
 
 
 def can_round_inputs(layer: Module, name: str) -> bool:
+    return _has_known_products(layer, name) and not is_read_by_parent(name)
+
+
+def _has_known_products(layer: Module, name: str) -> bool:
     """Whether every product of the layer's forward is with one of its own weights."""
     if not stacks_of(layer, name) or isinstance(layer, torch.nn.Linear):
         return only_multiplies(type(layer)) and not has_patched_forward(layer)
@@ -48,7 +52,7 @@ def make_quantized(
     if isinstance(layer, Float8Module) and not isinstance(layer, QuantizedLayer):
         check_revertible({layer: name})
         layer._revert()
-    stacks, rounds = stacks_of(layer, name), can_round_inputs(layer, name)
+    stacks, rounds = stacks_of(layer, name), _has_known_products(layer, name)
     known = stacks or isinstance(layer, torch.nn.Linear | torch.nn.Embedding)
     if not isinstance(layer, QuantizedLayer) and (
         rounds or (known and not only_multiplies(type(layer)))
@@ -60,6 +64,8 @@ def make_quantized(
         layer.activations, layer._weight_format = activations and rounds, (dtype, matrix)
         layer.input_rule = input_rule
     elif isinstance(layer, QuantizedLinear) and rounds:
+        if is_read_by_parent(name):
+            activations, input_scale = False, None
         layer.activations, layer.input_rule = activations, input_rule
         layer._weight_format = None if dtype is None else (dtype, block)
         if input_scale is not None:

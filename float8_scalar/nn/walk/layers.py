@@ -36,6 +36,11 @@ def is_conv1d(module: Module) -> bool:
     return is_conv1d_class(type(module))
 
 
+def is_read_by_parent(name: str) -> bool:
+    """Mamba's mixers multiply by the weight of this layer, and do not call it."""
+    return name.rpartition(".")[2] == "dt_proj"
+
+
 def layers_of(model: Module) -> list[Layer]:
     """In the model's order, without PEFT's adapters."""
     check_model(model)

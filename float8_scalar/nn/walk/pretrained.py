@@ -3,7 +3,8 @@
 import inspect
 import warnings
 import weakref
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Hashable, Mapping, MutableMapping
+from contextvars import ContextVar, copy_context
 
 from torch import Tensor
 from torch.nn import Module
@@ -70,28 +71,43 @@ class MemoryFootprint:
         return sum(each.numel() * each.element_size() for part in parts for each in part)
 
 
-class SavePretrained:
-    """Stands for one model's method, which can store only plain tensors.
+# The `state_dict` of the running `save_pretrained`, which transformers keeps from its quantizer.
+given_state: ContextVar[Mapping[str, Tensor] | None] = ContextVar("given_state", default=None)
 
+
+class SavePretrained:
+    """Stands for one model's method, which can store only plain tensors, or ignores `state_dict`.
+
+    To hold the model would keep a deleted one in memory. But in `load().save_pretrained()` nothing
+    else holds it, so this holds its attributes, and leaves them when the model ends.
     Pickled models refer to this class by name.
     """
 
     def __init__(self, model: Module) -> None:
-        self._model = weakref.ref(model)  # a cycle would keep a deleted model in memory
+        self._kind, self._attributes = type(model), (attributes := vars(model))
+        self._reference = weakref.ref(model, lambda _: attributes.pop("save_pretrained", None))
 
-    def __reduce__(self) -> tuple[type, tuple[Module | None]]:
+    def _model(self) -> Module:
+        if (model := self._reference()) is None:
+            model = object.__new__(self._kind)
+            vars(model).update(self._attributes)
+        return model
+
+    def __reduce__(self) -> tuple[type, tuple[Module]]:
         return SavePretrained, (self._model(),)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         model = self._model()
-        if model is None:
-            raise ReferenceError("the model was deleted; keep it in a variable while it is saved")
         stock = type(model).save_pretrained  # type: ignore[attr-defined]
+        call = inspect.signature(stock).bind(model, *args, **kwargs)
+        if _has_quantizer(model):
+            context = copy_context()
+            context.run(given_state.set, call.arguments.get("state_dict"))
+            return context.run(stock, *call.args, **call.kwargs)
         if hasattr(model, "peft_config"):  # only the adapters are saved
-            return stock(model, *args, **kwargs)
+            return stock(*call.args, **call.kwargs)
         _check_is_weight_only(model)
         forget_other_quantization(model)
-        call = inspect.signature(stock).bind(model, *args, **kwargs)
         if call.arguments.get("state_dict") is not None:
             call.arguments["state_dict"] = dict(call.arguments["state_dict"])
             _dequantize(model, call.arguments["state_dict"])
@@ -105,8 +121,7 @@ def support_save_pretrained(model: Module) -> None:
     for module in (each for each in model.modules() if hasattr(type(each), "save_pretrained")):
         is_float8 = any(isinstance(p, Float8Tensor) for p in module.parameters())
         for name, kind in stand_ins.items():
-            has_own_way = kind is SavePretrained and _has_quantizer(module)
-            if is_float8 and hasattr(type(module), name) and not has_own_way:
+            if is_float8 and hasattr(type(module), name):
                 vars(module).setdefault(name, kind(module))
             elif isinstance(vars(module).get(name), kind):
                 del vars(module)[name]

@@ -13,7 +13,7 @@ from float8_scalar.blocks import Block, check_block
 from float8_scalar.nn.classes import Float8Module
 from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.quantized import QuantizedLayer, input_format
-from float8_scalar.nn.walk.choosing import Notes, chosen_weights, is_transposed, tables_of, warn_of
+from float8_scalar.nn.walk.choosing import Notes, chosen_weights, is_transposed, spared_by, warn_of
 from float8_scalar.nn.walk.coverage import warn_of_large_weights
 from float8_scalar.nn.walk.installing import (
     can_round_inputs,
@@ -21,15 +21,15 @@ from float8_scalar.nn.walk.installing import (
     follow_layers,
     make_quantized,
 )
-from float8_scalar.nn.walk.layers import Filter, is_conv1d
+from float8_scalar.nn.walk.layers import Filter, is_conv1d, listed
 from float8_scalar.nn.walk.pretrained import support_save_pretrained
-from float8_scalar.nn.walk.stacks import stacks_of
 from float8_scalar.nn.walk.ties import Place
 from float8_scalar.ptq.calibration import Seen, importance, observe
 from float8_scalar.ptq.weights import check_options, quantize_weight, stored_block
 from float8_scalar.tensor import Float8Tensor
 
 M = TypeVar("M", bound=Module)
+_UNROUNDED = "its input stays in high precision (its own forward, or its parent's, multiplies)"
 
 
 def quantize_(
@@ -52,7 +52,8 @@ def quantize_(
         block: The extent that shares a scale, in (out_features, in_features). None stands for a
             whole dimension, and `block=None` for one scale per weight.
         activations: True or "dynamic" also quantizes the inputs of linear layers and experts, with
-            scales found on the fly. "static" gives each linear layer one calibrated scale.
+            scales found on the fly. "static" gives each linear layer, but no stack of experts,
+            one calibrated scale.
         filter: A function `(module, name) -> bool` that chooses the layers, embeddings among them.
             A tied weight needs all of its layers chosen. Without a filter, embeddings and the
             output layer stay as they are.
@@ -66,7 +67,8 @@ def quantize_(
 
     Raises:
         TypeError: `model` is not a module, `dtype` is not float8, or "static" has no `calibrate`.
-        ValueError: An option is unknown, or asks another block or format of a float8 weight.
+        ValueError: An option is unknown, or asks another block or format of a float8 weight; or
+            `calibrate` misses a layer that needs a static scale. The model is unchanged.
 
     Example:
         >>> model = f8.quantize_(nn.Sequential(nn.Linear(8, 4)))
@@ -76,18 +78,20 @@ def quantize_(
     check_options(block, dtype, scale)
     check_activations(activations, scale, calibrate)
     notes: Notes = {}
-    groups, excused = chosen_weights(model, filter, notes)
+    spared = spared_by(model, filter)
+    groups, excused = chosen_weights(model, filter, spared, notes)
     for group in groups:
         _check_rounded_as(group, block, dtype)
     layers = {layer: name for group in groups for name, layer, _ in group}
     linear = [layer for layer in layers if isinstance(layer, torch.nn.Linear) or is_conv1d(layer)]
     seen = {} if calibrate is None else observe(model, linear, calibrate)
+    static = {layer: layers[layer] for layer in linear if activations == "static"}
+    input_scales = _input_scales(static, seen, dtype)
     trained = {m: name for m, name in layers.items() if not isinstance(m, QuantizedLayer)}
-    if filter is None:  # an output layer that was trained in float8 serves in high precision
-        tables = tables_of(model)
-        trained |= {
-            m: n for n, m in model.named_modules() if m in tables and isinstance(m, Float8Layer)
-        }
+    # An output layer that was trained in float8 serves in high precision.
+    trained |= {
+        m: n for n, m in model.named_modules() if m in spared and isinstance(m, Float8Layer)
+    }
     check_revertible(trained)
     for layer in trained:
         if isinstance(layer, Float8Module):
@@ -98,13 +102,14 @@ def quantize_(
             is_new = not isinstance(getattr(*group[0][1:]), Float8Tensor)
             _replace_weight(group, block, dtype, scale, seen)
             for place in group:
-                weight = getattr(*place[1:])
-                input_scale = _input_scale(*place[:2], activations, seen, notes)
-                make_quantized(
-                    place, weight.qdata.dtype, weight.block, bool(activations), input_scale
-                )
-                if is_new and isinstance(place[1], QuantizedLayer):
-                    place[1]._weight_rule = scale
+                (name, layer, _), weight = place, getattr(*place[1:])
+                has_input = activations and not isinstance(layer, torch.nn.Embedding)
+                if has_input and not can_round_inputs(layer, name):
+                    notes.setdefault(_UNROUNDED, []).append(name)
+                inputs = bool(activations), input_scales.get(layer)
+                make_quantized(place, weight.qdata.dtype, weight.block, *inputs)
+                if is_new and isinstance(layer, QuantizedLayer):
+                    layer._weight_rule = scale
     follow_layers(model)
     support_save_pretrained(model)
     warn_of(notes)
@@ -161,21 +166,18 @@ def _replace_weight(
         setattr(layer, attribute, parameter)
 
 
-def _input_scale(
-    name: str, layer: Module, activations: object, seen: dict[Module, Seen], notes: Notes
-) -> Tensor | None:
-    if not activations or isinstance(layer, torch.nn.Embedding):
-        return None
-    if not can_round_inputs(layer, name):
-        note = "its input stays in high precision (it has its own forward)"
-    elif activations != "static":
-        return None
-    elif stacks_of(layer, name):
-        note = "its inputs are scaled on the fly (experts have no static scales)"
-    elif layer in seen and seen[layer].largest > 0:
-        assert isinstance(layer.weight, Float8Tensor)
-        return kernels.scale_from_amax(seen[layer].largest, input_format(layer.weight.qdata.dtype))
-    else:
-        note = "its input is scaled on the fly (calibrate gave it no input, or only zeros)"
-    notes.setdefault(note, []).append(name)
-    return None
+def _input_scales(
+    layers: dict[Module, str], seen: dict[Module, Seen], dtype: torch.dtype
+) -> dict[Module, Tensor]:
+    rounding = [layer for layer, name in layers.items() if can_round_inputs(layer, name)]
+    if missed := [layers[x] for x in rounding if x not in seen or not seen[x].largest > 0]:
+        raise ValueError(
+            f"{listed(missed)}: calibrate gave them no input, or only zeros, so they have no "
+            "static scale; run inputs that reach them, or leave them out with filter and give them "
+            "activations=True in a second call"
+        )
+    formats = {x: x.weight.qdata.dtype for x in rounding if isinstance(x.weight, Float8Tensor)}
+    return {
+        layer: kernels.scale_from_amax(seen[layer].largest, input_format(formats.get(layer, dtype)))
+        for layer in rounding
+    }

@@ -150,6 +150,19 @@ def quantized_tensor_parallel(rank, ranks, folder):
             check(parallelize_module(make(recipe), mesh, plan)(x), make(recipe)(x))
 
 
+def collectives_of_lists(rank, ranks, folder):
+    """Only the lists are float8, where the dispatcher does not look."""
+    parts = [f8.quantize(batch(0, each)) for each in range(ranks)]
+    out = torch.zeros(parts[0].shape, dtype=parts[0].dtype)
+    dist.scatter(out, parts if rank == 0 else None)
+    check(out, parts[rank].dequantize())
+    dist.reduce_scatter(out, parts)
+    check(out, ranks * parts[rank].dequantize())
+    dist.all_gather(parts, torch.full_like(out, rank + 1))
+    for each, part in enumerate(parts):
+        check(part.dequantize(), torch.full_like(out, each + 1))
+
+
 def tied_weights(rank, ranks, folder):
     def build():
         torch.manual_seed(0)

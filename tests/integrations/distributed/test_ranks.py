@@ -37,7 +37,7 @@ def launch(ranks, names, folder):
 
 
 def test_two_ranks_and_their_checkpoint_on_one_and_three(tmp_path):
-    serving = ["evaluation_in_inference_mode", "quantized_tensor_parallel"]
+    serving = ["evaluation_in_inference_mode", "quantized_tensor_parallel", "collectives_of_lists"]
     launch(2, [*EVERYWHERE, *serving, "fsdp_options", "tied_weights", "save", "resume"], tmp_path)
     launch(1, ["resume", "fsdp_with_every_recipe"], tmp_path)
     launch(3, [*EVERYWHERE, "fsdp_from_meta_and_state_dicts", "resume"], tmp_path)

@@ -250,3 +250,27 @@ def test_a_missing_expert_is_an_error(tmp_path):
     save_file(kept, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"gate_up_proj.*incomplete"):
         f8.load(tmp_path, into=qwen3_moe())
+
+
+def test_an_export_rounds_no_input_that_the_model_does_not(tmp_path):
+    """Mamba never calls `dt_proj`."""
+    model = text("Mamba", sizes={"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1})
+    _, config, _ = exported(model, tmp_path, CT, activations=True)
+    groups = config["config_groups"].values()
+    (unrounded,) = (group["targets"] for group in groups if not group["input_activations"])
+    assert unrounded == ["backbone.layers.0.mixer.dt_proj"]
+
+
+def test_bloom_that_slices_its_weights_is_refused(tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "n_layer": 1, "n_head": 2}
+    model = text("Bloom", sizes=sizes, slow_but_exact=True, pretraining_tp=2)
+    with pytest.raises(ValueError, match="slow_but_exact"):
+        exported(model, tmp_path, CT, activations=True)
+
+
+@pytest.mark.parametrize("layout", [CT, "native"])
+def test_a_state_dict_keeps_the_rounding_of_inputs(tmp_path, layout):
+    model = f8.quantize_(llama(), activations=True)
+    f8.save(model.state_dict(), tmp_path, layout)
+    f8.load(tmp_path, into=(other := llama()))
+    torch.testing.assert_close(output(other), output(model), rtol=0, atol=0)

@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import weakref
 
@@ -48,5 +49,18 @@ def test_save_pretrained_writes_the_values(remake, give_state, tmp_path):
 
 
 def test_a_deleted_model_is_freed_at_once():
-    reference = weakref.ref(f8.quantize_(build()))
-    assert reference() is None
+    model = f8.quantize_(build())
+    references = [weakref.ref(each) for each in (model, *model.parameters())]
+    gc.disable()
+    try:
+        del model
+        assert not any(each() is not None for each in references)
+    finally:
+        gc.enable()
+
+
+def test_a_model_that_no_variable_holds_is_saved(tmp_path):
+    with pytest.warns(UserWarning, match=r"f8\.save"):
+        f8.quantize_(build()).save_pretrained(tmp_path)
+    saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path).state_dict()
+    torch.testing.assert_close(saved, f8.revert(f8.quantize_(build())).state_dict())

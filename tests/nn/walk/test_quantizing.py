@@ -99,10 +99,11 @@ def test_static_activations_use_the_largest_input_seen(grad):
     assert_same(layer.half().input_scale, scale)
 
 
-def test_a_layer_that_calibration_misses_is_named():
-    with pytest.warns(UserWarning, match="2: its input is scaled on the fly"):
-        model = f8.quantize_(mlp(), activations="static", calibrate=lambda m: m[0](varied(2, 40)))
-    assert model[2].activations and model[2].input_scale is None
+def test_a_layer_that_calibration_misses_is_refused_before_any_change():
+    model = mlp()
+    with pytest.raises(ValueError, match=r"2: calibrate gave them no input.*activations=True"):
+        f8.quantize_(model, activations="static", calibrate=lambda m: m[0](varied(2, 40)))
+    assert not float8_names(model)
 
 
 def test_each_old_weight_is_freed_before_the_next_is_rounded(monkeypatch):
