@@ -103,7 +103,8 @@ def test_each_figure_of_the_readme_stands_in_the_section_that_it_links_to():
     def figures(text):
         return set(re.findall(r"[-+]?\d[\d.,]*(?:x|%| s\b| MB)", text))
 
-    rows = re.findall(r"^\| (\S.*)", README.read_text().split("## Figures")[1], re.M)[2:]
+    table = README.read_text().split("## Figures")[1].split("\n## ")[0].partition("| ---")[2]
+    rows = re.findall(r"^\| (\S.*)", table, re.M)
     assert rows
     for row in rows:
         (anchor,) = re.findall(r"docs/figures\.md#([\w-]+)", row)

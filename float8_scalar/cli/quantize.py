@@ -13,7 +13,7 @@ from torch import Tensor
 from float8_scalar import kernels
 from float8_scalar.blocks import Block
 from float8_scalar.checkpoint import destination, layouts, vllm_rules
-from float8_scalar.checkpoint.entries import Entries, Entry
+from float8_scalar.checkpoint.entries import Entries, Entry, layer_of
 from float8_scalar.checkpoint.exporting import by_reason
 from float8_scalar.checkpoint.hub import locate
 from float8_scalar.checkpoint.json_files import Json

@@ -4,16 +4,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import takewhile
-from threading import get_ident
+from threading import active_count, get_ident
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from float8_scalar.compat import stack
+from float8_scalar.compat.tracing import PLAIN_TYPES
 
 Context = Any  # the `ctx` of an autograd function, which takes any attribute
 
@@ -63,6 +65,19 @@ def _frames_inside_node() -> Iterator[FrameType]:
     """The Python frames between here and the autograd engine."""
     engine = torch.autograd.graph._engine_run_backward.__code__
     return takewhile(lambda frame: frame.f_code is not engine, stack.frames())
+
+
+def accumulators_of(*tensors: Tensor | None) -> list[Tensor]:
+    """Hold these while an autograd function is applied to `tensors`.
+
+    `apply` keeps the GIL as it waits for a leaf's lock. In another thread, one of torch's own ops
+    may keep that lock as it waits for the GIL, which it needs to make the leaf's accumulator. A
+    view waits without the GIL, and then keeps the accumulator alive.
+    """
+    if active_count() == 1 or count_dispatch_modes() or not torch.is_grad_enabled():
+        return []
+    plain = (x for x in tensors if x is not None and type(x) in PLAIN_TYPES)
+    return [x.view_as(x) for x in plain if x.is_leaf and x.requires_grad]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """The private torch names that kernels use. tests/kernels/test_compat.py has their canaries."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ scaled_mm = torch._scaled_mm
 scaled_mm_v2: Any = torch.nn.functional.scaled_mm
 scaled_grouped_mm = torch._scaled_grouped_mm
 assert_async = torch._assert_async
+mm_to_float32 = partial(torch.mm, out_dtype=torch.float32)  # which only a GPU has
+spin = torch.cuda._sleep
 add_to_each = torch._foreach_add_
 
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack

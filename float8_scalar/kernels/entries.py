@@ -22,6 +22,7 @@ class Kernel(Generic[S, R]):
     run: Callable[..., R]  # run(signature, *arguments)
     traceable: bool = False  # it is torch's own ops, which a graph may hold
     delegates: bool = False  # it only calls works that select in turn, so it needs no comparison
+    rival: bool = False  # it may beat an earlier kernel, so the two are timed
     # For a product: bind(signature, result's shape) gives a quicker `run` of (a, b, bias) alone.
     # That reads a contiguous `a` by its address, so `a` and the result may have any rank.
     # For an operand cast, bind(signature) gives the cast along rows of `x` alone, in the same way.
@@ -38,7 +39,10 @@ class Work(Generic[S, R]):
     size_class: Callable[[S], S]  # the signature of the probe that vouches for a signature
     probe: Callable[[S], tuple[object, ...]]  # arguments that have a size class's signature
     agree: Callable[[S, R, R], bool]  # agree(signature, actual, expected)
-    same_bytes: Callable[[S], bool] = lambda signature: False  # then kernels may be timed
+    same_bytes: Callable[[S], bool] = lambda signature: (
+        False
+    )  # then on a GPU, all kernels are timed
+    timed_size: Callable[[S], S | None] = lambda signature: None  # that of a race among rivals
     compiles: Callable[[S], bool] = lambda signature: True  # Inductor can take it as plain ops
     check: Callable[..., None] | None = None  # raises for bad arguments; once for each signature
 

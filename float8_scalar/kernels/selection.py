@@ -1,12 +1,16 @@
 """The one place where a kernel is chosen from the table.
 
 A kernel runs if the user allows it, if it does not refuse the call, and if on a GPU it has matched
-the reference on a probe. Of those the first wins, or the fastest where all give the same bytes.
+the reference on a probe. Of those the first wins, unless timing shows a rival to be faster. Where
+all give the same bytes, all are rivals.
 """
 
+import math
 from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+
+import torch
 
 from float8_scalar.kernels import restriction
 from float8_scalar.kernels.checks import self_check
@@ -16,6 +20,7 @@ from float8_scalar.kernels.entries import KERNELS, Fields, Kernel, R, S, Work
 from float8_scalar.kernels.signatures import UNSUITED
 
 _MAX_SIGNATURES = 16384  # a model whose sizes keep changing would add them forever
+_MARGIN = 0.9  # of the first kernel's time: a rival must beat it, so that noise seldom decides
 
 
 class Choice(NamedTuple):
@@ -62,13 +67,19 @@ def run(work: Work[S, R], fields: Fields, *arguments: object) -> R:
 def _select(work: Work[S, R], signature: S) -> tuple[Kernel[S, R], bool]:
     """The kernel for a call, and whether later calls would get the same. Under a tracer, one that
     is not traceable stands for the custom op."""
-    able, settled = [], signature.tracer is None
-    timed = settled and signature.gpu is not None and work.same_bytes(signature)
-    timed &= signature.device.type != "meta"
+    able: list[Kernel[S, R]] = []
+    settled = signature.tracer is None
+    all_race = signature.gpu is not None and work.same_bytes(signature)
+    rivals_race = not torch.are_deterministic_algorithms_enabled() and work.timed_size(signature)
+    is_timed = settled and signature.device.type != "meta" and (all_race or rivals_race)
     for kernel, refusal in _refusals(work, signature):
+        if able and not (kernel.rival or all_race):
+            continue
         if refusal is None and _is_checked(kernel, signature):
             variant = _variant(work, kernel, signature)
             if variant not in self_check.faults and gpus.is_capturing(signature.device):
+                if not able:
+                    self_check.warn_of_capture(variant)
                 settled = False
                 continue
             if variant not in self_check.faults:
@@ -78,7 +89,7 @@ def _select(work: Work[S, R], signature: S) -> tuple[Kernel[S, R], bool]:
             refusal = self_check.faults[variant]
         if refusal is None:
             able.append(kernel)
-            if not timed:
+            if not is_timed:
                 break
     return _fastest(work, signature, able), settled
 
@@ -111,8 +122,9 @@ def _refusals(work: Work[S, R], signature: S) -> Iterator[tuple[Kernel, str | No
 
 
 def _is_checked(kernel: Kernel[S, R], signature: S) -> bool:
-    """A graph cannot fall back once it is built, so what it holds is compared while tracing."""
-    if signature.gpu is None or signature.device.type == "meta":
+    """A graph cannot fall back once it is built, so what it holds is compared while tracing. On a
+    CPU, only rivals have instructions that the tests may never have met."""
+    if (signature.gpu is None and not kernel.rival) or signature.device.type == "meta":
         return False
     if kernel.name == restriction.REFERENCE or kernel.delegates:
         return False
@@ -131,20 +143,25 @@ def _matches(work: Work[S, R], kernel: Kernel[S, R], signature: S) -> bool:
 
 
 def _fastest(work: Work[S, R], signature: S, kernels: list[Kernel]) -> Kernel:
-    """A kernel that could not be timed, as during a capture, gives way to the reference."""
+    """During a capture nothing can be timed, and then the first wins."""
     if len(kernels) == 1:
         return kernels[0]
-    variants = {kernel: _variant(work, kernel, signature) for kernel in kernels}
-    device, size_class = signature.device, work.size_class(signature)
+    size = work.timed_size(signature) or work.size_class(signature)
+    variants = [Variant(signature.device, kernel.name, size) for kernel in kernels]
 
     def measure() -> None:
-        arguments = work.probe(size_class)
-        for kernel, variant in variants.items():
-            call = partial(kernel.run, size_class, *arguments)
-            self_check.seconds[variant] = self_check.time_of(device, call)
+        arguments = work.probe(size)
+        for kernel, variant in zip(kernels, variants, strict=True):
+            if kernel.refusal(size) is not None:
+                self_check.seconds[variant] = math.inf
+            elif variant not in self_check.seconds:
+                call = partial(kernel.run, size, *arguments)
+                self_check.seconds[variant] = self_check.time_of(signature.device, call)
 
-    if not all(variant in self_check.seconds for variant in variants.values()):
-        if gpus.is_capturing(device):
-            return kernels[-1]
-        self_check.in_own_thread(device, measure)
-    return min(kernels, key=lambda kernel: self_check.seconds[variants[kernel]])
+    if not all(variant in self_check.seconds for variant in variants):
+        if gpus.is_capturing(signature.device):
+            return kernels[0]
+        self_check.in_own_thread(signature.device, measure)
+    first, *others = (self_check.seconds[variant] for variant in variants)
+    times = [first * (1 if work.same_bytes(signature) else _MARGIN), *others]
+    return kernels[times.index(min(times))]

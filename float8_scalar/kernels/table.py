@@ -7,7 +7,7 @@ from functools import partial
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.cpu import adamw as cpu_adamw
 from float8_scalar.kernels.cpu import casts as cpu_casts
-from float8_scalar.kernels.cpu import fused_product
+from float8_scalar.kernels.cpu import fused_product, half_product
 from float8_scalar.kernels.cuda import adamw as triton_adamw
 from float8_scalar.kernels.cuda import (
     block_casts,
@@ -23,6 +23,7 @@ from float8_scalar.kernels.cuda import (
 from float8_scalar.kernels.entries import KERNELS, Kernel
 from float8_scalar.kernels.generic import (
     adamw_reference,
+    bfloat16_product,
     dequantized_product,
     per_group,
     staged,
@@ -43,8 +44,15 @@ def _scaled_mm(kind: str, refusal: Refusal, traceable: bool) -> Kernel:
 
 
 def _cpu_product(name: str, instructions: str, refusal: Refusal) -> Kernel:
-    run, bind = partial(fused_product.run, instructions), partial(fused_product.bind, instructions)
-    return Kernel(name, "product", refusal, run, bind=bind)
+    bind = partial(fused_product.bind, instructions)
+    return Kernel(name, "product", refusal, partial(fused_product.run, bind), bind=bind)
+
+
+def _half_product(name: str, instructions: str) -> Kernel:
+    refusal, bind = (
+        partial(each, instructions) for each in (half_product.refusal, half_product.bind)
+    )
+    return Kernel(name, "product", refusal, partial(fused_product.run, bind), bind=bind, rival=True)
 
 
 def _few_tokens(name: str, work: str, is_gemv: bool) -> Kernel:
@@ -96,6 +104,16 @@ KERNELS[:] = (
     Kernel("triton", "product", tiled_product.refusal, tiled_product.run),
     _cpu_product("cpu_fused_avx512", "avx512", fused_product.avx512_refusal),
     _cpu_product("cpu_fused", "avx2", fused_product.refusal),
+    _half_product("cpu_bf16", "bf16"),
+    _half_product("cpu_amx", "amx"),
+    Kernel("bfloat16", "product", bfloat16_product.refusal, bfloat16_product.run, rival=True),
+    Kernel(
+        "onednn",
+        "product",
+        bfloat16_product.onednn_refusal,
+        bfloat16_product.run_onednn,
+        rival=True,
+    ),
     Kernel(
         "dequantize",
         "product",

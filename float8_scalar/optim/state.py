@@ -102,8 +102,14 @@ def _encoded(mean: Tensor, rms: Tensor, eps: float | Tensor, last: Tensor | None
         differs = ~torch.isclose(rms, nearest, rtol=torch.finfo(torch.bfloat16).eps / 2, atol=0)
         kept = torch.where(reduce_blocks(differs.byte(), grid) == 0, last, 1)
         values = unfold(*values, spread(kept, rms.shape, grid))
+    if not rms.is_meta and (values[1] < 0).any():
+        raise ValueError(
+            "exp_avg_rms has negative entries, which stand for small roots beside a large one, and "
+            "this plain copy has lost the scale that decodes them; move, index and save the "
+            "Float8Tensor itself, or clear all of that parameter's state"
+        )
     # No step adds less than this, for any beta2 up to 0.9999.
     least = torch.as_tensor(eps, dtype=mean.dtype, device=mean.device) / 100
     true_mean, true_rms = (x.contiguous() for x in values)
-    stored = encode_moments(true_mean, true_rms.abs(), grid, 0.5, least)
+    stored = encode_moments(true_mean, true_rms, grid, 0.5, least)
     return [new(moment, mean.dtype) for moment in stored]

@@ -87,6 +87,7 @@ def _product(
     if guesses is not None and guesses.device != x.device:
         guesses = None  # they only save time
     call = Call(plan, dtype, None if history is None else past_of(history), guesses, offsets)
+    _held = compat.accumulators_of(x, weight, bias)
     with compat.no_autocast(x.device) if compat.any_autocast() else compat.NO_CONTEXT:
         return _apply(x, weight, bias, probe, call, keeps_input, shared)
 

@@ -205,6 +205,8 @@ def pretend(monkeypatch, gpu):
 
     forget(monkeypatch)
     monkeypatch.setattr(self_check, "in_own_thread", unlisted)
+    monkeypatch.setattr(self_check, "time_of", lambda device, function: 0.0)  # so the first wins
+    monkeypatch.setattr(compat, "mm_to_float32", lambda a, b: a.float() @ b.float())
     monkeypatch.setattr(compat, "scaled_mm_v2", lambda *a, **k: scaled_mm_v2(gpu, calls, *a, **k))
     monkeypatch.setattr(gpus, "gpu_at", lambda device: gpu)
     monkeypatch.setattr(compat, "scaled_mm", lambda *a, **k: scaled_mm(gpu, calls, *a, **k))

@@ -82,7 +82,7 @@ def test_every_code_at_every_place_of_a_vector(dtype):
 
 
 def test_large_weights_are_dequantized_in_slabs(monkeypatch):
-    monkeypatch.setattr(dequantized_product, "_SLAB", 2**10)
+    monkeypatch.setattr(dequantized_product, "SLAB", 2**10)
     for seed in range(40):
         rng = random.Random(seed)
         k, n = rng.choice(((700, 40), (40, 700)))

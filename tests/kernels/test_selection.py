@@ -167,7 +167,8 @@ def test_nothing_is_compared_or_timed_during_a_capture(candidates, monkeypatch):
     calls, _ = candidates
     with monkeypatch.context() as patch:
         patch.setattr(gpus, "is_capturing", lambda device: True)
-        assert cast_by() == "reference" and set(calls) == {"asked"}
+        with pytest.warns(RuntimeWarning, match="capture.*run each size once before"):
+            assert cast_by() == "reference" and set(calls) == {"asked"}
     assert cast_by() == "second"
     monkeypatch.setattr(gpus, "is_capturing", lambda device: True)
     assert cast_by(X[:7]) == "second"

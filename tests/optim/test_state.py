@@ -114,6 +114,14 @@ def test_edited_moments(edit, spike):
     assert against_torch(lambda kind: moved_after(kind, edit, spike=spike)) < NOISE
 
 
+def test_a_moved_plain_copy_of_folded_moments_is_refused():
+    def plain(t):
+        return value(t).flip(1)
+
+    with pytest.raises(ValueError, match="lost the scale"):
+        moved_after(f8.optim.AdamW, plain, plain, spike=1e9)
+
+
 def test_a_compiled_step_notices_replaced_moments():
     assert against_torch(lambda kind: moved_after(kind, torch.zeros_like, compiled=True)) < 0.06
 

@@ -1,4 +1,4 @@
-"""The first use of a kernel on a GPU: comparing it with the reference, and timing it."""
+"""The first use of a kernel on a device: comparing it with the reference, and timing it."""
 
 import time
 import warnings
@@ -8,7 +8,10 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from float8_scalar.kernels import compat
+
 T = TypeVar("T")
+_SPIN_CYCLES = 4_000_000  # about 2 ms
 
 
 class Variant(NamedTuple):
@@ -33,6 +36,15 @@ def record_fault(variant: Variant, why: str) -> None:
             RuntimeWarning,
             stacklevel=2,
         )
+
+
+def warn_of_capture(variant: Variant) -> None:
+    warnings.warn(
+        f"float8_scalar's {variant.kernel} kernel met a new size inside a CUDA graph's capture, "
+        "where it cannot be checked, so a slower one is captured; run each size once beforehand",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def record_error(variant: Variant, error: Exception) -> None:
@@ -61,15 +73,23 @@ def compare(variant: Variant, matches: Callable[[], bool]) -> None:
 
 
 def time_of(device: torch.device, function: Callable[[], object]) -> float:
-    """The best of a few short runs, host included. Only a real GPU tells kernels apart."""
-    if device.type != "cuda":
-        return 0.0
-    times = []
-    for _ in range(4):
-        torch.cuda.synchronize(device)
-        start = time.perf_counter()
-        for _ in range(3):
-            function()
-        torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    """The best of a few runs, in seconds of the device's own clock."""
+    function()
+    return min((_on_gpu if device.type == "cuda" else _on_cpu)(function) for _ in range(3))
+
+
+def _on_cpu(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def _on_gpu(function: Callable[[], object]) -> float:
+    """The GPU spins while the host queues the work, so that it never waits for the host."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    compat.spin(_SPIN_CYCLES)
+    start.record()
+    function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

@@ -4,9 +4,9 @@ import importlib
 import warnings
 from typing import Any
 
-INTERFACE = 4
+INTERFACE = 5
 NOT_BUILT = "the C extension is not built; reinstall with a C compiler present"
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # as csrc/kernels.h numbers them
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "bf16", "amx")  # as in csrc/kernels.h
 AMAX, QUANTIZE, DEQUANTIZE = range(3)  # the kinds of cast in csrc/module.c
 
 
@@ -26,3 +26,9 @@ def _load() -> Any:
 
 
 native = _load()
+
+
+def has(instructions: str) -> bool:
+    """Whether the extension is built, and this processor runs its kernels for these."""
+    level = INSTRUCTION_SETS.index
+    return native is not None and level(native.INSTRUCTIONS) >= level(instructions)

@@ -108,7 +108,7 @@ INLINE float fold(float *restrict m, float *restrict r, int n, float eps) {
 INLINE void encode_moment(bool positive, const float *restrict values, int n, float scale,
                           const float *restrict thresholds, uint8_t *restrict codes, float *restrict rounded) {
     int32_t wide[MAX_BLOCK], negated = bits_of(scale) >> 24 & 0x80;
-    float inverse = 1.0f / fabsf(scale);
+    float inverse = 1.0f / fabsf(scale), knee = float_of(bits_of(scale) << 23 & INF_BITS);
     for (int i = 0; i < n; i++) {
         float quotient = values[i] * inverse;
         int32_t magnitude = magnitude_of(quotient);
@@ -121,8 +121,9 @@ INLINE void encode_moment(bool positive, const float *restrict values, int n, fl
             rounded[i] = float_of(MIN(magnitude_of((float)count * float_of(exponent - (3 << 23))),
                                       magnitude_of(E4M3_MAX)));
         wide[i] = magnitude >= (int32_t)INF_BITS ? 0x7F : code | (bits_of(steps) >> 24 & 0x80);
+        if (positive) wide[i] |= values[i] > 0 && values[i] < knee ? 0 : negated;
     }
-    for (int i = 0; i < n; i++) codes[i] = (uint8_t)(positive ? wide[i] | negated : wide[i]);
+    for (int i = 0; i < n; i++) codes[i] = (uint8_t)wide[i];
 }
 
 INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t start,
@@ -214,7 +215,7 @@ AVX512 static void avx512_task(const void *job, int64_t task) { update_task(job,
 bool adamw_step(const AdamW *a, Instructions instructions) {
     void (*task)(const void *, int64_t) = portable_task;
 #if defined(__x86_64__)
-    if (instructions != PORTABLE) task = instructions == WITH_AVX512 ? avx512_task : avx2_task;
+    if (instructions != PORTABLE) task = instructions >= WITH_AVX512 ? avx512_task : avx2_task;
 #endif
     int64_t *ends = malloc(a->count * sizeof *ends), tasks = 0, elements = 0;
     if (!ends) return false;

@@ -14,7 +14,12 @@
 /* Only functions with these marks use the instructions, so the extension loads on any processor. */
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
 #define AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,fma,f16c")))
-typedef enum { PORTABLE, WITH_AVX2, WITH_AVX512 } Instructions;
+typedef enum { PORTABLE, WITH_AVX2, WITH_AVX512, WITH_BF16, WITH_AMX } Instructions;
+#if defined(__x86_64__) && (__clang_major__ >= 13 || (!defined(__clang__) && __GNUC__ >= 11))
+#define HAS_BF16_KERNELS 1
+#else
+#define HAS_BF16_KERNELS 0
+#endif
 
 #define SIGN_BIT 0x80000000u
 #define INF_BITS 0x7F800000u /* also the mask of the exponent field */
@@ -72,7 +77,8 @@ void cast_amax(const Cast *);
 void cast_quantize(const Cast *);
 void cast_dequantize(const Cast *);
 
-/* out (m, n) = x (m, k) @ w (k, n) + bias. One of w's strides is 1; x, bias and out are dense. */
+/* out (m, n) = x (m, k) @ w (k, n) + bias. One of w's strides is 1; x, bias and out are dense.
+ * Only the bfloat16 kernels take more rows than this, or scales for x: one for each row and block. */
 #define PRODUCT_MAX_ROWS 64
 typedef struct {
     const char *x, *bias;
@@ -84,6 +90,8 @@ typedef struct {
     int threads;
     int64_t m, w_stride_k, w_stride_n, scale_stride_k, scale_stride_n;
     Axis k, n;
+    const float *x_scale;
+    int64_t x_scale_stride_m, x_scale_stride_k;
 } Product;
 
 /* A dense parameter of `size` elements, with `columns` in its last dimension. Its moments are runs
@@ -115,6 +123,10 @@ extern const Runs avx2_runs;
 /* Both give false when out of memory. */
 bool avx2_product(const Product *);
 bool avx512_product(const Product *);
+#endif
+#if HAS_BF16_KERNELS
+Instructions best_with_bf16(void); /* of a processor that has AVX-512 */
+bool bf16_product(const Product *, bool wants_tiles);
 #endif
 
 /* Calls task(context, i) for each i below count; `work` is in elements. */

@@ -7,10 +7,10 @@
 
 #include "kernels.h"
 
-#define INTERFACE 4 /* kernels/cpu/extension.py refuses a build with another number */
+#define INTERFACE 5 /* kernels/cpu/extension.py refuses a build with another number */
 #define ADDRESS(value) ((void *)(intptr_t)(value))
 
-static const char *const INSTRUCTION_NAMES[] = {"portable", "avx2", "avx512"};
+static const char *const INSTRUCTION_NAMES[] = {"portable", "avx2", "avx512", "bf16", "amx"};
 static Instructions best = PORTABLE, instructions = PORTABLE;
 
 static const Runs *runs(void) {
@@ -84,7 +84,8 @@ static PyObject *cast(PyObject *self, PyObject *const *args, Py_ssize_t count) {
 
 /* With no bias, its dtype is DTYPE_COUNT. */
 typedef struct {
-    int64_t out, x, bias, w, scale, threads, instructions, out_dtype, x_dtype, bias_dtype, m;
+    int64_t out, x, bias, w, scale, x_scale, x_scale_stride_m, x_scale_stride_k, threads, instructions,
+        out_dtype, x_dtype, bias_dtype, m;
     Axis k, n;
     int64_t format, w_stride_k, w_stride_n, scale_stride_k, scale_stride_n;
 } ProductArguments;
@@ -94,25 +95,37 @@ static bool suits_avx512(const ProductArguments *a) {
     return whole_runs && a->w_stride_k == 1 && !formats[a->format].unsigned_zero;
 }
 
+static bool suits_bf16(const ProductArguments *a) {
+    bool whole_steps = !a->k.offset && (a->k.block >= a->k.size || a->k.block % 32 == 0);
+    return whole_steps && a->w_stride_k == 1 && !formats[a->format].unsigned_zero && a->x_dtype == BFLOAT16;
+}
+
 static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     ProductArguments a;
     if (!read_integers(args, count, (int64_t *)&a, sizeof a / sizeof(int64_t)) ||
         !require(a.instructions != PORTABLE && a.instructions <= best, "the processor lacks these instructions") ||
         !require(a.out_dtype < DTYPE_COUNT && a.x_dtype < DTYPE_COUNT && a.bias_dtype <= DTYPE_COUNT &&
                      a.format < FORMAT_COUNT, "unknown dtype or format") ||
-        !require(a.m > 0 && a.m <= PRODUCT_MAX_ROWS, "too many or too few rows") ||
+        !require(a.m > 0 && (a.m <= PRODUCT_MAX_ROWS || a.instructions >= WITH_BF16), "too many or too few rows") ||
         !require(a.w_stride_k == 1 || a.w_stride_n == 1, "one stride of the weights must be 1") ||
         !check_axis(a.k) || !check_axis(a.n) ||
         !require(a.instructions != WITH_AVX512 || suits_avx512(&a), "AVX-512 cannot take these weights") ||
+        !require(a.instructions >= WITH_BF16 ? suits_bf16(&a) : !a.x_scale, "these operands need other instructions") ||
         !check_memory(a.out && a.x && a.w && a.scale && (a.bias || a.bias_dtype == DTYPE_COUNT)))
         return NULL;
 #if defined(__x86_64__)
     Product p = {ADDRESS(a.x), ADDRESS(a.bias), ADDRESS(a.w), ADDRESS(a.scale), ADDRESS(a.out),
                  a.x_dtype, a.bias_dtype, a.out_dtype, &formats[a.format], (int)a.threads, a.m,
-                 a.w_stride_k, a.w_stride_n, a.scale_stride_k, a.scale_stride_n, a.k, a.n};
+                 a.w_stride_k, a.w_stride_n, a.scale_stride_k, a.scale_stride_n, a.k, a.n,
+                 ADDRESS(a.x_scale), a.x_scale_stride_m, a.x_scale_stride_k};
     bool done;
     Py_BEGIN_ALLOW_THREADS
-    done = a.instructions == WITH_AVX512 ? avx512_product(&p) : avx2_product(&p);
+#if HAS_BF16_KERNELS
+    if (a.instructions >= WITH_BF16)
+        done = bf16_product(&p, a.instructions == WITH_AMX);
+    else
+#endif
+        done = a.instructions == WITH_AVX512 ? avx512_product(&p) : avx2_product(&p);
     Py_END_ALLOW_THREADS
     if (!done) return PyErr_NoMemory();
 #endif
@@ -170,6 +183,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (best == WITH_AVX2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512dq"))
         best = WITH_AVX512;
+#if HAS_BF16_KERNELS
+    if (best == WITH_AVX512) best = best_with_bf16();
+#endif
     instructions = best;
 #endif
     PyObject *module = PyModule_Create(&definition);

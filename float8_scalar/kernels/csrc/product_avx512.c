@@ -1,8 +1,8 @@
 /* A few rows times E4M3 or E5M2 weights that are adjacent along k, 64 codes at a time. */
 #if defined(__x86_64__)
-#include <immintrin.h>
 #include <math.h>
 
+#include "avx512.h"
 #include "product.h"
 
 #define STRIP 16   /* outputs per task */
@@ -28,14 +28,6 @@ AVX512 INLINE void widen64(FormatId id, __m512i codes, __m512 out[4]) {
     out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(even, 1));
     out[2] = _mm512_cvtph_ps(_mm512_castsi512_si256(odd));
     out[3] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(odd, 1));
-}
-
-AVX512 INLINE __m128 sum_lanes4(const __m512 v[4]) {
-    __m512 ab = _mm512_add_ps(_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpackhi_ps(v[0], v[1]));
-    __m512 cd = _mm512_add_ps(_mm512_unpacklo_ps(v[2], v[3]), _mm512_unpackhi_ps(v[2], v[3]));
-    __m512 all = _mm512_add_ps(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE));
-    __m256 half = _mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps(all, 1));
-    return _mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1));
 }
 
 /* `rows` rows of x times OUTPUTS outputs. */

@@ -47,6 +47,6 @@ def run(signature: AdamWSignature, slots: list[Slot], steps: Tensor, factors: Te
             REGULAR=signature.is_regular,
             BLOCKS=blocks_per_program,
             WIDTH=width,
-            num_warps=8,
+            num_warps=4,
         )
     return slots

@@ -61,12 +61,20 @@ def tiles_for(shape: Sequence[int], grids: Sequence[Grid], square: bool) -> tupl
 
 def _tiles(signature: OperandSignature, shape: Sequence[int]) -> tuple[Tile, ...]:
     square = signature.along_columns is not None or signature.op in ("gated", "gated_backward")
-    square |= signature.strides is not None and signature.strides[0][1] != 1
+    is_row_major = signature.strides is None or signature.strides[0][1] == 1
+    square |= not is_row_major
     tiles = tiles_for(shape, [cast.grid for cast in signature.casts], square)
     if signature.op == "gated_backward":  # two tiles are in registers at once
         return tuple(
             t._replace(warps=8, registers=128 if t[:2] == (64, 64) else 255) for t in tiles
         )
+    assert signature.gpu is not None
+    casts, gpu = signature.casts, signature.gpu
+    is_light = signature.op is None and signature.dtype.itemsize == 2 and not signature.same
+    is_light &= is_row_major and all(gpu.has_native_cast(each.dtype) for each in casts)
+    if is_light and tiles and len(casts) == 2 and 1 < blocks_of(casts[1].grid)[0] <= tiles[0].rows:
+        # With 64 elements, a thread's share of finding the columns' scales costs half as much.
+        return (tiles[0]._replace(warps=tiles[0].rows * tiles[0].columns // 2048),)
     return tiles
 
 
@@ -76,7 +84,8 @@ def refusal(signature: OperandSignature) -> str | None:
     if refusal := input_refusal(signature):
         return refusal
     blocks = [block for each in signature.casts for block in blocks_of(each.grid)]
-    if signature.tracer and signature.op is None and max(blocks) <= 1:
+    is_given = all(cast.scaling == "fixed" for cast in signature.casts)
+    if signature.tracer and signature.op is None and (max(blocks) <= 1 or is_given):
         return FUSES_IN_INDUCTOR
     shape = padded_shape([size or 256 for size in signature.shape])
     if not (tiles := _tiles(signature, shape)):

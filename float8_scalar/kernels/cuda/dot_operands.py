@@ -52,6 +52,19 @@ def pointers(x: Operand, as_bytes: bool) -> tuple[Tensor | None, ...]:
     return x[0].view(torch.uint8) if as_bytes else x[0], x[1]
 
 
+def suits_tma(gpu: Gpu, codes: Tensor) -> bool:
+    """Whether the tensor memory accelerator can copy tiles of this matrix, with K last. GPUs past
+    SM 10 have one too, but too little shared memory for its stages."""
+    is_aligned = codes.stride(1) == 1 and (codes.stride(0) | codes.data_ptr()) % 16 == 0
+    return 90 <= gpu.sm < 110 and is_aligned and codes.stride(0) >= codes.shape[1]
+
+
+def descriptor(codes: Tensor, rows: int, columns: int) -> object:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(codes, [rows, columns])
+
+
 def layout(meta: OperandMeta) -> tuple[int, ...]:
     (block, offset), _ = _axes(meta)
     across, along_k = (meta.scale_strides or (0, 0))[-2:]
@@ -89,5 +102,6 @@ def tile_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta, tokens: int) -> dic
     constants = format_constants(gpu, a, b) | {"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k}
     stages = min(_SHARED_MEMORY // stage, 4 if tile_k > 32 else 6) if gpu.sm else 2
     constants |= {"num_warps": tile_n // 16, "num_stages": stages}
+    constants["PROMOTE"] = gpu.sm == 89 or gpu.sm >= 120
     # Left without a limit on registers, ptxas may spill a few to fit more programs.
     return constants | {"maxnreg": 255} if gpu.sm else constants

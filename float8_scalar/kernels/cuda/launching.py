@@ -1,12 +1,13 @@
 """Launching Triton kernels over the tiles of a matrix, with the tile that the autotuner finds."""
 
 import importlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
+from float8_scalar.compat import OpArgument
 from float8_scalar.kernels.checks.probes import LARGE
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.signatures import UNSUITED, Signature
@@ -43,13 +44,13 @@ def launch(
 
 
 def autotune(launcher: "Launcher", arguments: tuple[object, ...]) -> Tile:
-    """Triton keeps its timings on disk, so a later process does not repeat them."""
+    """Triton keeps its timings on disk, unless there is a `fit`, so a later process skips them."""
     import triton
 
     configs = []
     for options in map(launcher.options, launcher.tiles):
         sizes = {name: options.pop(name) for name in ("TILE_R", "TILE_C")}
-        configs.append(triton.Config(sizes, **options))
+        configs.append(triton.Config(sizes, pre_hook=launcher.fit, **options))
     constants = launcher.constants
     tuner = triton.autotune(configs, list(constants), cache_results=True)(launcher.kernel)
     with torch.cuda.device(-1 if launcher.device.index is None else launcher.device.index):
@@ -57,7 +58,7 @@ def autotune(launcher: "Launcher", arguments: tuple[object, ...]) -> Tile:
             *arguments, **constants
         )
     best = tuner.best_config
-    return Tile(best.kwargs["TILE_R"], best.kwargs["TILE_C"], best.num_warps)
+    return launcher.tiles[configs.index(best)]
 
 
 _tuned: dict[Hashable, Tile] = {}
@@ -66,7 +67,8 @@ _tuned: dict[Hashable, Tile] = {}
 class Launcher:
     """A kernel with its constants, for one program on each tile of a matrix of `extent`.
 
-    Running the kernel twice must do no harm. Small matrices take the first of `tiles`.
+    Running the kernel twice must do no harm. Small matrices take the first of `tiles`. `fit` gets
+    the arguments and options of a launch by name, to adapt any that depend on the tile.
     """
 
     def __init__(
@@ -76,10 +78,11 @@ class Launcher:
         extent: Sequence[int],
         tiles: tuple[Tile, ...],
         max_programs: int = 2**31,
+        fit: Callable[[Mapping[str, OpArgument]], None] | None = None,
         **constants: int,
     ) -> None:
         self.kernel, self.device, self.extent, self.tiles = kernel, signature.device, extent, tiles
-        self.max_programs, self.constants = max_programs, constants
+        self.max_programs, self.fit, self.constants = max_programs, fit, constants
         self._is_nvidia = signature.gpu is not None and signature.gpu.sm > 0
         self._key = kernel, signature.device, signature.dtype, tiles, tuple(constants.items())
         self._settled: tuple[int, dict[str, int]] | None = None
@@ -94,6 +97,8 @@ class Launcher:
 
     def __call__(self, *arguments: object) -> None:
         programs, options = self._settled or self._settle(arguments)
+        if self.fit is not None:
+            self.fit(dict(zip(self.kernel.arg_names, arguments, strict=False)) | options)
         launch(self.kernel, self.device, programs, *arguments, **options)
 
     def _settle(self, arguments: tuple[object, ...]) -> tuple[int, dict[str, int]]:

@@ -11,8 +11,9 @@ import triton.language as tl
 from float8_scalar.kernels.cuda.triton_formats import (
     GIVEN,
     Int,
+    amax_bits,
     encode,
-    finite_magnitude,
+    magnitudes,
     scale_from_amax,
     spread,
     to_float32,
@@ -45,7 +46,7 @@ def _scale_places(
 def _subtile_maxima(x: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
-    largest = finite_magnitude(x)
+    largest = magnitudes(x)
     if ACROSS == 1:
         largest = tl.max(largest, axis=1, keep_dims=True)
     elif ACROSS < COLUMNS:
@@ -54,7 +55,7 @@ def _subtile_maxima(x: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> t
         largest = tl.max(largest, axis=0, keep_dims=True)
     elif DOWN < ROWS:
         largest = tl.max(tl.reshape(largest, (DOWN, ROWS // DOWN, ACROSS)), axis=1)
-    return largest
+    return amax_bits(largest)
 
 
 @triton.jit

@@ -44,6 +44,17 @@ E4M3_TO_FLOAT16 = _unpacking("f16", 7, 0x5C00)  # 2 ** 8
 E4M3_TO_BFLOAT16 = _unpacking("bf16", 4, 0x7B80)  # 2 ** 120
 
 
+# Programs sweep this many row tiles at a time, so that they share their operands in L2.
+_SWEEP = tl.constexpr(8)
+
+
+@triton.jit
+def swizzled(index: Int, down: Int, across: Int) -> tuple:
+    first = index // (_SWEEP * across) * _SWEEP
+    height, place = tl.minimum(down - first, _SWEEP), index % (_SWEEP * across)
+    return first + place % height, place // height
+
+
 @triton.jit
 def upcast(q: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """Exact. Without float8 instructions, `to_float32` would be slower than an A100's memory."""
@@ -84,12 +95,13 @@ def transposed_tile(
     first: Int, last: Int,
     A_FORMAT: tl.constexpr, A_BLOCK_K: tl.constexpr,
     B_FORMAT: tl.constexpr, B_BLOCK_K: tl.constexpr,
-    TILE_K: tl.constexpr, FAST_ACCUM: tl.constexpr, PTX: tl.constexpr,
+    TILE_K: tl.constexpr, FAST_ACCUM: tl.constexpr, PTX: tl.constexpr, PROMOTE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`b[columns, first:last] @ a[rows, first:last].t()` in float32, with the scales applied.
 
     The weights, `b`, are on the left: that side of a tensor core is the long one, and on SM 9.0
-    the only one that can come from registers, where the weights are upcast.
+    the only one that can come from registers, where the weights are upcast. `PROMOTE` is for
+    tensor cores whose float8 sums are short of float32's bits, and which Triton does not relieve.
     """
     PRECISION: tl.constexpr = "tf32x3" if PTX else "ieee"  # Triton has tf32x3 for NVIDIA only
     steps = tl.arange(0, TILE_K)
@@ -120,6 +132,8 @@ def transposed_tile(
                 here = b_scale + start // B_BLOCK_K * b_layout[3]
                 partial *= load_scales(here + b_scales, has_column)[:, None]
             total += partial
+        elif PROMOTE and w.dtype.is_fp8() and not FAST_ACCUM:
+            total = tl.fma(tl.dot(w, x), 1.0, total)  # Triton would move a plain sum into the dot
         else:
             IMPRECISE: tl.constexpr = None if FAST_ACCUM or not w.dtype.is_fp8() else TILE_K
             total = tl.dot(w, x, total, input_precision=PRECISION, max_num_imprecise_acc=IMPRECISE)

@@ -84,7 +84,8 @@ def split_k(
     a_layout: tl.tuple, b_layout: tl.tuple, m: Int, n: Int, k: Int, span: Int,
     A_FORMAT: tl.constexpr, A_BLOCK_K: tl.constexpr,
     B_FORMAT: tl.constexpr, B_BLOCK_K: tl.constexpr,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, PTX: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    PTX: tl.constexpr, PROMOTE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes an (m, n) matrix for each `span` of K. Programs next to each other share weights."""
     program = tl.program_id(0)
@@ -103,7 +104,7 @@ def split_k(
     total = transposed_tile(
         a, a_scale, a_layout, rows, rows < m, b, b_scale, b_layout, columns, columns < n,
         split * span, tl.minimum(split * span + span, k),
-        A_FORMAT, A_BLOCK_K, B_FORMAT, B_BLOCK_K, TILE_K, False, PTX,
+        A_FORMAT, A_BLOCK_K, B_FORMAT, B_BLOCK_K, TILE_K, False, PTX, PROMOTE,
     )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + columns, columns < n).to(tl.float32)[:, None]

@@ -11,6 +11,7 @@ Int: TypeAlias = tl.tensor
 INF_BITS = tl.constexpr(0x7F800000)
 AMAX, POW2, MX, GIVEN, SPECULATIVE, DELAYED = (tl.constexpr(i) for i in range(6))
 LOOSE_AMAX = tl.constexpr(6)  # for an activation, which is only held to within one code
+RECIPROCAL = tl.constexpr("rcp.approx.ftz.f32 $0, $1;")
 
 
 @triton.jit
@@ -29,22 +30,52 @@ def limit_of(FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def finite_magnitude(x: tl.tensor) -> tl.tensor:
-    """The bits of |x|, or 0 if it is not finite. They compare as the magnitudes do.
+def without_inf(x: tl.tensor) -> tl.tensor:
+    """NaN in place of an inf, in one instruction."""
+    return tl.fma(x, 0.0, x)
 
-    Integer maxima also keep clear of Triton 3.8's miscompiled NaN-propagating ones.
-    """
-    magnitude = bits_of(x) & 0x7FFFFFFF
-    return tl.where(magnitude < INF_BITS, magnitude, 0)
+
+@triton.jit
+def magnitudes(x: tl.tensor) -> tl.tensor:
+    """For `tl.max`, which passes over a NaN. Triton 3.8 miscompiles the maxima that do not."""
+    return tl.abs(without_inf(x))
+
+
+@triton.jit
+def amax_bits(largest: tl.tensor) -> tl.tensor:
+    """From the maximum of `magnitudes`. They compare as integers, which atomics need."""
+    return bits_of(tl.maximum(largest, 0.0))
+
+
+@triton.jit
+def reciprocal(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Within an ulp, for a normal `x` whose reciprocal is normal too."""
+    if NATIVE:
+        result = tl.inline_asm_elementwise(RECIPROCAL, "=r,r", [x], tl.float32, True, 1)
+    else:
+        result = tl.div_rn(tl.full(x.shape, 1.0, tl.float32), x)
+    return result
+
+
+@triton.jit
+def _nearest_reciprocal(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Newton's steps are those of `div.rn`, without its test and call for extreme operands."""
+    result = reciprocal(x, NATIVE)
+    for _ in tl.static_range(2 if NATIVE else 0):
+        result = tl.fma(tl.fma(x * -1.0, result, 1.0), result, result)
+    return result
 
 
 @triton.jit
 def scale_from_amax(largest: tl.tensor, FORMAT: tl.constexpr, RULE: tl.constexpr) -> tl.tensor:
-    """`reference.scale_from_amax`, from the bits of the largest magnitude."""
+    """`reference.scale_from_amax`, from the bits of the largest magnitude. It divides as `divide`
+    does."""
     if RULE == MX:
         bits = (largest & INF_BITS) - ((15 if FORMAT % 2 else 7 if FORMAT == 2 else 8) << 23)
     else:
-        bits = bits_of(tl.div_rn(float_of(largest), limit_of(FORMAT)))
+        LIMIT: tl.constexpr = 57344.0 if FORMAT % 2 else 240.0 if FORMAT == 2 else 448.0
+        near = float_of(largest) * (1 / LIMIT)
+        bits = bits_of(tl.fma(tl.fma(near, -LIMIT, float_of(largest)), 1 / LIMIT, near))
     bits = tl.maximum(bits, 1 << 23)
     if RULE == POW2:
         bits = (bits + 0x7FFFFF) & INF_BITS
@@ -88,8 +119,9 @@ def spread(scales: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.t
 
 @triton.jit
 def divide(
-    x: tl.tensor, scales: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RULE: tl.constexpr
-) -> tl.tensor:
+    x: tl.tensor, scales: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    NATIVE: tl.constexpr, RULE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """`x / scale`, rounded as a division rounds, at one division for each scale. NaN for an inf.
 
     The product with the reciprocal can be an ulp off. One FMA gives its exact remainder, and
@@ -99,24 +131,28 @@ def divide(
     one = tl.full(scales.shape, 1.0, tl.float32)
     if RULE == POW2 or RULE == MX or RULE == SPECULATIVE:  # noqa: SIM109  (Triton has no `in`)
         inverse = float_of((254 << 23) - bits_of(scales))
-        quotient = tl.fma(x, 0.0, x * spread(inverse, ROWS, COLUMNS))
+        quotient = without_inf(x) * spread(inverse, ROWS, COLUMNS)
     elif RULE == LOOSE_AMAX:
-        quotient = tl.fma(x, 0.0, x * spread(tl.div_rn(one, scales), ROWS, COLUMNS))
+        quotient = without_inf(x) * spread(reciprocal(scales, NATIVE), ROWS, COLUMNS)
     else:
-        scales = tl.where(scales == 0, one, scales)
+        if RULE == GIVEN:  # which may be zero, negative or infinite
+            scales = tl.where(scales == 0, one, scales)
         factor = tl.where(tl.abs(scales) < 2.0**-48, one * 2.0**96, one)
-        factor = tl.where(tl.abs(scales) > 2.0**48, one * 2.0**-96, factor)
-        factor = tl.where(scales < 0, factor * -1.0, factor)
-        is_infinite = (bits_of(scales) & 0x7FFFFFFF) == INF_BITS
-        divisor = tl.where(is_infinite, one, scales * factor)
-        inverse = spread(tl.div_rn(one, divisor), ROWS, COLUMNS)
-        moved = x * spread(tl.where(is_infinite, factor * 0.0, factor), ROWS, COLUMNS)
+        if RULE == GIVEN:
+            factor = tl.where(tl.abs(scales) > 2.0**48, one * 2.0**-96, factor)
+            factor = tl.where(scales < 0, factor * -1.0, factor)
+            is_infinite = (bits_of(scales) & 0x7FFFFFFF) == INF_BITS
+            divisor = tl.where(is_infinite, one, scales * factor)
+            factor = tl.where(is_infinite, factor * 0.0, factor)
+        else:
+            divisor = scales * factor
+        inverse = spread(_nearest_reciprocal(divisor, NATIVE), ROWS, COLUMNS)
+        moved = without_inf(x) * spread(factor, ROWS, COLUMNS)
+        near = moved * inverse
+        excess = tl.fma(near, spread(divisor, ROWS, COLUMNS), moved * -1.0)
+        quotient = tl.fma(excess * -1.0, inverse, near)
         if RULE != AMAX:  # the scale may be far too small, and finite overflow must saturate
-            bounded = tl.minimum(tl.maximum(moved, -(2.0**70)), 2.0**70)
-            moved = tl.where(tl.abs(x) < float("inf"), bounded, x)
-        quotient = moved * inverse
-        excess = tl.fma(quotient, spread(divisor, ROWS, COLUMNS), moved * -1.0)
-        quotient = tl.fma(excess * -1.0, inverse, quotient)
+            quotient = tl.where(tl.abs(near) > 2.0**20, near, quotient)
     return quotient
 
 
@@ -126,7 +162,7 @@ def encode(
     FORMAT: tl.constexpr, NATIVE: tl.constexpr, RULE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`reference.encode` of a tile, as bytes. `scales` is a scalar, or one for each subtile."""
-    quotient = divide(x, scales, ROWS, COLUMNS, RULE)
+    quotient = divide(x, scales, ROWS, COLUMNS, NATIVE, RULE)
     if NATIVE:
         code = quotient.to(tl.float8e5 if FORMAT == 1 else tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:

@@ -13,10 +13,11 @@ from float8_scalar.kernels.cuda.triton_formats import (
     GIVEN,
     INF_BITS,
     Int,
+    amax_bits,
     bits_of,
     encode,
-    finite_magnitude,
     float_of,
+    magnitudes,
     scale_from_amax,
 )
 from float8_scalar.kernels.cuda.triton_inputs import (
@@ -40,7 +41,7 @@ def _delayed_scale(amax: tl.tensor, FORMAT: tl.constexpr, MARGIN: tl.constexpr) 
 def _measure(x: tl.tensor, work: tl.tensor, RULE: tl.constexpr) -> None:
     """Raises `work[0]` to the finite amax. For a delayed scale, `work[1]` counts the rest too."""
     maxima = work.to(tl.pointer_type(tl.int32))
-    tl.atomic_max(maxima, tl.max(finite_magnitude(x)), sem="relaxed")
+    tl.atomic_max(maxima, amax_bits(tl.max(magnitudes(x))), sem="relaxed")
     if RULE == DELAYED:
         tl.atomic_max(maxima + 1, tl.max(bits_of(x) & 0x7FFFFFFF), sem="relaxed")
 

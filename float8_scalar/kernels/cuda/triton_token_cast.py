@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 
-from float8_scalar.kernels.cuda.triton_formats import Int, encode, finite_magnitude, scale_from_amax
+from float8_scalar.kernels.cuda.triton_formats import (
+    Int,
+    amax_bits,
+    encode,
+    magnitudes,
+    scale_from_amax,
+)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -15,7 +21,7 @@ def cast_tokens(
 ) -> None:  # fmt: skip
     """A program writes one row. Those of the padding read nothing."""
     row, steps = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_C)[None, :]
-    largest = tl.zeros((TILE_R, TILE_C), tl.int32)
+    largest = tl.zeros((TILE_R, TILE_C), tl.float32)
     first = row if PER_ROW else row * 0
     last = tl.where(row < rows, row + 1 if PER_ROW else row * 0 + rows, first)
     for top in range(first, last, TILE_R):
@@ -23,8 +29,8 @@ def cast_tokens(
         for left in range(0, columns, TILE_C):
             inside = (down < last) & (left + steps < columns)
             tile = tl.load(x + down * stride + left + steps, inside, other=0.0)
-            largest = tl.maximum(largest, finite_magnitude(tile.to(tl.float32)))
-    scale = scale_from_amax(tl.max(largest), FORMAT, RULE)
+            largest = tl.maximum(largest, magnitudes(tile.to(tl.float32)))
+    scale = scale_from_amax(amax_bits(tl.max(largest)), FORMAT, RULE)
     tl.store(scale_out + first, scale, first == row)
     for left in range(0, padded_columns, TILE_C):
         inside = (row < rows) & (left + steps < columns)

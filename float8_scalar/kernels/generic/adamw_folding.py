@@ -5,8 +5,9 @@ roots of second moments below a *knee*, 6 octaves under the block's largest, are
 they are: `top`, the power of two above them, goes to half the knee, and each `slope` octaves below
 it take one octave. A first moment gets the same factor, so the stored pair has the true ratio.
 
-The scale of a folded block's roots is negative, as their codes are. Its mantissa holds the slope
-and the exponents of `top` and the knee. A write that moves the scale by a power of two keeps them.
+The scale of a folded block's roots is negative. Its mantissa holds the slope and the exponents of
+`top` and the knee. A write that moves the scale by a power of two keeps them. The enlarged roots
+have negative values, so that a copy without the scale cannot pass for the true ones.
 
 A float's bits, read as an integer, serve as its logarithm, which every back end computes alike.
 """
@@ -74,6 +75,6 @@ def fold(mean: Tensor, rms: Tensor, grid: Grid, least: Tensor) -> tuple[Tensor, 
     marked = ((plain.view(integer) - fields + octave - 1) & -octave) + fields
     return (
         torch.where(is_low, mean / raised * stored, mean),
-        torch.where(is_low, stored, rms),
+        torch.where(is_low, -stored, rms),
         torch.where(is_wide, -marked.view(rms.dtype), plain),
     )

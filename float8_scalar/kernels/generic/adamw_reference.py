@@ -79,12 +79,13 @@ def encode_moments(
 ) -> tuple[Scaled, Scaled]:
     """Both moments as they are stored. `eps` is what a step adds to `rms`."""
     mean, rms, rms_scale = fold(mean, rms, grid, eps / 16)
+    negated = ((spread(rms_scale, rms.shape, grid) < 0) & ~(rms < 0)).to(torch.uint8) << 7
+    rms = rms.abs()
     rms_codes = _codes(rms, rms_scale.abs(), grid, threshold, positive=True)
     # A step is a ratio, so the first moment follows the root's rounding, which then cancels.
     rounded = reference.dequantize(Scaled(rms_codes, rms_scale.abs(), grid), rms.dtype)
     mean = torch.where(rms > 0, mean * ((rounded + eps) / (rms + eps)), mean)
     mean_scale = reference.scale_from_amax(reference.amax(mean, grid), FORMAT)
-    negated = (spread(rms_scale, rms.shape, grid) < 0).to(torch.uint8) << 7
     return (
         Scaled(_codes(mean, mean_scale, grid, threshold, positive=False), mean_scale, grid),
         Scaled((rms_codes.view(torch.uint8) | negated).view(FORMAT), rms_scale, grid),

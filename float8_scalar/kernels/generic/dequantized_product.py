@@ -13,7 +13,7 @@ from float8_scalar.kernels.works import casts
 
 # On a CPU a larger weight is dequantized this many elements at a time. In float32 the whole of it
 # would take four times the memory that it is stored in, and would not stay in the cache.
-_SLAB = 2**21
+SLAB = 2**21
 
 
 def refusal(signature: ProductSignature) -> str | None:
@@ -47,7 +47,7 @@ def run(
         wide = dtype
     left = casts.dequantize(a, wide) if isinstance(a, Scaled) else a.to(wide)
     is_on_cpu = not (signature.gpu or signature.tracer)
-    if isinstance(b, Scaled) and is_on_cpu and b.qdata.numel() > 2 * _SLAB:
+    if isinstance(b, Scaled) and is_on_cpu and b.qdata.numel() > 2 * SLAB:
         out = _in_slabs(left, b)
         return (out if bias is None else out.add_(bias)).to(dtype)
     right = casts.dequantize(b, wide) if isinstance(b, Scaled) else b.to(wide)
@@ -57,15 +57,15 @@ def run(
 def _in_slabs(left: Tensor, right: Scaled) -> Tensor:
     """Cuts the longer side of `right`, so that each product stays wide."""
     (k, n), out = right.qdata.shape, left.new_zeros(len(left), right.qdata.shape[1])
-    step = max(_SLAB // min(k, n), 256)
+    step = max(SLAB // min(k, n), 256)
     for start in range(0, max(k, n), step):
         span = slice(start, start + step)
-        slab = casts.dequantize(_narrow(right, int(n >= k), start, step), left.dtype)
+        slab = casts.dequantize(narrow(right, int(n >= k), start, step), left.dtype)
         out[:, span].addmm_(left, slab) if n >= k else out.addmm_(left[:, span], slab)
     return out
 
 
-def _narrow(x: Scaled, dim: int, start: int, length: int) -> Scaled:
+def narrow(x: Scaled, dim: int, start: int, length: int) -> Scaled:
     qdata = x.qdata.narrow(dim, start, min(length, x.qdata.shape[dim] - start))
     if x.grid is None or (block := x.grid[dim][0]) is None:
         return x._replace(qdata=qdata)

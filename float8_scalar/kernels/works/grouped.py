@@ -109,7 +109,7 @@ def _resized(meta: OperandMeta, shape: tuple[int, ...], groups: int | None = Non
 def _size_class(signature: GroupedSignature) -> GroupedSignature:
     """Triton builds a kernel for each tile and layout, for ragged sizes, and for many groups."""
     a, b = signature.a, signature.b
-    n = 139 if (b.shape[-2] or 0) % 16 else 144
+    n = 139 if (b.shape[-2] or 0) % 16 else 144 if (b.shape[-2] or 0) % 128 else 256
     if signature.sums_tokens:
         m = 139 if (a.shape[0] or 0) % 16 else 144
         return signature._replace(a=_resized(a, (m, 640), 3), b=_resized(b, (n, 640), 3), groups=3)

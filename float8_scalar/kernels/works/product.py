@@ -151,6 +151,23 @@ def _size_class(signature: ProductSignature) -> ProductSignature:
     )
 
 
+def _timed_size(signature: ProductSignature) -> ProductSignature | None:
+    """Powers of two, up to where every kernel has reached its rate. On a GPU no rival comes near
+    the kernels for a few tokens, which read each weight once."""
+    a, b = signature.a, signature.b
+    if signature.tracer or (signature.gpu and a.shape[0] <= few_tokens.MAX_TOKENS):
+        return None
+    limits = (4096, 4096, 4096) if signature.gpu else (512, 2048, 2048)
+    sizes = zip((*a.shape, b.shape[1]), limits, strict=True)
+    m, k, n = (min(1 << (size - 1).bit_length(), limit) for size, limit in sizes)
+    return signature._replace(
+        a=_dense(a, (m, k), transposed=a.strides[1] != 1),
+        b=_dense(b, (k, n), transposed=b.strides[0] == 1),
+        bias=signature.bias and _dense(signature.bias, (n,)),
+        shape=UNKNOWN,
+    )
+
+
 def _probe(signature: ProductSignature) -> tuple[object, ...]:
     # New values each time: torch builds its kernels for other GPUs as empty functions, which
     # would leave an earlier probe's right answer in the result's memory.
@@ -194,6 +211,7 @@ PRODUCT: Work[ProductSignature, Tensor] = Work(
     _size_class,
     _probe,
     agree=lambda _, actual, expected: probes.same_product(actual, expected),
+    timed_size=_timed_size,
     compiles=lambda s: s.gpu is None or all(_has_type(s.gpu, each) for each in (s.a, s.b)),
     check=lambda a, b, bias, shape, *_: argument_checks.check_product(a, b, bias, shape),
 )

@@ -184,6 +184,7 @@ def _weighted(unit: "Step", gain: object) -> object:
         return NotImplemented
 
     tape.is_fused, ops = True, tape.ops[: unit.index]
+    _held = compat.accumulators_of(gain)
     return _Norm.apply(tape.source, gain, tape.eps, lambda x, gain: _run(ops, x) * gain)
 
 
@@ -194,6 +195,7 @@ def _whole_norm(
     if x.is_cuda or type(weight) not in compat.PLAIN_TYPES or tuple(shape) != x.shape[-1:]:
         return NotImplemented
     epsilon = torch.finfo(scale_dtype(x.dtype)).eps if eps is None else eps
+    _held = compat.accumulators_of(weight)  # type: ignore[arg-type]
     return _Norm.apply(x.clone(), weight, epsilon, lambda x, w: _rms_norm(x, shape, w, eps))
 
 

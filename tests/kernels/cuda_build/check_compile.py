@@ -1,5 +1,6 @@
 """Compiles each kernel for real GPUs, as the library's own launches specialise it."""
 
+import copy
 import re
 import subprocess
 
@@ -25,6 +26,7 @@ from tests.kernels.contract import E4M3, E5M2, RECIPES
 
 # The least that a block may use on SM 8.0 and later, which is SM 8.6's and 8.9's limit.
 SHARED_MEMORY = 99 * 1024
+WITH_TMA = 227 * 1024  # on SM 9.0 and 10.0, the only ones for which such kernels are built
 
 
 class Compiler:
@@ -44,15 +46,20 @@ class Compiler:
 
     def launch(self, kernel, device, programs, *arguments, **constants):
         compiled = kernel.warmup(*arguments, grid=(programs,), **constants)
-        assert compiled.metadata.shared <= SHARED_MEMORY
+        assert compiled.metadata.shared <= (WITH_TMA if constants.get("TMA") else SHARED_MEMORY)
         assert spilled_bytes(compiled) == 0, (kernel.__name__, constants)
         self.ptx.append(re.findall(r"[a-z]+(?:\.[\w:]+)+", compiled.asm["ptx"]))
 
     def autotune(self, launcher, arguments):
         for tile in launcher.tiles[1:]:
-            options = launcher.constants | launcher.options(tile)
-            self.launch(launcher.kernel, None, 1, *arguments, **options)
+            launch_with(tile, launcher, arguments)
         return launcher.tiles[0]
+
+
+def launch_with(tile, launcher, arguments):
+    trial = copy.copy(launcher)
+    trial.tiles = (tile,)
+    trial(*arguments)
 
 
 def spilled_bytes(compiled):
