@@ -70,7 +70,7 @@ lint: $(VENV)/.has-lint
 hooks: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/pre-commit install
 
-.PHONY: test-gpu bench-gpu bench-traffic test-cuda-build test-asan
+.PHONY: test-gpu bench-gpu bench-traffic bench-instructions test-cuda-build test-asan
 
 # These two use the torch that $(PYTHON) has, since a GPU machine brings its own. Each goes on after
 # a failure, and reports what it has within 8 minutes.
@@ -87,12 +87,16 @@ CUDA_CHECKS = OMP_NUM_THREADS=1 $(CUDA_VENV)/bin/python -m pytest
 test-cuda-build: $(CUDA_VENV)/.ready-for-cuda-checks
 	$(CUDA_CHECKS) tests/kernels/cuda_build/check_compile.py tests/kernels/cuda_build/check_fake_cuda.py
 	$(CUDA_CHECKS) tests/kernels/cuda_build/check_inductor.py
+	$(CUDA_CHECKS) tests/kernels/cuda_build/check_instructions.py
 	TRITON_INTERPRET=1 $(CUDA_CHECKS) tests/kernels/cuda_build/check_interpreter*.py
 
 # Inductor's schedule differs between versions. The manual's figures are for this one.
 TRAFFIC_TORCH ?= 2.11.0
 bench-traffic: .venv-$(TRAFFIC_TORCH)/.ready-for-cuda-checks
 	.venv-$(TRAFFIC_TORCH)/bin/python -m benchmarks.traffic
+
+bench-instructions: .venv-$(TRAFFIC_TORCH)/.ready-for-cuda-checks
+	.venv-$(TRAFFIC_TORCH)/bin/python -m benchmarks.instructions
 
 .venv-%/.ready-for-cuda-checks:
 	$(PYTHON) -m venv $(@D)

@@ -4,6 +4,8 @@ python benchmarks/kv_cache.py TEXT [--parts size perplexity decoding]
 """
 
 import argparse
+import copy
+import itertools
 import math
 from functools import partial
 from pathlib import Path
@@ -14,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from float8_scalar.integrations.transformers import Float8Cache
 
-WINDOW = 500
+WINDOW, CONTEXT = 500, 2000
 CACHES = {"DynamicCache": DynamicCache, "Float8Cache": Float8Cache}
 
 
@@ -53,12 +55,16 @@ def report_perplexity(model, tokens, args) -> None:
 
 def report_decoding(model, tokens, args) -> None:
     def step(cache):
-        model(tokens[None, WINDOW : WINDOW + 1], cache=cache)
+        model(tokens[None, CONTEXT : CONTEXT + 1], cache=cache)
         cache.crop(-1)
 
-    caches = {name: filled(model, kind, tokens[:WINDOW]) for name, kind in CACHES.items()}
+    # A prefill in float32 takes less time where a processor has no bfloat16 instructions.
+    caches, dtype = {name: kind(config=model.config) for name, kind in CACHES.items()}, model.dtype
+    prefilled = filled(copy.deepcopy(model).float(), DynamicCache, tokens[:CONTEXT])
+    for cache, (index, layer) in itertools.product(caches.values(), enumerate(prefilled.layers)):
+        cache.update(layer.keys.to(dtype), layer.values.to(dtype), index)
     times = race({name: partial(step, cache) for name, cache in caches.items()}, rounds=15)
-    title = f"A token after {WINDOW} others, on {torch.get_num_threads()} thread(s)"
+    title = f"A token after {CONTEXT} others, on {torch.get_num_threads()} thread(s)"
     table(title, "cache", "ms", "speed")
     for name, time in times.items():
         row(name, time, f"{times['DynamicCache'] / time:.2f}x")
@@ -78,7 +84,7 @@ def main() -> None:
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokens = torch.tensor(tokenizer(args.text.read_text("utf-8"), verbose=False).input_ids)
-    if len(tokens) < (needed := max(args.tokens, WINDOW + 1)):
+    if len(tokens) < (needed := max(args.tokens, CONTEXT + 1)):
         parser.error(f"the text has {len(tokens)} tokens, and this run needs {needed}")
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
     for part in args.parts:

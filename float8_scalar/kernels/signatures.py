@@ -117,7 +117,29 @@ class AdamWSignature(NamedTuple):
     is_regular: bool  # every block has 128 elements of one row, at an aligned address
 
 
-Signature = CastSignature | OperandSignature | ProductSignature | GroupedSignature | AdamWSignature
+class AttentionSignature(NamedTuple):
+    """The number of tokens is no part of it, since that changes with every step."""
+
+    device: torch.device
+    gpu: Gpu | None
+    tracer: str | None
+    dtype: torch.dtype
+    mask: torch.dtype | None
+    has_softcap: bool
+    is_regular: bool  # the sizes fit, and each token's e4m3 codes are adjacent and aligned
+    group: int  # heads of the query for each head of the keys
+    queries: int
+    widths: tuple[int, int]  # of a key and of a value
+
+
+Signature = (
+    CastSignature
+    | OperandSignature
+    | ProductSignature
+    | GroupedSignature
+    | AdamWSignature
+    | AttentionSignature
+)
 
 
 def static(sizes: Sequence[int | torch.SymInt]) -> Sizes:

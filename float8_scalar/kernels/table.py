@@ -6,9 +6,11 @@ from functools import partial
 
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.cpu import adamw as cpu_adamw
+from float8_scalar.kernels.cpu import attention as cpu_attention
 from float8_scalar.kernels.cpu import casts as cpu_casts
 from float8_scalar.kernels.cpu import fused_product, half_product
 from float8_scalar.kernels.cuda import adamw as triton_adamw
+from float8_scalar.kernels.cuda import attention as triton_attention
 from float8_scalar.kernels.cuda import (
     block_casts,
     few_tokens,
@@ -23,6 +25,7 @@ from float8_scalar.kernels.cuda import (
 from float8_scalar.kernels.entries import KERNELS, Kernel
 from float8_scalar.kernels.generic import (
     adamw_reference,
+    attention,
     bfloat16_product,
     dequantized_product,
     per_group,
@@ -142,6 +145,10 @@ KERNELS[:] = (
     Kernel("triton_grouped", "grouped product", grouped_product.refusal, grouped_product.run),
     Kernel("per_group", "grouped product", lambda signature: None, per_group.run, delegates=True),
     _reference("grouped product", per_group.run_reference),
+    #
+    Kernel("triton_attention", "attention", triton_attention.refusal, triton_attention.run),
+    Kernel("cpu_attention", "attention", cpu_attention.refusal, cpu_attention.run),
+    _reference("attention", attention.run),
     #
     Kernel("triton_adamw", "AdamW", triton_adamw.refusal, triton_adamw.run),
     Kernel("cpu_adamw", "AdamW", cpu_adamw.refusal, cpu_adamw.run),

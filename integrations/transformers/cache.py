@@ -5,7 +5,7 @@ transformers' own cache layers hold those rows. They only ever move whole rows, 
 sliding, cropping and reordering round nothing, and cannot part a row from its scale.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -14,16 +14,15 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
 from transformers.cache_utils import CacheLayerMixin
 
-from float8_scalar import compat
-from float8_scalar.formats import scale_dtype
-from float8_scalar.integrations.transformers.packed_rows import guarded, pack, unpack
+from float8_scalar.integrations.transformers import attention
+from float8_scalar.integrations.transformers.packed_rows import guarded, pack, row_width, unpack
 
 
 class Float8Cache(Cache):
     """A cache for `generate` that holds keys and values in e4m3, with a scale per token and head.
 
-    Each token is rounded once, as it is added. Attention gets the rounded keys and values in the
-    model's dtype. The states of linear-attention layers stay in high precision. The `keys` and
+    Each token is rounded once, as it is added. While decoding, attention reads the bytes where they
+    lie. The states of linear-attention layers stay in high precision. The `keys` and
     `values` of `layers` are packed bytes, which refuse any op but a move of whole rows. No gradient
     flows through the cache: backward raises.
 
@@ -68,15 +67,14 @@ class Float8Cache(Cache):
         _check_layers(layers, config)
         layers = [guarded(x) if isinstance(x, CacheLayerMixin) else x for x in layers]
         Cache.__init__(self, layers=layers)
-        # By layer: a link to the autograd graph of all that it holds, if that needs a gradient,
+        # By layer: a link to the autograd graph of all that it holds, if that needs a gradient.
         self._sources: dict[int, Tensor] = {}
-        # and what counts the writes to the keys and values that it last returned.
-        self._returned: dict[int, list[Tensor]] = {}
+        attention.register(config)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        """Add a layer's new keys and values, and return all that its attention reads."""
+        """Add a layer's new keys and values, and return `Float8Tensor`s on all that it holds."""
         if key_states is None:  # a layer that shares another's
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
         states = key_states, value_states
@@ -85,8 +83,6 @@ class Float8Cache(Cache):
         else:
             with self._updating(layer_idx):
                 keys, values = self._add(*states, layer_idx, *args, **kwargs)
-            if not keys.is_inference():
-                self._returned[layer_idx] = [_write_counter(keys), _write_counter(values)]
         if not torch.is_grad_enabled():
             return keys, values
         sources = [x[..., :0].sum() for x in states if x.requires_grad]
@@ -95,7 +91,7 @@ class Float8Cache(Cache):
         if not sources:
             return keys, values
         source = self._sources[layer_idx] = sum(sources[1:], sources[0])
-        return _NoBackward.apply(keys, source), _NoBackward.apply(values, source)
+        return tuple(_NoBackward.apply(x.dequantize(), source) for x in (keys, values))  # type: ignore[return-value]
 
     def _add(
         self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
@@ -103,17 +99,8 @@ class Float8Cache(Cache):
         rows = super().update(pack(keys), pack(values), *args, **kwargs)
         return unpack(rows[0], like=keys), unpack(rows[1], like=values)
 
-    @staticmethod
-    def _check_unwritten(returned: Iterable[Tensor]) -> None:
-        if any(compat.sharing_state(x)[1] for x in returned):
-            raise RuntimeError(
-                "the keys or values that Float8Cache.update() returned were written to, but they "
-                "are a copy, so the cache missed it; edit them before update(), or out of place"
-            )
-
     @contextmanager
     def _updating(self, index: int) -> Iterator[None]:
-        self._check_unwritten(self._returned.pop(index, ()))
         self.layers[index].is_updating = True
         try:
             yield
@@ -123,15 +110,15 @@ class Float8Cache(Cache):
     def reset(self) -> None:
         """Forget all tokens."""
         super().reset()
-        self._sources, self._returned = {}, {}
+        self._sources = {}
 
     def __getstate__(self) -> dict[str, object]:
-        self._check_unwritten(x for pair in self._returned.values() for x in pair)
         sources = {index: x.detach().requires_grad_() for index, x in self._sources.items()}
-        return vars(self) | {"_sources": sources, "_returned": {}}
+        return vars(self) | {"_sources": sources}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__ = {"_sources": {}, "_returned": {}} | state
+        self.__dict__ = {"_sources": {}} | state
+        attention.register(None)
 
     def early_initialization(
         self,
@@ -142,20 +129,13 @@ class Float8Cache(Cache):
         device: torch.device,
     ) -> None:
         """Allocate the cache before its first use, as a compiled prefill needs."""
-        extra = scale_dtype(dtype).itemsize
-        width = head_dim + extra if isinstance(head_dim, int) else [d + extra for d in head_dim]
+        is_one = isinstance(head_dim, int)
+        width = row_width(head_dim, dtype) if is_one else [row_width(d, dtype) for d in head_dim]  # type: ignore[arg-type,union-attr]
         super().early_initialization(batch_size, num_heads, width, torch.uint8, device)
 
 
 class StaticFloat8Cache(Float8Cache, StaticCache):
     """`generate` masks the unused slots for flash attention only if it sees a `StaticCache`."""
-
-
-def _write_counter(x: Tensor) -> Tensor:
-    """An empty tensor whose version is that of `x`."""
-    counter = x.detach()
-    counter.data = x.new_empty(0)
-    return counter
 
 
 class _NoBackward(torch.autograd.Function):

@@ -9,12 +9,16 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import CacheLayerMixin
 
+from float8_scalar import kernels
+from float8_scalar.cast import cast_on
 from float8_scalar.compat import tree_leaves
 from float8_scalar.formats import scale_dtype
-from float8_scalar.tensor import Float8Tensor, quantize
+from float8_scalar.kernels.works.attention import GRID
+from float8_scalar.tensor import Float8Tensor, new, quantize
 
 FORMAT = torch.float8_e4m3fn
 PER_ROW = (1, None)
+_CAST = cast_on(FORMAT, GRID)
 _PACKED = (
     "the keys and values of a Float8Cache's layers are packed bytes, which can only be moved as "
     "whole rows or zeroed. Add tokens with cache.update(), and use transformers' default cache to "
@@ -119,17 +123,34 @@ def guarded(layer: CacheLayerMixin) -> GuardedLayer:
     return result
 
 
+def row_width(head_dim: int, dtype: torch.dtype) -> int:
+    """In bytes. Zeros after the elements align the scale."""
+    size = scale_dtype(dtype).itemsize
+    return (head_dim + size - 1) // size * size + size
+
+
 def pack(states: Tensor) -> Tensor:
     """`states`, rounded and packed."""
-    rounded = quantize(states.detach(), FORMAT, PER_ROW)
-    scale = rounded.scale.flatten().view(torch.uint8)
-    scale = scale.view(*states.shape[:-1], rounded.scale.dtype.itemsize)
-    return torch.cat([rounded.qdata.view(torch.uint8), scale], dim=-1)
+    if torch.compiler.is_compiling():
+        rounded = quantize(states.detach(), FORMAT, PER_ROW)
+        qdata, scale = rounded.qdata, rounded.scale
+    else:
+        qdata, scale, _ = kernels.quantize(states.detach(), _CAST)
+    parts = [
+        qdata.view(torch.uint8),
+        scale.flatten().view(torch.uint8).view(*states.shape[:-1], scale.itemsize),
+    ]
+    if spare := -states.shape[-1] % scale.itemsize:
+        parts.insert(1, parts[1].new_zeros(*states.shape[:-1], spare))
+    return torch.cat(parts, dim=-1)
 
 
-def unpack(rows: Tensor, like: Tensor) -> Tensor:
-    """The values in `rows`, which have the last size and the dtype of `like`."""
-    head_dim = like.shape[-1]
-    scale = rows[..., head_dim:].clone(memory_format=torch.contiguous_format)  # to align it
-    scale = scale.view(scale_dtype(like.dtype))
-    return Float8Tensor(rows[..., :head_dim].view(FORMAT), scale, like.dtype, PER_ROW).dequantize()
+def unpack(rows: Tensor, like: Tensor) -> Float8Tensor:
+    """The values in `rows`, in their memory. They have the last size and the dtype of `like`."""
+    qdata, scale = (
+        rows[..., : like.shape[-1]].view(FORMAT),
+        rows.view(scale_dtype(like.dtype))[..., -1:],
+    )
+    if torch.compiler.is_compiling():
+        return Float8Tensor(qdata, scale, like.dtype, PER_ROW)
+    return new(kernels.Scaled(qdata, scale, GRID), like.dtype)

@@ -10,6 +10,7 @@ from float8_scalar.cast import DYNAMIC_RULES, cast_on, for_transpose
 from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.checks import probes
+from float8_scalar.kernels.works.attention import GRID
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -164,3 +165,41 @@ def check_linear(kernels, recipe, sizes, dtype, device="cpu", **tolerance):
     assert_product(grad_x, rg[0], rw[1], dtype, **tolerance)
     grad_w = kernels.matmul(g[1].t(), x[1], dtype, shape=(n, k))
     assert_product(grad_w, rg[1].t(), rx[1], dtype, **tolerance)
+
+
+def random_attention(seed, dtypes=DTYPES, lengths=(1, 31, 70, 600, 1100)):
+    """The arguments of `attend`, with keys and values that lie as a cache has them."""
+    rng = random.Random(seed)
+    batch, key_heads, group, queries = (
+        rng.choice(x) for x in ((1, 2), (1, 2), (1, 3, 6), (1, 1, 3))
+    )
+    tokens, dtype, rows = rng.choice(lengths), rng.choice(dtypes), []
+    for width in (first := rng.choice((16, 64, 80)), rng.choice((first, first, 32))):
+        made = probes.quantized((batch, key_heads, tokens + 2, width), E4M3, GRID, seed + len(rows))
+        packed = torch.cat([made.qdata.view(torch.uint8), (0.9 * made.scale).view(torch.uint8)], 3)
+        packed = packed[:, :, 1:-1]
+        rows.append(
+            Scaled(packed[..., :width].view(E4M3), packed.view(torch.float32)[..., -1:], GRID)
+        )
+    query = (
+        probes.normal((batch, queries, key_heads * group, first), seed).to(dtype).transpose(1, 2)
+    )
+    shape = rng.choice((1, batch)), rng.choice((1, key_heads * group)), queries, tokens
+    seen = probes.normal(shape, seed) > -0.5
+    seen[0, ..., rng.choice((0, tokens // 2, tokens)) :] = False
+    mask = rng.choice((None, seen, (seen.log() + probes.normal(shape)).to(dtype)))
+    return query, *rows, mask, rng.choice((0.05, 0.3)), rng.choice((0.0, 0.0, 3.0))
+
+
+def assert_attention(actual, query, keys, values, mask, scale, softcap, roundings=1):
+    """Against float64, within the error of the sums and of the result's rounding."""
+    k, v = (
+        exact(x).repeat_interleave(query.shape[1] // x.qdata.shape[1], 1) for x in (keys, values)
+    )
+    scores = query.double() @ k.mT * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    scores = scores if mask is None else scores + (mask.log() if mask.dtype == torch.bool else mask)
+    weights = scores.softmax(-1).nan_to_num(0)
+    bound = (5e-6 + roundings * torch.finfo(query.dtype).eps) * (weights @ v.abs()) + 1e-7
+    assert actual.dtype == query.dtype and actual.is_contiguous()
+    assert ((actual.cpu().transpose(1, 2) - weights @ v).abs() <= bound).all()

@@ -12,12 +12,13 @@ from float8_scalar.cast import Cast, cast_on
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.generic import adamw_reference
+from float8_scalar.kernels.generic import adamw_reference, attention
 from float8_scalar.kernels.restriction import use_kernels
 from float8_scalar.kernels.scaled import CastState, Prepared, Scaled
 from float8_scalar.kernels.selection import run
-from float8_scalar.kernels.signatures import AdamWSignature
+from float8_scalar.kernels.signatures import AdamWSignature, AttentionSignature
 from float8_scalar.kernels.works import adamw, casts
+from float8_scalar.kernels.works.attention import ATTENTION
 from float8_scalar.kernels.works.grouped import grouped_matmul
 from float8_scalar.kernels.works.operands import prepare
 from float8_scalar.kernels.works.paired import paired_matmul
@@ -105,6 +106,14 @@ def _adamw_matches(device: torch.device) -> bool:
     return work.agree(signature, run(work, signature, *work.probe(signature)), expected)
 
 
+def _attention_matches(device: torch.device) -> bool:
+    where, sizes = (device, gpus.gpu_at(device), None), (4, 1, (64, 64))
+    signature = AttentionSignature(*where, torch.bfloat16, torch.bool, False, True, *sizes)
+    arguments = ATTENTION.probe(signature)
+    expected = attention.run(signature, *arguments)  # type: ignore[arg-type]
+    return probes.same_product(run(ATTENTION, signature, *arguments), expected)
+
+
 def _check(name: str, matches: Callable[[], bool], *works: str) -> Check:
     with use_kernels() as ran:
         ok = matches()
@@ -148,6 +157,7 @@ def _checks(device: torch.device) -> Iterator[Check]:
         "rowwise experts' weight gradient": partial(_grouped_weight_gradient, format),
     }.items():
         yield _against_reference(name, call, same, device, "grouped product")
+    yield _check("attention", partial(_attention_matches, device), "attention")
     yield _check("AdamW step", partial(_adamw_matches, device), "AdamW")
     for (where, kernel, _), why in list(self_check.faults.items()):
         if why is not None and where.type == device.type:

@@ -94,6 +94,27 @@ typedef struct {
     int64_t x_scale_stride_m, x_scale_stride_k;
 } Product;
 
+/* Keys or values in E4M3. The strides are by batch, head and token; a token's codes are adjacent. */
+#define ATTENTION_MAX_WIDTH 256
+typedef struct {
+    const uint8_t *codes;
+    const float *scale;
+    int64_t width, strides[3], scale_strides[3];
+} CacheRows;
+
+/* The query is dense, (batch, key_heads * group, queries, width), and out has its middle two swapped.
+ * A mask is added to the scores, or is boolean if its dtype is DTYPE_COUNT. Each field but the last two
+ * has 64 bits. */
+typedef struct {
+    char *out;
+    const char *query;
+    int64_t dtype, threads, batch, key_heads, group, queries, tokens;
+    const char *mask;
+    int64_t mask_dtype, mask_strides[4];
+    CacheRows keys, values;
+    float scale, softcap;
+} Attention;
+
 /* A dense parameter of `size` elements, with `columns` in its last dimension. Its moments are runs
  * of `run` elements, cut into blocks that each have a scale. Every field has 64 bits. */
 typedef struct {
@@ -120,7 +141,8 @@ bool adamw_step(const AdamW *, Instructions); /* false when out of memory */
 extern const Runs portable_runs;
 #if defined(__x86_64__)
 extern const Runs avx2_runs;
-/* Both give false when out of memory. */
+/* These give false when out of memory. */
+bool avx2_attention(const Attention *);
 bool avx2_product(const Product *);
 bool avx512_product(const Product *);
 #endif

@@ -3,6 +3,7 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include <stddef.h>
 #include <sys/mman.h>
 
 #include "kernels.h"
@@ -132,6 +133,33 @@ static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count
     Py_RETURN_NONE;
 }
 
+static bool check_rows(const CacheRows *rows) {
+    return check_memory(rows->codes && rows->scale) &&
+           require(rows->width > 0 && rows->width % 16 == 0 && rows->width <= ATTENTION_MAX_WIDTH, "unknown width");
+}
+
+static PyObject *attention(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    int64_t integers[offsetof(Attention, scale) / sizeof(int64_t)];
+    Attention a;
+    if (!require(best != PORTABLE, "the processor lacks these instructions") ||
+        !read_integers(args, count - 2, integers, sizeof integers / sizeof *integers))
+        return NULL;
+    memcpy(&a, integers, sizeof integers);
+    a.scale = PyFloat_AsDouble(args[count - 2]), a.softcap = PyFloat_AsDouble(args[count - 1]);
+    if (PyErr_Occurred() || !require(a.dtype < DTYPE_COUNT && a.mask_dtype <= DTYPE_COUNT, "unknown dtype") ||
+        !require(a.batch && a.key_heads && a.group && a.queries && a.tokens, "a size is zero") ||
+        !check_rows(&a.keys) || !check_rows(&a.values) || !check_memory(a.out && a.query))
+        return NULL;
+#if defined(__x86_64__)
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    done = avx2_attention(&a);
+    Py_END_ALLOW_THREADS
+    if (!done) return PyErr_NoMemory();
+#endif
+    Py_RETURN_NONE;
+}
+
 typedef struct {
     int64_t tensors, count, steps, factors, dtype, grad_dtype, threads;
 } AdamWArguments;
@@ -167,6 +195,7 @@ static PyObject *limit_instructions(PyObject *self, PyObject *level) {
 static PyMethodDef methods[] = {
     {"cast", (PyCFunction)(void (*)(void))cast, METH_FASTCALL, "Measure, encode or dequantize."},
     {"product", (PyCFunction)(void (*)(void))product, METH_FASTCALL, "Multiply by float8 weights."},
+    {"attention", (PyCFunction)(void (*)(void))attention, METH_FASTCALL, "Attend to a float8 cache."},
     {"adamw", (PyCFunction)(void (*)(void))adamw, METH_FASTCALL, "Update parameters and moments."},
     {"limit_instructions", limit_instructions, METH_O, "Work as lesser processors do; for tests."},
     {NULL, NULL, 0, NULL},

@@ -15,7 +15,7 @@ from transformers import CompileConfig, DynamicCache, StaticCache, cache_utils
 import float8_scalar as f8
 from float8_scalar.integrations.transformers import Float8Cache
 from tests.integrations.huggingface.families import FAMILIES, TEXT, llama, text
-from tests.support import assert_same, varied
+from tests.support import assert_close, assert_same, relative_error, varied
 
 PROMPTS = torch.tensor([[5, 9, 4, 9, 4, 7], [0, 0, 8, 3, 6, 11]])
 STATIC = pytest.mark.parametrize("length", [None, 24], ids=["dynamic", "static"])
@@ -27,6 +27,7 @@ MODELS = {
     "full": lambda: text("Llama", sizes=SIZES, num_key_value_heads=1),
     "sliding": lambda: text("Mistral", sizes=SIZES, sliding_window=8),
     "sliding and full": lambda: text("Gemma2", sizes=SIZES, sliding_window=4, head_dim=6),
+    "soft cap": lambda: text("Gemma2", sizes=SIZES, attn_logit_softcapping=2.0, head_dim=16),
     "convolution and full": lambda: text("Lfm2", sizes=SIZES, full_attn_idxs=[1]),
     "mamba beside attention": lambda: text("FalconH1", sizes=SIZES, **MAMBA),
     "latent": FAMILIES["deepseek_v3"],
@@ -38,6 +39,12 @@ def rounded(x):
     scale = (wide.abs().amax(-1, keepdim=True) / 448).clamp(min=torch.finfo(wide.dtype).tiny)
     codes = (wide / scale).numpy().astype(ml_dtypes.float8_e4m3fn)
     return (torch.from_numpy(codes.astype("float32")) * scale).to(x.dtype)
+
+
+def assert_alike(ours, theirs):
+    """The same tokens. The kernels sum in another order than SDPA, so the logits are only close."""
+    assert_same(ours[0], theirs[0])
+    assert relative_error(ours[1], theirs[1]) < 1e-5
 
 
 def oracle(config, length=None):
@@ -69,7 +76,7 @@ def generate(model, cache, prompts=PROMPTS, **options):
 def test_generate(name, search, length):
     model = MODELS[name]()
     ours = generate(model, Float8Cache(model.config, length), **search)
-    assert_same(ours, generate(model, oracle(model.config, length), **search))
+    assert_alike(ours, generate(model, oracle(model.config, length), **search))
     assert not torch.equal(ours[1], generate(model, None, **search)[1])
 
 
@@ -80,7 +87,7 @@ def test_assisted_decoding_takes_back_wrong_drafts(name, length):
     options = {"prompts": PROMPTS[:1], "assistant_model": assistant}
     cache = Float8Cache(model.config, length)
     ours = generate(model, cache, **options)
-    assert_same(ours, generate(model, oracle(model.config, length), **options))
+    assert_alike(ours, generate(model, oracle(model.config, length), **options))
     assert cache.get_seq_length() == ours[0].shape[1] - 1
 
 
@@ -103,7 +110,7 @@ def test_a_prompts_cache_can_be_copied_and_continued(clone, length):
             model(PROMPTS[:1, :4], cache=cache)
     expected = generate(model, theirs, PROMPTS[:1])
     for _ in range(2):
-        assert_same(generate(model, clone(ours), PROMPTS[:1]), expected)
+        assert_alike(generate(model, clone(ours), PROMPTS[:1]), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
@@ -172,7 +179,7 @@ def test_one_graph_decodes_every_token_in_place():
     buffers = [t for x in cache.layers for t in (x.keys, x.values, x.cumulative_length)]
     ours, counter = compiled(model, cache, "aot_eager")
     assert counter.frame_count == 1
-    assert_same(ours, generate(model, oracle(model.config, 24)))
+    assert_alike(ours, generate(model, oracle(model.config, 24)))
     after = [t for x in cache.layers for t in (x.keys, x.values, x.cumulative_length)]
     assert all(
         a is b and a.any() and a._dynamo_static_input_type
@@ -186,13 +193,13 @@ def test_early_initialization_takes_a_size_for_each_layer():
     each = len(cache.layers)
     cache.early_initialization(2, [2] * each, [16] * each, torch.float32, model.device)
     ours = generate(model, cache, disable_compile=True)
-    assert_same(ours, generate(model, oracle(model.config, 24)))
+    assert_alike(ours, generate(model, oracle(model.config, 24)))
 
 
 def test_a_sliding_window_compiles_as_often_as_transformers_own():
     model = text("Mistral", sizes=SIZES, sliding_window=8, num_hidden_layers=1)
     ours, counter = compiled(model, Float8Cache(model.config, 24), "aot_eager")
-    assert_same(ours, generate(model, oracle(model.config, 24)))
+    assert_alike(ours, generate(model, oracle(model.config, 24)))
     torch._dynamo.reset()
     _, stock = compiled(model, StaticCache(model.config, 24), "eager")
     assert 0 < counter.frame_count <= stock.frame_count
@@ -280,15 +287,57 @@ def test_whole_rows_can_be_moved_and_zeroed(length):
 
 
 @STATIC
-def test_other_writes_that_the_cache_would_miss_are_refused(length):
-    states, cache = varied(1, 2, 4, 16), Float8Cache(llama().config, length)
-    cache.update(states, states, 0)[1][:, :, 1] = 0.5
-    with pytest.raises(RuntimeError, match="the cache missed it"):
-        copy.deepcopy(cache)
-    with pytest.raises(RuntimeError, match="the cache missed it"):
-        cache.update(states, states, 0)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_what_an_update_returned_lands_in_the_cache(length, mode):
+    states, config, results = varied(1, 2, 4, 16), llama().config, []
+    with mode():
+        for cache in (Float8Cache(config, length), oracle(config, length)):
+            cache.update(states, states, 0)[1][:, :, 1] = 3.5
+            results.append(cache.update(states, states, 0))
+    assert_same(*results)
     with pytest.raises(RuntimeError, match="Float8Cache's layers are packed"):
-        cache.layers[0].keys = states
+        Float8Cache(config, length).layers[0].keys = states
+
+
+@STATIC
+@pytest.mark.parametrize("name", ["full", "sliding", "soft cap"])
+def test_decoding_dequantizes_nothing(name, length):
+    model, ids = MODELS[name](), PROMPTS[:, :1]
+    cache, mask = Float8Cache(model.config, length), torch.cat([PROMPTS, ids], 1) != 0
+    with torch.no_grad():
+        model(PROMPTS, attention_mask=mask[:, :-1], cache=cache)
+        with f8.use_kernels() as ran:
+            model(ids, attention_mask=mask, cache=cache)
+    assert ran["attention"] == {"cpu_attention"} and "dequantize" not in ran
+
+
+@pytest.mark.parametrize("name", ["full", "soft cap"])
+def test_other_caches_give_what_they_gave(name):
+    model = MODELS[name]()
+    before = generate(model, None)
+    Float8Cache(model.config)
+    assert_same(generate(model, None), before)
+
+
+def test_attention_weights_are_still_given_on_request():
+    model = MODELS["soft cap"]()
+    options = {"output_attentions": True, "return_dict_in_generate": True, "max_new_tokens": 2}
+    out = model.generate(PROMPTS[:1], cache=Float8Cache(model.config), **options)
+    assert out.attentions[1][1].shape == (1, 2, 1, 7)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_flash_attentions_padding_window_and_soft_cap(is_padded):
+    query, states = varied(2, 4, 1, 16), varied(2, 2, 9, 16, seed=1)
+    keys, values = Float8Cache(llama().config).update(states, states.flip(2), 0)
+    padding = torch.tensor([[1] * 9, [0, 1, 1, 1, 1, 1, 1 - is_padded, 1, 1]])
+    options = {"scaling": 0.3, "sliding_window": 4, "softcap": 2.0}
+    function = transformers.AttentionInterface()["flash_attention_2"]
+    actual, _ = function(None, query, keys, values, padding if is_padded else None, **options)
+    for row, seen in enumerate(each.nonzero()[-4:, 0] for each in padding):
+        k, v = (x.dequantize()[row, :, seen].repeat_interleave(2, 0) for x in (keys, values))
+        weights = (2 * (query[row] @ k.mT * 0.3 / 2).tanh()).softmax(-1)
+        assert_close(actual[row], (weights @ v).transpose(0, 1))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from float8_scalar.kernels import CastState, Computed, compat, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import COMPACT_GRID
 from float8_scalar.kernels.cuda import gpus, launching
+from float8_scalar.kernels.works.attention import GRID, attend
 from float8_scalar.kernels.works.grouped import grouped_matmul
 from tests.kernels import cuda_rules
 from tests.kernels.contract import E4M3, E5M2, RECIPES
@@ -299,6 +300,23 @@ def test_training_experts(serving, recipe):
     assert len(serving.ptx) == 3
     for ptx in serving.ptx:
         assert_streams_weights(ptx, serving.gpu)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "mask"),
+    [(BF16, 128, torch.bool), (torch.float16, 256, None), (torch.float32, 80, torch.float32)],
+    ids=str,
+)
+def test_attention(serving, dtype, width, mask):
+    packed = torch.empty(1, 8, 4001, width + 4, dtype=torch.uint8)[:, :, 1:]
+    rows = kernels.Scaled(
+        packed[..., :width].view(E4M3), packed.view(torch.float32)[..., -1:], GRID
+    )
+    seen = mask and torch.empty(1, 1, 1, 4000, dtype=mask)
+    attend(torch.empty(1, 32, 1, width, dtype=dtype), rows, rows, seen, 0.1, 30.0 * (width == 256))
+    spans, _ = serving.ptx
+    assert uses(spans, "mma") and uses(spans, "cp.async") and not uses(spans, "atom.")
+    assert spans.count("ld.global.b8") <= (16 if mask is torch.bool else 0)
 
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, BF16), (16, BF16), (16, torch.float32)], ids=str)

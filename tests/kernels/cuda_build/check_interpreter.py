@@ -1,7 +1,6 @@
 """Runs every Triton kernel on the CPU. `make test-cuda-build` sets TRITON_INTERPRET=1 for it.
 
-The interpreter's float8 and bfloat16 roundings are not the hardware's, so casts here use the
-integer encoder of GPUs without float8, and results are float32 or float16.
+`interpreting.py` mends the interpreter's arithmetic where it is not the hardware's.
 """
 
 import pytest
@@ -29,6 +28,7 @@ EXACT = (torch.float32, torch.float16)
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.usefixtures("each_gpu")
 def test_casts_match_ml_dtypes(dtype):
     for wide in EXACT:
         contract.check_every_code(kernels.dequantize, dtype, wide)
@@ -55,6 +55,7 @@ def test_each_granularity_takes_the_fewest_passes(block, launches):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.usefixtures("each_gpu")
 def test_prepare_writes_both_padded_layouts_at_once(recipe, launches):
     x = probes.values((135, 250), torch.float32)
     for cast in dict.fromkeys(RECIPES[recipe]):
@@ -83,6 +84,7 @@ def by_reference(*arguments):
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.usefixtures("each_gpu")
 def test_the_corrected_reciprocal_gives_the_bytes_of_a_division(dtype):
     """Each value lies within two ulps of a tie, under scales from subnormal to huge."""
     codes = torch.arange(127, dtype=torch.uint8).view(dtype).float().nan_to_num(0, 0)
@@ -127,6 +129,7 @@ def test_a_speculative_cast_reads_once_if_its_guess_is_right(dtype, reads):
 
 
 @pytest.mark.parametrize("finite", [False, True])
+@pytest.mark.usefixtures("each_gpu")
 def test_a_delayed_cast_reads_once_if_it_has_a_history(finite, reads):
     x, cast = probes.values((135, 250), torch.float32), cast_on(E5M2, None, "delayed")
     x = x.nan_to_num(0, 0, 0) if finite else x
@@ -175,6 +178,7 @@ def test_fused_casts_are_within_one_code(recipe, activation, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", EXACT, ids=str)
+@pytest.mark.usefixtures("each_gpu")
 def test_adamw_follows_the_reference_over_many_tensors_in_a_launch(dtype, launches):
     shapes = [(3 + i, 256 + 16 * i) for i in range(10)] + [(0, 4), (), (3, 200), (8, 20, 3, 3)]
 
@@ -188,6 +192,8 @@ def test_adamw_follows_the_reference_over_many_tensors_in_a_launch(dtype, launch
                 param.grad[1:] *= 2.0**-10
                 param.grad[1, 5 + step] = 2.0**15
                 param.data[0] *= 2.0**-20
+            if dtype == torch.float32:  # their squares vanish, or overflow
+                params[5].grad[0], params[6].grad[0] = params[5].grad[0] * 1e-25, 1e25
             with f8.use_kernels(name):
                 optimizer.step()
         moments = [[optimizer.state[p][n] for n in ("exp_avg", "exp_avg_rms")] for p in params]
@@ -214,6 +220,29 @@ def test_float8_operands_on_tensor_cores(monkeypatch):
     a = probes.quantized((1200, 100), E5M2, grid_of((1, 32), 2), 1)
     b = probes.quantized((140, 100), E4M3, grid_of((128, 128), 2), 2).t()
     assert_product(kernels.matmul(a, b, torch.float32), a, b, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    [((1, 128), (128, 128)), ((1, 128),) * 2, ((1, 32),) * 2, (None, (1, None)), ((5, 64), None)],
+    ids=str,
+)
+def test_products_whose_tiles_are_copied_by_tma(blocks, monkeypatch):
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(90))
+    a, b = (
+        probes.quantized((n, 272), E4M3, grid_of(x, 2), n)
+        for n, x in zip((1100, 1000), blocks, strict=True)
+    )
+    with f8.use_kernels("triton"):
+        assert_product(kernels.matmul(a, b.t(), torch.float32), a, b.t(), torch.float32)
+
+
+def test_the_scale_is_that_of_a_division_for_mantissas_of_every_kind():
+    """Those of the lowest octaves too, where the quotient is subnormal."""
+    for dtype, exponent in ((E4M3, 127), (E5M2, 9), (torch.float8_e4m3fnuz, 254), (E4M3, 9)):
+        x = (torch.arange(0, 2**23, 67, dtype=torch.int32) + (exponent << 23)).view(torch.float32)
+        cast = cast_on(dtype, grid_of((1,), 1))
+        assert_identical(kernels.quantize(x, cast).scale, reference.quantize(x, cast).scale)
 
 
 def test_strides_beyond_32_bits():

@@ -19,6 +19,7 @@ from float8_scalar.cast import cast_on
 from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus, launching, triton_dot
+from float8_scalar.kernels.works.attention import attend
 from float8_scalar.kernels.works.grouped import grouped_matmul
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import E4M3, E5M2, assert_product
@@ -288,6 +289,32 @@ def test_transformers_experts_dequantize_nothing(family, implementation, activat
         actual = experts(*inputs)
     assert "dequantize" not in ran and relative_error(actual, expected) < 1e-5
     assert ("grouped product" in ran) == (implementation != "eager")
+
+
+@pytest.mark.usefixtures("each_gpu")
+def test_attention(monkeypatch):
+    cuda_rules.assume_sound(monkeypatch)
+    with f8.use_kernels() as ran:
+        for seed in range(30):
+            arguments = contract.random_attention(
+                seed, (torch.float32, torch.float16), (1, 70, 600)
+            )
+            contract.assert_attention(attend(*arguments), *arguments, roundings=2)
+    assert ran == {"attention": {"triton_attention"}}
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_experts_with_many_tokens_are_copied_by_tma(recipe, monkeypatch, variants):
+    shapes = (403, 256), (3, 128, 256), (403, 128)
+    x, weights, grad = (probes.normal(s, i).requires_grad_() for i, s in enumerate(shapes))
+    step = partial(results, partial(f8.nn.grouped_mm, recipe=recipe), x, weights)
+    monkeypatch.setattr(gpus, "gpu_at", lambda device: None)
+    expected = step(ends := torch.tensor([137, 137, 400]), grad)
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(90))
+    with f8.use_kernels("triton*"):
+        torch.testing.assert_close(step(ends, grad), expected, rtol=1e-5, atol=1e-4)
+    copied = {name for name, _, constants in variants if constants.get("TMA")}
+    assert copied == {"grouped_rows"} | ({"grouped_sums"} if recipe == "blockwise" else set())
 
 
 def test_only_experts_that_have_tokens_are_read(monkeypatch):

@@ -56,12 +56,60 @@ def run_ptx(text, codes):
     return np.stack([registers["$0"], registers["$1"]], 1).view(np.uint16).reshape(codes.shape)
 
 
+def approximate_reciprocal(x):
+    """An ulp to either side, or none, which is as far as PTX allows. It flushes subnormals."""
+    tiny = np.finfo(np.float32).tiny
+    nearest = np.asarray(1 / np.where(np.abs(x) < tiny, x * 0, x))
+    moved = np.asarray(nearest.view(np.int32) + x.view(np.int32) % 3 - 1, np.int32).view(np.float32)
+    return np.where(
+        np.abs(nearest) < tiny, nearest * 0, np.where(np.isfinite(nearest), moved, nearest)
+    )
+
+
+TYPES = {
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+    "fp8e5": ml_dtypes.float8_e5m2,
+    "bf16": ml_dtypes.bfloat16,
+    "fp16": np.float16,
+    "fp32": np.float32,
+}
+
+
+@pytest.fixture(autouse=True)
+def conversions(monkeypatch):
+    """The interpreter's own are wrong for some values. These round and saturate as a GPU does."""
+
+    def convert(data, source, target, rounding):
+        wide, kind = (
+            np.asarray(data).view(TYPES[source.name]).astype(np.float32),
+            TYPES[target.name],
+        )
+        if target.is_fp8():
+            limit = float(ml_dtypes.finfo(kind).max)
+            return np.where(
+                np.isnan(wide), np.uint8(0x7F), wide.clip(-limit, limit).astype(kind).view(np.uint8)
+            )
+        return wide.astype(kind)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+@pytest.fixture(params=[80, 90], ids="sm{}".format)
+def each_gpu(request, monkeypatch, launches):
+    """SM 8.0 rounds with integers, and SM 9.0 with its own instructions."""
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(request.param))
+
+
 @pytest.fixture(autouse=True)
 def inline_assembly(monkeypatch):
     class Call:
         def __init__(self, text, constraints, values, types, is_pure, pack):
-            assert (constraints, pack) == ("=r,=r,r", 4)
-            self.bits, self.dtype = run_ptx(text, values[0].data), types[0].scalar
+            self.dtype = types[0].scalar
+            if text.startswith("rcp.approx.ftz"):
+                self.bits = approximate_reciprocal(values[0].data)
+            else:
+                assert (constraints, pack) == ("=r,=r,r", 4)
+                self.bits = run_ptx(text, values[0].data)
 
         def get_result(self, index):
             data = self.bits.view(np.float16) if self.dtype.is_fp16() else self.bits
