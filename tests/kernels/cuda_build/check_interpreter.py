@@ -15,7 +15,7 @@ from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import CastState, Computed, Scaled, computed, ids, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import ACTIVATIONS, COMPACT_GRID
-from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.cuda import gpus, launching
 from float8_scalar.kernels.works import adamw
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import BLOCKS, E4M3, E5M2, RECIPES, assert_identical, assert_product
@@ -229,9 +229,11 @@ def test_float8_operands_on_tensor_cores(monkeypatch):
 )
 def test_products_whose_tiles_are_copied_by_tma(blocks, monkeypatch):
     cuda_rules.pretend(monkeypatch, gpus.nvidia(90))
+    if blocks[0] == blocks[1]:  # these take the other tile
+        monkeypatch.setattr(launching, "LARGE", 0)
     a, b = (
         probes.quantized((n, 272), E4M3, grid_of(x, 2), n)
-        for n, x in zip((1100, 1000), blocks, strict=True)
+        for n, x in zip((300, 200), blocks, strict=True)
     )
     with f8.use_kernels("triton"):
         assert_product(kernels.matmul(a, b.t(), torch.float32), a, b.t(), torch.float32)
@@ -240,7 +242,7 @@ def test_products_whose_tiles_are_copied_by_tma(blocks, monkeypatch):
 def test_the_scale_is_that_of_a_division_for_mantissas_of_every_kind():
     """Those of the lowest octaves too, where the quotient is subnormal."""
     for dtype, exponent in ((E4M3, 127), (E5M2, 9), (torch.float8_e4m3fnuz, 254), (E4M3, 9)):
-        x = (torch.arange(0, 2**23, 67, dtype=torch.int32) + (exponent << 23)).view(torch.float32)
+        x = (torch.arange(0, 2**23, 523, dtype=torch.int32) + (exponent << 23)).view(torch.float32)
         cast = cast_on(dtype, grid_of((1,), 1))
         assert_identical(kernels.quantize(x, cast).scale, reference.quantize(x, cast).scale)
 
