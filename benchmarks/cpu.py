@@ -1,6 +1,7 @@
-"""CPU speed against torchao and float32. Run: python benchmarks/cpu.py --threads 1"""
+"""CPU speed against torchao, float32 and bfloat16. Run: python benchmarks/cpu.py --threads 1"""
 
 import argparse
+import copy
 import importlib.util
 import itertools
 from collections.abc import Callable
@@ -14,10 +15,10 @@ from torch import Tensor
 
 import float8_scalar as f8
 from float8_scalar import kernels
-from float8_scalar.tensor import kernel_weight
 
 E4M3 = torch.float8_e4m3fn
 BLOCKS = (None, (1, None), (None, 1), (1, 128), (128, 128), (1, 32))
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 
 
@@ -64,8 +65,8 @@ def casts(size: int, compiled: bool) -> None:
 
 
 def training_step(layer: Callable[[Tensor], Tensor], weight: Tensor, m: int) -> Work:
-    x = torch.randn(m, weight.shape[1], requires_grad=True)
-    grad = torch.randn(m, weight.shape[0])
+    x = torch.randn(m, weight.shape[1], dtype=weight.dtype, requires_grad=True)
+    grad = torch.randn(m, weight.shape[0], dtype=weight.dtype)
     return lambda: torch.autograd.grad(layer(x), (x, weight), grad)
 
 
@@ -91,32 +92,43 @@ def linear(size: int, compiled: bool) -> None:
         row(name, took, ratio(times, name, "float32"))
 
 
-def through_all(product: Callable[[Tensor, Any], Tensor], x: Tensor, weights: list[Any]) -> Work:
-    return lambda: [product(x, weight) for weight in weights]
+def layers(count: int, size: int, dtype: torch.dtype) -> torch.nn.Sequential:
+    made = (torch.nn.Linear(size, size, bias=False, dtype=dtype) for _ in range(count))
+    return torch.nn.Sequential(*made)
 
 
-def weight_only(size: int, compiled: bool) -> None:
-    """The small layers come in a stack that outgrows the cache, as a model's do."""
-    batches = (1, 2, 4, 8, 16, 32)
-    title = "Float8 weights: speed-up over float32, by batch size"
-    table(title, "weights", "block", "call", *map(str, batches))
-    stacks = ((1, 4 * size, 2 * size), (max(1, size // 20), 576, 576))
-    for shape, block in itertools.product(stacks, ((1, None), (128, 128))):
-        plain = list(torch.randn(shape))
-        tensors = [f8.quantize(weight, E4M3, block) for weight in plain]
-        scaled = [kernel_weight(t, False) for t in tensors]
-        calls = {"float32": (F.linear, plain), "F.linear": (F.linear, tensors)}
-        calls["kernel"] = (kernels.linear, scaled)
-        inputs = [torch.randn(batch, shape[2]) for batch in batches]
-        with torch.inference_mode():
-            times = [race({n: through_all(f, x, w) for n, (f, w) in calls.items()}) for x in inputs]
-        for name in ("F.linear", "kernel"):
-            row(
-                " x ".join(map(str, shape)),
-                str(block),
-                name,
-                *(ratio(t, "float32", name) for t in times),
-            )
+def training(size: int, compiled: bool) -> None:
+    """The float8 layers have bfloat16 weights and inputs."""
+    models = {name: layers(1, size, dtype) for name, dtype in DTYPES.items()}
+    for recipe in ("tensorwise", "rowwise", "blockwise", "mxfp8"):
+        models[recipe] = f8.convert(layers(1, size, torch.bfloat16), recipe)
+    t = race({name: training_step(m, m[0].weight, size // 2) for name, m in models.items()}, 3)
+    title = (
+        f"Training a layer of {size} x {size} on {size // 2} tokens. Target: 0.85x over bfloat16"
+    )
+    table(title, "layer", "ms", "speed over float32", "over bfloat16")
+    for name, took in t.items():
+        row(name, took, *(ratio(t, peer, name) for peer in DTYPES))
+
+
+@torch.inference_mode()
+def serving(size: int, compiled: bool) -> None:
+    """The layers come in a stack that outgrows the cache, as a model's do. Each float8 stack has
+    the inputs of the one that it is compared with."""
+    counts = 1, 8, 32, 128, 512
+    title = f"Served layers of {size} x {size}, by tokens. Targets: 3x, 1.3x, 1x, 1x, 0.95x"
+    table(title, "speed over", "scales", *map(str, counts))
+    for (name, dtype), block in itertools.product(DTYPES.items(), ((1, None), (128, 128))):
+        plain = layers(16, size, dtype)
+        models = {name: plain, "float8": f8.quantize_(copy.deepcopy(plain), block=block)}
+        inputs = [torch.randn(count, size, dtype=dtype) for count in counts]
+        times = [race({n: partial(each_of, m, x) for n, m in models.items()}, 3) for x in inputs]
+        row(name, str(block), *(ratio(t, name, "float8") for t in times))
+
+
+def each_of(stack: torch.nn.Sequential, x: Tensor) -> list[Tensor]:
+    """With many tokens, reading the weights takes no time to speak of, and two layers do."""
+    return [layer(x) for layer in (stack if len(x) <= 32 else stack[:2])]
 
 
 def growth(size: int, compiled: bool) -> None:
@@ -142,7 +154,7 @@ def optimizer(size: int, compiled: bool) -> None:
         row(name, str(dtype).removeprefix("torch."), t["ours"], ratio(t, "ours", "torch"))
 
 
-PARTS = {part.__name__: part for part in (casts, linear, weight_only, growth, optimizer)}
+PARTS = {part.__name__: part for part in (casts, linear, training, serving, growth, optimizer)}
 
 
 def main() -> None:

@@ -32,6 +32,7 @@ from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
 from float8_scalar.kernels import CastState, Computed
 from float8_scalar.kernels.checks import self_check
+from float8_scalar.kernels.works.attention import attend
 
 ON_GPU = torch.cuda.is_available()
 SHRINK = 1 if ON_GPU else 128
@@ -327,6 +328,23 @@ def gate_and_up():
 
 
 @torch.no_grad()
+def attention():
+    length, width = 32000 // SHRINK, 128
+    title = f"Llama 3 8B's attention over {length} cached tokens, without the host. Target: 1.7x"
+    table(title, "sequences", "ms", "speed-up over bfloat16")
+    for batch in (1, 16):
+        query = torch.randn(batch, 32, 1, width, **LIKE)
+        plain = torch.randn(2, batch, 8, length, width, **LIKE).unbind()
+        cached = [kernels.quantize(x, cast_on(E4M3, grid_of((1, 1, 1, None), 4))) for x in plain]
+        works = {
+            "bfloat16": partial(F.scaled_dot_product_attention, query, *plain, enable_gqa=True),
+            "float8": partial(attend, query, *cached, None, width**-0.5),
+        }
+        times = timed({name: graphed(work) for name, work in works.items()})
+        row(batch, times.get("float8"), ratio(times, "bfloat16", "float8"))
+
+
+@torch.no_grad()
 def generate():
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -366,7 +384,8 @@ def floats():
 
 
 # The most telling first.
-PARTS = [block, block_eager, linear, casts, optimizer, decoding, generate, experts, block_recipes]
+PARTS = [block, block_eager, linear, casts, optimizer, decoding, attention, generate, experts]
+PARTS += [block_recipes]
 PARTS = {part.__name__: part for part in (*PARTS, gate_and_up, products, sizes, floats)}
 
 

@@ -8,6 +8,7 @@ import torch
 
 Work = Callable[[], object]
 SPAN = 0.02  # each sample repeats its work for at least this many seconds
+LONG = 10.0  # a work that takes more seconds than this is timed once
 
 
 def _seconds_per_call(work: Work, calls: int, on_gpu: bool) -> float:
@@ -25,15 +26,16 @@ def _seconds_per_call(work: Work, calls: int, on_gpu: bool) -> float:
 
 def race(works: Mapping[str, Work], rounds: int = 7, on_gpu: bool = False) -> dict[str, float]:
     """Each work's best time in milliseconds. They take turns, so that other load hits all alike."""
-    calls = {}
+    calls, best = {}, {}
     for name, work in works.items():
         work()
-        work()
-        calls[name] = math.ceil(SPAN / _seconds_per_call(work, 1, on_gpu))
-    best = dict.fromkeys(works, math.inf)
+        if (seconds := _seconds_per_call(work, 1, on_gpu)) > LONG:
+            best[name] = 1e3 * seconds
+        else:
+            calls[name], best[name] = math.ceil(SPAN / _seconds_per_call(work, 1, on_gpu)), math.inf
     for _ in range(rounds):
-        for name, work in works.items():
-            best[name] = min(best[name], 1e3 * _seconds_per_call(work, calls[name], on_gpu))
+        for name, count in calls.items():
+            best[name] = min(best[name], 1e3 * _seconds_per_call(works[name], count, on_gpu))
     return best
 
 

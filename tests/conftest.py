@@ -1,3 +1,4 @@
+import math
 import sys
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 from float8_scalar.kernels import selection
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.generic import bfloat16_product
 from tests.kernels import cuda_rules
 
 
@@ -16,6 +18,13 @@ def fresh_state():
     yield
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset()
+
+
+@pytest.fixture(autouse=True)
+def same_on_each_processor(request, monkeypatch):
+    """Only their own tests reach the kernels that need a CPU's bfloat16 instructions."""
+    if request.path.name != "test_bfloat16_products.py":
+        monkeypatch.setattr(bfloat16_product, "MIN_WEIGHTS", math.inf)
 
 
 @pytest.fixture(params=["cpu", "h100"])

@@ -52,9 +52,8 @@ def _cpu_product(name: str, instructions: str, refusal: Refusal) -> Kernel:
 
 
 def _half_product(name: str, instructions: str) -> Kernel:
-    refusal, bind = (
-        partial(each, instructions) for each in (half_product.refusal, half_product.bind)
-    )
+    refusal = partial(half_product.refusal, instructions)
+    bind = partial(half_product.bind, instructions)
     return Kernel(name, "product", refusal, partial(fused_product.run, bind), bind=bind, rival=True)
 
 

@@ -9,12 +9,13 @@ import math
 import torch
 from torch import Tensor
 
-from float8_scalar import kernels
+from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE, Axes, replace, scale_shape
 from float8_scalar.cast import Cast, cast_on
 from float8_scalar.kernels import Operand, Scaled
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.scaled import data_of
+from float8_scalar.kernels.scales import with_float_scale
 from float8_scalar.kernels.works.grouped import grouped_matmul
 from float8_scalar.products.plans import Call
 from float8_scalar.recipe import Recipe
@@ -48,12 +49,14 @@ def cast_matrix(
             expert = (token[:, None] >= call.offsets).sum(1)
         rows = _laid_out(_cast(x, along_rows, 1, expert, call.offsets.shape[0] + 1))
     if x.ndim == 3 or not columns:
-        return rows, _laid_out(_cast(x, along_columns).t()).t() if along_columns else x
+        return rows, _laid_out(
+            _cast(x, along_columns, columns=True).t()
+        ).t() if along_columns else x
     run = _run_length(call)
     x, expert = _regrouped(x, call.offsets, run)
     if along_columns is None:
         return rows, x
-    made = _cast(x, along_columns, run, expert, len(call.offsets))
+    made = _cast(x, along_columns, run, expert, len(call.offsets) + 1, columns=True)
     if along_columns.grid is None or along_columns.grid[0] == WHOLE:  # one scale for each expert
         first = _ends(call.offsets, run).roll(1).index_fill(0, expert.new_zeros(1), 0) // run
         made = Scaled(made.qdata, made.scale[first], replace(made.grid or (), 0, WHOLE))
@@ -61,7 +64,12 @@ def cast_matrix(
 
 
 def _cast(
-    x: Tensor, cast: Cast, run: int = 1, expert: Tensor | None = None, experts: int = 0
+    x: Tensor,
+    cast: Cast,
+    run: int = 1,
+    expert: Tensor | None = None,
+    experts: int = 0,
+    columns: bool = False,
 ) -> Scaled:
     """No scale spans two experts. `expert` is that of each `run` of tokens, where one would."""
     axes, scale = cast.grid or (WHOLE, WHOLE), cast.scale
@@ -74,7 +82,25 @@ def _cast(
         largest = per_run.new_zeros(experts, per_run.shape[1])
         largest = largest.scatter_reduce(0, expert[:, None].expand_as(per_run), per_run, "amax")
         scale = kernels.scale_from_amax(largest, cast.dtype, cast.scaling)[expert]
-    return kernels.quantize(x, cast_on(cast.dtype, grid, scale))
+    cast = cast_on(cast.dtype, grid, scale)
+    return (columns and _cast_by_columns(x, cast)) or kernels.quantize(x, cast)
+
+
+def _cast_by_columns(x: Tensor, cast: Cast) -> Scaled | None:
+    """On a GPU, in eager, the cast itself can write column-major bytes, which saves a copy."""
+    grid, scale, (rows, width) = cast.grid, cast.scale, x.shape[-2:]
+    if gpus.gpu_at(x.device) is None or compat.is_traced(x) or rows % _RUN or width % _RUN:
+        return None
+    assert grid is not None
+    if x.ndim == 3:  # as one matrix, with a block of rows for each expert
+        if grid[1] != WHOLE or not x.is_contiguous() or x.numel() == 0:
+            return None
+        scale = scale.flatten(0, 1) if isinstance(scale, Tensor) else scale
+        cast = cast_on(cast.dtype, ((rows, 0), grid[2]), scale)
+    made = kernels.prepare(x.flatten(0, -2), None, cast).columns
+    assert made is not None
+    scale = with_float_scale(made).scale.view(scale_shape(x.shape, grid))
+    return Scaled(made.qdata.view(x.shape), scale, grid)
 
 
 def _laid_out(x: Scaled) -> Scaled:
@@ -84,7 +110,8 @@ def _laid_out(x: Scaled) -> Scaled:
     if grid is not None and grid[-2] == WHOLE:
         scale = scale.expand(*qdata.shape[:-1], scale.shape[-1]).contiguous()
         grid = replace(grid, len(grid) - 2, EACH)
-    return Scaled(qdata if gpus.gpu_at(qdata.device) is None else qdata.contiguous(), scale, grid)
+    is_ready = gpus.gpu_at(qdata.device) is None or qdata.stride(-1) == 1
+    return Scaled(qdata if is_ready else qdata.contiguous(), scale, grid)
 
 
 def _run_length(call: Call) -> int:
@@ -99,16 +126,21 @@ def _ends(offsets: Tensor, run: int) -> Tensor:
 
 def _regrouped(x: Tensor, offsets: Tensor, run: int) -> tuple[Tensor, Tensor]:
     """`x` with zero rows after each expert's tokens, to fill at least one whole run, and the expert
-    of each run."""
+    of each run. The runs after the last expert's, which no product reads, count as one more."""
     counts, ends = offsets.diff(prepend=offsets.new_zeros(1)), _ends(offsets, run)
     start = torch.arange(x.shape[0] // run + offsets.shape[0], device=x.device) * run
-    expert = (start[:, None] >= ends[:-1]).sum(1)
+    owner = (start[:, None] >= ends).sum(1)
+    expert = owner.clamp(max=len(ends) - 1)
     start = start - (ends - (counts // run + 1) * run)[expert]
     place = start[:, None] + torch.arange(run, device=x.device)
     source = ((offsets - counts)[expert][:, None] + place).clamp(0, max(x.shape[0] - 1, 0))
-    is_token = (place < counts[expert][:, None]).view(-1, 1)
+    is_token = place < counts[expert][:, None]
     rows = x.index_select(0, source.view(-1)) if x.shape[0] > 0 else x.new_zeros(1, x.shape[1])
-    return torch.where(is_token, rows, 0), expert
+    if compat.is_traced(x) or x.shape[0] == 0:  # Inductor fuses this into the cast
+        return torch.where(is_token.view(-1, 1), rows, 0), owner
+    runs, last = rows.view(len(place), run, x.shape[1]), (ends // run - 1).clamp(0, len(place) - 1)
+    runs[last] = torch.where(is_token[last, :, None], runs[last], 0)
+    return rows, owner
 
 
 def multiply(call: Call, a: Operand, b: Operand, fast_accum: bool) -> Tensor:

@@ -28,7 +28,9 @@ def register(config: PreTrainedConfig | None) -> None:
     for name, stock in list(known.items()):
         if not hasattr(stock, "reads_float8"):
             known.register(name, _reading_float8(name, stock))
-    text = config and config.get_text_config(decoder=True)
+    if config is None:
+        return
+    text = config.get_text_config(decoder=True)
     if getattr(text, "attn_logit_softcapping", None) and text._attn_implementation == "eager":
         text._attn_implementation = EAGER
 

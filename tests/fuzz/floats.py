@@ -171,7 +171,8 @@ def is_in_dead_code(program, error):
     for number in range(len(lines), 1, -1):
         line = lines[number - 1].strip()
         if line.startswith("return") or line.split()[0] in needed:
-            needed.update(re.findall(r"v\d+", line))
+            condition = re.search(" if (.*) else ", line)  # a compiler runs only one branch
+            needed.update(re.findall(r"v\d+", condition[1] if condition else line))
             failed.discard(number)
     return bool(failed & program.from_data)
 

@@ -22,6 +22,7 @@ from tests.support import assert_same, value, varied
 
 # The refusals that docs/tensor.md lists. An error is no result, so it cannot disagree with one.
 REFUSALS = ["without its base", "also takes an alias", "flushed towards zero", "two graph outputs"]
+STALE = "modified by an inplace operation"
 
 
 def storage_of(x):
@@ -91,11 +92,11 @@ def check_eager(program):
     try:
         expected = gradients([plain[name] for name in names], plain_leaves)
     except RuntimeError as error:
-        assert "modified by an inplace operation" in str(error)
+        assert STALE in str(error)
         try:
             gradients([ours[name] for name in names], our_leaves)
         except RuntimeError as our_error:
-            assert "modified by an inplace operation" in str(our_error)
+            assert STALE in str(our_error)
             return False
         raise AssertionError("autograd missed a write") from error
     for pair in zip(gradients([ours[name] for name in names], our_leaves), expected, strict=True):
@@ -158,6 +159,9 @@ def check(program, backend):
             backward = check_eager(program)
             ours = {} if backend == "none" else differences(program, backend, backward, f8.quantize)
             wrong = {key: error for key, error in ours.items() if not is_refusal(error)}
+            # A compiler finds at once what eager finds in backward, or escapes by saving a copy.
+            if not backward or program.context == "copies":
+                wrong = {key: error for key, error in wrong.items() if STALE not in str(error)}
             if not wrong:
                 return "refused" if ours else "agree"
             stock = dataclasses.replace(program, stock=True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import float8_scalar as f8
 from benchmarks import llama
@@ -15,9 +16,16 @@ from float8_scalar.cast import cast_on
 from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.works.attention import GRID, attend
 from float8_scalar.kernels.works.grouped import grouped_matmul
 from tests.gpu.support import SUM_ERROR, captured, no_sync, tiny_llama
-from tests.kernels.contract import E4M3, assert_identical, assert_product
+from tests.kernels.contract import (
+    E4M3,
+    assert_attention,
+    assert_identical,
+    assert_product,
+    random_attention,
+)
 from tests.support import assert_same, relative_error, varied
 
 pytestmark = pytest.mark.gpu
@@ -223,5 +231,16 @@ def test_a_float8_cache_rounds_as_on_the_cpu(device):
     for seed, tokens in enumerate((40, 1, 1)):
         keys, values = varied(2, 2, 2, tokens, 64, dtype=BF16, seed=seed)
         actual = there.update(keys.to(device), values.to(device), 0)
-        for pair in zip(actual, here.update(keys, values, 0), strict=True):
-            assert_identical(*pair)
+        for got, wanted in zip(actual, here.update(keys, values, 0), strict=True):
+            assert_identical(got.qdata, wanted.qdata)
+            assert_identical(got.scale, wanted.scale)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_attention_reads_the_cache_in_place(device, seed):
+    arguments = random_attention(seed, lengths=(70, 1100, 33000 if device.type == "cuda" else 31))
+    moved = tree_map_only(torch.Tensor, lambda x: x.to(device), arguments)
+    with f8.use_kernels() as ran:
+        actual = captured(lambda: attend(*moved), device)()
+    assert_ran(device, ran, "attention", "triton_attention")
+    assert_attention(actual, *arguments, roundings=32)

@@ -1,5 +1,7 @@
 """Canaries for the private torch names in kernels/compat.py."""
 
+import inspect
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -84,3 +86,12 @@ def test_assert_async_raises_its_message():
 def test_an_unsafe_view_is_no_view_to_autograd():
     view = compat.unsafe_view(torch.arange(4.0), (2, 2))
     assert view.tolist() == [[0, 1], [2, 3]] and not view._is_view()
+
+
+def test_a_product_can_have_a_float32_result():
+    half = torch.empty(4, 4, dtype=torch.bfloat16, device="meta")
+    assert compat.mm_to_float32(half, half).dtype == torch.float32
+
+
+def test_spin_takes_a_count_of_cycles():
+    assert list(inspect.signature(compat.spin).parameters) == ["cycles"]

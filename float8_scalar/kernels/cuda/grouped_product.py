@@ -1,5 +1,6 @@
 """Grouped products on Triton. Only the GPU reads the offsets, and only groups that have tokens."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ def _for_tma(signature: GroupedSignature, a: Operand, b: Scaled) -> tuple[Scaled
     assert signature.gpu is not None
     if not isinstance(a, Scaled) or not a.grid or not b.grid or tile_rows(signature) < 128:
         return None
-    (qdata, scale, grid), rows = b, b.qdata.shape[-2]
+    qdata, scale, grid, rows = b.qdata, b.scale, b.grid, b.qdata.shape[-2]
     if signature.sums_tokens:  # a copy has no mask, so a group must end where a tile does
         fits = a.grid[1] == grid[1] != WHOLE
     else:
@@ -103,12 +104,14 @@ def run(signature: GroupedSignature, a: Operand, b: Scaled, ends: Tensor, *_: ob
     if not programs:
         return torch.zeros(shape, dtype=signature.dtype, device=device)
     out = torch.empty(shape, dtype=signature.dtype, device=device)
+    tensors: Sequence[object]
+    layouts: Sequence[object]
     if pair is None:
         tensors = *dot_operands.pointers(a, not native), *dot_operands.pointers(b, not native)
         layouts = dot_operands.layout(signature.a), dot_operands.layout(signature.b)
     else:
         given, more = tiled_product.arguments_of(*pair, True, True)
-        tensors, layouts, constants = (*given[:2], *given[3:5]), given[2::3], constants | more  # type: ignore[assignment]
+        tensors, layouts, constants = (*given[:2], *given[3:5]), given[2::3], constants | more
     checks = [] if signature.sums_tokens else [torch.empty((), dtype=torch.bool, device=device)]
     arguments = *tensors, ends.contiguous(), out, *checks, *layouts, *sizes
     launching.launch(kernel, device, programs, *arguments, **constants)

@@ -33,7 +33,7 @@ def triton_kernel(module: str, name: str) -> Any:
 
 
 def launch(
-    kernel: Any, device: torch.device, programs: int, *args: object, **options: object
+    kernel: Any, device: torch.device, programs: int, /, *args: object, **options: object
 ) -> None:
     """On the current stream of `device`. Triton knows only the current device."""
     if device.index is None or device.index == torch.cuda.current_device():
@@ -77,8 +77,9 @@ class Launcher:
         signature: Signature,
         extent: Sequence[int],
         tiles: tuple[Tile, ...],
-        max_programs: int = 2**31,
         fit: Callable[[Mapping[str, OpArgument]], None] | None = None,
+        /,
+        max_programs: int = 2**31,
         **constants: int,
     ) -> None:
         self.kernel, self.device, self.extent, self.tiles = kernel, signature.device, extent, tiles

@@ -39,7 +39,10 @@ def run(signature: GroupedSignature, left: Scaled, right: Scaled, ends: Tensor) 
     m, n = a.shape[0], b.shape[-2]
     k, width = round_up(a.shape[1], 16), round_up(n, 16)
     a, b = aligned(pad(a, (m, k))), pad(b, (*b.shape[:-2], width, k))
-    b = aligned(b.reshape(-1, k)).view(b.shape)
+    if b.stride(-1) != 1 or any(each % 16 or not each for each in b.stride()[:-1]):
+        b = b.contiguous()
+    if b.storage_offset() % 16:
+        b = b.clone()
     b_scale = aligned(pad(b_scale, (len(ends), width), 1))
     if b.ndim == 3:
         valid = (ends.diff(prepend=ends.new_zeros(1)) >= 0).all() & (ends[-1] <= m)

@@ -88,6 +88,6 @@ def run(
     out = b.qdata.new_empty((m, n), dtype=signature.dtype)
     kernel = launching.triton_kernel("triton_product", "product_tiles")
     tiles, fit = (_TMA_TILES, _fit_descriptors) if tma else (_TILES, None)
-    launcher = launching.Launcher(kernel, signature, (m, n), tiles, fit=fit, **constants)
+    launcher = launching.Launcher(kernel, signature, (m, n), tiles, fit, **constants)
     launcher(*arguments, out if bias is None else bias.contiguous(), out, m, n, k)
     return out

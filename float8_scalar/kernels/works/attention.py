@@ -53,7 +53,7 @@ def _run(
 def _is_regular(x: Scaled, device: torch.device) -> bool:
     qdata, scale, _ = x
     first, second, third, last = qdata.stride()
-    if last != 1 or (first | second | third | qdata.storage_offset()) % 4:
+    if last != 1 or any(each % 4 for each in (first, second, third, qdata.storage_offset())):
         return False
     is_whole = scale.shape == (*qdata.shape[:3], 1) and qdata.device == scale.device == device
     return is_whole and qdata.dtype is _FORMAT and scale.dtype is torch.float32

@@ -97,6 +97,8 @@ def _resized(meta: OperandMeta, shape: tuple[int, ...], groups: int | None = Non
     strides = dense_strides(shape)
     if meta.strides[-1] != 1:
         strides = (*strides[:-2], 1, shape[-2])
+    elif len(shape) == 3 and (meta.strides[0] or 0) < (meta.strides[1] or 0):  # side by side
+        strides = shape[2], shape[0] * shape[2], 1
     meta = meta._replace(shape=shape, strides=strides)
     if meta.scale_dtype is None:
         return meta
