@@ -15,7 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import float8_scalar as f8
 from benchmarks.timing import row, table
 from examples.train_lm import RECIPES
-from float8_scalar.integrations.distributed import enable_float8_all_gather
+from float8_scalar.integrations.distributed import (
+    enable_float8_all_gather,
+    enable_float8_reduce_scatter,
+)
 
 
 class Traffic(TorchDispatchMode):
@@ -31,19 +34,24 @@ class Traffic(TorchDispatchMode):
             self.counts.update(k for k in ("allgather", "allreduce", "reducescatter") if k in name)
             if "allgather" in name:
                 self.counts["bytes"] += args[0].nbytes
+            elif "reducescatter" in name or "alltoall" in name:
+                self.counts["gradient bytes"] += args[1].nbytes
         return op(*args, **(kwargs or {}))
 
 
-def measure(recipe, ranks, width=1024, layers=4):
-    """The second step's counts. `recipe=None` gathers in bfloat16."""
+def measure(recipe, ranks, width=1024, layers=4, weights=None):
+    """The second step's counts. `recipe=None` gathers in bfloat16. With `weights`, gradients
+    travel in float8 too."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         model = torch.nn.Sequential(*(torch.nn.Linear(width, width, False) for _ in range(layers)))
         if recipe is not None:
-            enable_float8_all_gather(f8.convert(model, recipe))
+            enable_float8_all_gather(f8.convert(model, recipe, weights=weights))
         mesh, policy = init_device_mesh("cpu", (ranks,)), MixedPrecisionPolicy(torch.bfloat16)
         for module in (*model, model):
             fully_shard(module, mesh=mesh, mp_policy=policy)
+        if weights:
+            enable_float8_reduce_scatter(model)
         for _ in range(2):
             with Traffic() as traffic:
                 model(torch.randn(2, width)).sum().backward()
@@ -61,6 +69,10 @@ def main():
             counts = full if recipe is None else measure(recipe, ranks)
             calls = (counts[kind] for kind in ("allgather", "allreduce", "reducescatter"))
             row(recipe or "bf16", ranks, counts["bytes"] / full["bytes"], *calls)
+    table("Float8 weights and gradients", "Ranks", "Gathered bytes / bf16", "Gradient bytes / bf16")
+    for ranks in (4, 512):
+        ours, full = measure("rowwise", ranks, weights="float8"), measure(None, ranks)
+        row(ranks, *(ours[kind] / full[kind] for kind in ("bytes", "gradient bytes")))
 
 
 if __name__ == "__main__":

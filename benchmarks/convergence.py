@@ -21,7 +21,7 @@ from benchmarks.timing import row, table
 from examples import train_lm
 from float8_scalar import kernels
 
-# name -> (recipe, how it is fused, whether the optimizer is float8)
+# name -> (recipe, how it is fused, whether the optimizer is float8, and `weights`, if any)
 SETTINGS = {
     "high precision": (None, "no", False),
     **{name: (name, "no", False) for name in train_lm.RECIPES},
@@ -30,6 +30,7 @@ SETTINGS = {
     "speculative, fused": ("speculative", "yes", False),
     "speculative, compact": ("speculative", "compact", False),
     "float8 AdamW": (None, "no", True),
+    "float8 weights": ("rowwise", "no", True, "float8"),
 }
 
 
@@ -53,11 +54,11 @@ def counting_guesses():
         yield counts
 
 
-def train(text_file, steps, seed, recipe, fuse, float8_optimizer):
+def train(text_file, steps, seed, recipe, fuse, float8_optimizer, weights=None):
     options = [f"--steps={steps}", f"--seed={seed}", f"--fuse={fuse}"]
     args = train_lm.parser().parse_args([text_file, *options])
     text, held_out = train_lm.read_text(text_file, args.context)
-    run = train_lm.Run(args, recipe, None, float8_optimizer)
+    run = train_lm.Run(args, recipe, None, float8_optimizer, weights)
     with counting_guesses() as guesses:
         for _ in range(steps):
             run.train_step(text)

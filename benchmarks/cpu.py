@@ -142,16 +142,25 @@ def growth(size: int, compiled: bool) -> None:
 
 
 def optimizer(size: int, compiled: bool) -> None:
+    """Float8 parameters have bfloat16 gradients, and race torch's step on bfloat16 ones."""
     table("An AdamW step", "parameters", "dtype", "ms", "over torch's fused one")
     small = max(size * 9 // 32, 1)
     sets = {"4 large": [(size, size)] * 4, "60 small": [(small, small), (small,)] * 30}
-    for (name, shapes), dtype in itertools.product(sets.items(), (torch.float32, torch.bfloat16)):
-        params = [torch.nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
-        for param in params:
-            param.grad = torch.randn_like(param)
-        kinds = {"ours": f8.optim.AdamW(params), "torch": torch.optim.AdamW(params, fused=True)}
-        t = race({kind: each.step for kind, each in kinds.items()})
-        row(name, str(dtype).removeprefix("torch."), t["ours"], ratio(t, "ours", "torch"))
+    for (name, shapes), kind in itertools.product(sets.items(), (*DTYPES, "float8")):
+        values = [torch.randn(shape, dtype=DTYPES.get(kind, torch.bfloat16)) for shape in shapes]
+        stored = [
+            f8.quantize(x, block=(1, None)) if kind == "float8" and x.ndim == 2 else x
+            for x in values
+        ]
+        ours, theirs = ([torch.nn.Parameter(x) for x in each] for each in (stored, values))
+        for p, q in zip(ours, theirs, strict=True):
+            p.grad = q.grad = torch.randn_like(q)
+        steps = {
+            "ours": f8.optim.AdamW(ours).step,
+            "torch": torch.optim.AdamW(theirs, fused=True).step,
+        }
+        t = race(steps)
+        row(name, kind, t["ours"], ratio(t, "ours", "torch"))
 
 
 PARTS = {part.__name__: part for part in (casts, linear, training, serving, growth, optimizer)}

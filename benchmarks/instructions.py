@@ -22,7 +22,10 @@ def main():
         for recipe in machine_code.RECIPES
         for matrix in ("input", "gradient")
     }
-    works["AdamW"] = [machine_code.adamw_load(sm, each) for each in (torch.bfloat16, torch.float32)]
+    works["AdamW"] = [
+        machine_code.adamw_load(sm, each)
+        for each in (torch.bfloat16, torch.float32, torch.float8_e4m3fn)
+    ]
     for work, loads in works.items():
         for name, count, budget, _ in loads:
             row(work, name, count, budget, f"{count / budget:.2f}")

@@ -5,8 +5,6 @@
 The block has the proportions of Llama 3 8B's at an eighth of its width. Parameters are not counted.
 """
 
-import itertools
-
 import torch
 from torchao.optim import AdamWFp8
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaModel
@@ -14,6 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaModel
 import float8_scalar as f8
 from benchmarks import llama
 from benchmarks.timing import row, table
+from examples.float8_weights import peak_bytes
 from examples.train_lm import LanguageModel
 
 VARIANTS = ["torchao tensorwise", "tensorwise", "speculative fused", "speculative compact"]
@@ -64,11 +63,7 @@ def optimizer_state(kind):
 
 def lora_peak(model, loss):
     """The most bytes held during a step, with the parameters, by the allocator's records."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        loss().backward()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return sum(held(model.parameters()).values()) + max(itertools.accumulate(changes))
+    return sum(held(model.parameters()).values()) + peak_bytes(lambda: loss().backward())
 
 
 def lora_step_peak(activations):

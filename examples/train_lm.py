@@ -102,13 +102,15 @@ def schedule(step, steps):
 class Run:
     """One model in training. `recipe=None` is high precision; `compile=None` is eager."""
 
-    def __init__(self, args, recipe, compile=None, float8_optimizer=False):
+    def __init__(self, args, recipe, compile=None, float8_optimizer=False, weights=None):
         self.args, self.step, self.losses, self.timed = args, 0, [], []
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if sharded() else (0, 1)
         torch.manual_seed(args.seed)
         self.model = LanguageModel(args.width, args.layers, args.context).to(args.device)
         if recipe is not None:
-            f8.convert(self.model, recipe, filter=lambda module, name: name != "head")
+            f8.convert(
+                self.model, recipe, filter=lambda module, name: name != "head", weights=weights
+            )
             if args.fuse != "no":
                 f8.fuse(self.model, compact=args.fuse == "compact")
         if sharded():

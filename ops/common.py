@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat
-from float8_scalar.blocks import EACH, WHOLE, Axes, Grid
+from float8_scalar.blocks import EACH, WHOLE, Axes, Grid, grid_of, scale_shape
 from float8_scalar.compat import OpOverload
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Scaled
@@ -42,7 +42,10 @@ def derive(t: Float8Tensor, qdata: Tensor, move: ScaleRule, *args: object, **kwa
     if grid is None:  # the scale is 0-dim
         return view_of(t, Scaled(qdata, own, None), t._scale_is_copy)
     if compat.is_zero(qdata.numel()):
-        return view_of(t, Scaled(qdata, own.new_ones(()), None), False)
+        # A rank whose shard of a parameter is empty still has to know its blocks.
+        is_shard = t._base_state.is_parameter and qdata.ndim == t.ndim
+        grid = grid_of(t.block, t.ndim) if is_shard else None
+        return view_of(t, Scaled(qdata, own.new_ones(scale_shape(qdata.shape, grid)), grid), False)
     source = Scaled(t.qdata, t.scale if t._scale_is_copy else own, grid)
     scale, grid = move(source, qdata, *args, **kwargs)
     is_copy = t._scale_is_copy or not compat.is_alias(scale, own)

@@ -88,7 +88,6 @@ def ask_bytes(op: OpOverload, *args: object) -> bool:
     aten.randn_like.default,
     aten.new_empty.default,
     aten.new_empty_strided.default,
-    aten.new_zeros.default,
     aten.new_ones.default,
     aten.new_full.default,
     result="plain",
@@ -97,6 +96,16 @@ def factory(
     op: OpOverload, t: Float8Tensor, *args: object, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> Tensor:
     return op(t.qdata, *args, dtype=dtype or t.dtype, **kwargs)
+
+
+@rule(aten.new_zeros.default, result="plain")
+def new_zeros(op: OpOverload, t: Float8Tensor, size: list[int], **kwargs: Any) -> Tensor:
+    """Float8 only for FSDP2's shard of a parameter whose values any blocks can hold."""
+    if not (t._base_state.pow2 and compat.in_fsdp_sharding()):
+        return factory(op, t, size, **kwargs)
+    grid = grid_of(t.block, t.ndim)
+    scale = t._scale.new_full(scale_shape(size, grid), torch.finfo(t._scale.dtype).tiny)
+    return _as_copy_of(t, new(Scaled(t.qdata.new_zeros(size), scale, grid), t.dtype, pow2=True))
 
 
 @rule(aten.empty_like.default, result="float8")
@@ -109,4 +118,5 @@ def empty_like(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
         # `to_empty` assigns this to the parameter. Its leftovers could pass for an update.
         return factory(aten.zeros_like.default if t._base_state.is_parameter else op, t, **kwargs)
     qdata, grid = op(t.qdata, **kwargs), grid_of(t.block, t.ndim)
-    return like(t, qdata, qdata.new_ones(scale_shape(t.shape, grid), dtype=t._scale.dtype), grid)
+    scale = qdata.new_ones(scale_shape(t.shape, grid), dtype=t._scale.dtype)
+    return _as_copy_of(t, like(t, qdata, scale, grid))

@@ -11,8 +11,10 @@ from float8_scalar.checkpoint.layer_inputs import install
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import named_layers
 from float8_scalar.nn.linear import Float8Layer
+from float8_scalar.nn.trained_weights import Converted, split_like
 from float8_scalar.nn.walk.installing import follow_layers
 from float8_scalar.nn.walk.pretrained import forget_other_quantization, support_save_pretrained
+from float8_scalar.optim import residual
 from float8_scalar.products.delayed import new_history
 from float8_scalar.tensor import Float8Tensor
 
@@ -39,13 +41,25 @@ def fill(
     scales = {n: e.input_scale() for n, e in fit.tensors.items() if e.input_scale is not None}
     of_cache = {name: entry.load() for name, entry in fit.cache_scales.items()}
     # Everything has been read, so no fault of the files can leave the model half loaded.
-    state = _as_own(state, own)
+    trained = {
+        name: t
+        for name, t in state.items()
+        if isinstance(modules[layer_of(name)], Converted) and isinstance(own[name], Float8Tensor)
+        if not own[name].is_meta
+    }
+    state = _as_own({name: t for name, t in state.items() if name not in trained}, own)
+    for name, t in trained.items():  # such a layer goes on training, with the same parameter
+        own[name].grad = None
+        own[name].data, lost = split_like(own[name], t)
+        residual.leave(own[name], lost)
+        state[name] = own[name]
     for name, t in state.items():
         path, _, attribute = name.rpartition(".")
         setattr(modules[path], attribute, t)
         if name == sibling(name, "weight") and layer_of(name) in past:
             modules[path]._set_history(past[path].to(t.device))  # type: ignore[operator]
-        install((path, modules[path], attribute), t, fit.tensors[name], scales.get(name))
+        if name not in trained:
+            install((path, modules[path], attribute), t, fit.tensors[name], scales.get(name))
     cache_scales.carry(model, of_cache)
     forget_other_quantization(model)
     follow_layers(model)

@@ -33,9 +33,10 @@ from float8_scalar.checkpoint.layout import Layout
 from float8_scalar.checkpoint.layouts import writable
 from float8_scalar.checkpoint.renaming import as_in_files
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
+from float8_scalar.nn.classes import float8_in
 from float8_scalar.nn.experts import Float8Experts
-from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.offloading import offloaded
+from float8_scalar.nn.trained_weights import Converted, is_servable
 from float8_scalar.nn.walk.layers import listed
 from float8_scalar.nn.walk.pretrained import QUANTIZATION_KEYS
 from float8_scalar.nn.walk.ties import identity
@@ -75,6 +76,8 @@ def save(
             f"cannot save a {type(model).__name__}; accepted are a model and a state dict"
         )
     model = unwrapped(model) if isinstance(model, Module) else model
+    if isinstance(model, Module):
+        _check_inputs_are_servable(model)
     entries = model_entries(model) if isinstance(model, Module) else state_entries(model)
     if not writable()[format].standalone:
         if isinstance(model, Module):
@@ -88,8 +91,18 @@ def save(
         write(writable()[format], entries, path, _configs(model))
 
 
+def _check_inputs_are_servable(model: Module) -> None:
+    trained = ((n, m) for n, m in named_layers(model) if isinstance(m, Converted) and float8_in(m))
+    if names := [n for n, m in trained if not is_servable(m._recipe, isinstance(m, Float8Experts))]:
+        raise ValueError(
+            f"{listed(names)}: no served layer rounds its input as their recipe does; call "
+            "f8.quantize_ to choose how they are served, or torch.save the state_dict"
+        )
+
+
 def _check_is_served(model: Module) -> None:
-    if names := [n for n, m in named_layers(model) if isinstance(m, Float8Layer | Float8Experts)]:
+    converted = ((name, m) for name, m in named_layers(model) if isinstance(m, Converted))
+    if names := [name for name, m in converted if not float8_in(m) or m._recipe.is_delayed]:
         raise ValueError(
             f"{listed(names)}: a training recipe rounds their products, which no export records; "
             'call f8.quantize_ or f8.revert first, or use the format "native"'

@@ -85,6 +85,8 @@ def served_block(name: str, entry: Entry, layout: str) -> Block:
         raise refusal(f"it is {entry.format}, and {layout} needs e4m3fn", "quantize to that")
     if entry.input_bound is not None:
         raise refusal("its inputs are clipped (activation_scale_ub)", "load with activations=False")
+    if entry.input_rule not in (None, "pow2"):
+        raise refusal(f'vLLM scales no input by the rule "{entry.input_rule}"', "call f8.quantize_")
     if is_expert(name) and (not entry.activations or is_static):
         raise refusal("vLLM scales the inputs of experts on the fly", "pass activations=True")
     if columns is None and layout != "fp8":

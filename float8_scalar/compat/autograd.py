@@ -169,3 +169,9 @@ def in_compiled_autograd() -> bool:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
     """`function.apply` without the Python that serves `torch.func`, for callers that refuse it."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def clipping_to() -> float | None:
+    """The `max_norm` of the running `clip_grad_norm_`, whose ops see only a factor."""
+    clips = (each for each in stack.frames() if stack.module_of(each) == "torch.nn.utils.clip_grad")
+    return next((each.f_locals.get("max_norm") for each in clips), None)

@@ -67,3 +67,11 @@ def in_dtensor_scatter() -> bool:
         and stack.module_of(frame) == "torch.distributed.tensor.placement_types"
         for frame in stack.frames(stack.NEARBY)
     )
+
+
+def in_fsdp_sharding() -> bool:
+    """Whether FSDP2 is making the padded buffer of a shard. It offers no hook for that."""
+    return any(
+        stack.module_of(frame) == "torch.distributed.fsdp._fully_shard._fsdp_param"
+        for frame in stack.frames(stack.NEARBY)
+    )

@@ -115,6 +115,8 @@ class AdamWSignature(NamedTuple):
     dtype: torch.dtype
     grad_dtype: torch.dtype
     is_regular: bool  # every block has 128 elements of one row, at an aligned address
+    # For float8 parameters on a GPU: the elements of a row that share a scale, or 0 for all.
+    scale_width: int = 0
 
 
 class AttentionSignature(NamedTuple):

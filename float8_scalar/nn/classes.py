@@ -1,11 +1,15 @@
 """What all float8 layers share. A layer stays the same object, and gets a subclass of its class."""
 
 from collections.abc import Callable
+from typing import Self
 
+import torch
+from torch import Tensor
 from torch.nn import Module
 
 from float8_scalar.nn import adapters
 from float8_scalar.nn.offloading import follow_class
+from float8_scalar.tensor import Float8Tensor
 
 LAYER_VERSION = 2
 
@@ -35,11 +39,33 @@ class Float8Module(Module):
             self._buffers.pop(name, None)
         self.__class__ = self.original_class  # type: ignore[assignment]
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """torch swaps a subclass for its moved copy, and cannot while a graph refers to it."""
+        stored = float8_in(self)
+        self._parameters.update(dict.fromkeys(stored))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters.update(stored)  # type: ignore[arg-type]
+        for p in stored.values():
+            with torch.no_grad():
+                moved, grad, p.grad = fn(p), None if p.grad is None else fn(p.grad), None
+            if moved.is_meta != p.is_meta or not isinstance(moved, Float8Tensor):
+                torch.utils.swap_tensors(p, torch.nn.Parameter(moved, p.requires_grad))
+            elif moved is not p:
+                p.data = moved
+            p.grad = grad
+        return self
+
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         state = {name: x for name, x in self.__getstate__().items() if name not in self._unsaved}
         kind = type(self)
         how = (kind.original_class, kind.derive) if self._is_revertible() else (kind, None)
         return blank_layer, (LAYER_VERSION, *how), state
+
+
+def float8_in(layer: Module) -> dict[str, Float8Tensor]:
+    return {name: p for name, p in layer._parameters.items() if isinstance(p, Float8Tensor)}  # type: ignore[misc]
 
 
 def derived(

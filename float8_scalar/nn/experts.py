@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8_scalar.nn.classes import Float8Module, derived, forward_owner
+from float8_scalar.nn.classes import derived, forward_owner
+from float8_scalar.nn.trained_weights import Converted, share_residuals
 from float8_scalar.products.checks import check_experts_recipe
 from float8_scalar.products.product import Projection, product
-from float8_scalar.recipe import Recipe, as_recipe, name_of
+from float8_scalar.recipe import Recipe, as_recipe
+from float8_scalar.tensor import Float8Tensor
 
 Family = Any  # the module as transformers has it, with attributes that differ by family
 
 
-class Float8Experts(Float8Module):
+class Float8Experts(Converted):
     """It adds no parameter. Each subclass has the forward of one kind of module."""
 
     _settings = ("_recipe",)
@@ -30,10 +32,9 @@ class Float8Experts(Float8Module):
         self._recipe = as_recipe(recipe)
 
     def _product(self, x: Tensor, weights: Tensor, offsets: Tensor | None = None) -> Tensor:
+        if type(weights) is Float8Tensor:
+            share_residuals()
         return product(x, Projection(weights), self._recipe, offsets)
-
-    def _describe(self) -> str:
-        return f"recipe={name_of(self._recipe)}"
 
 
 class _Routed(Float8Experts):

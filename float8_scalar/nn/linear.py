@@ -10,19 +10,23 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
-from float8_scalar.nn.classes import Float8Module, derived
+from float8_scalar.cast import Cast
+from float8_scalar.kernels.reference import delayed_scale
+from float8_scalar.nn.classes import derived
 from float8_scalar.nn.fuse.marks import Fusion
+from float8_scalar.nn.trained_weights import Converted, share_residuals
 from float8_scalar.products import delayed
 from float8_scalar.products.plans import plan_of
 from float8_scalar.products.product import Projection, product
 from float8_scalar.products.sharded import check_blocks
-from float8_scalar.recipe import Recipe, as_recipe, name_of
+from float8_scalar.recipe import Recipe, as_recipe
+from float8_scalar.tensor import Float8Tensor
 from float8_scalar.tensor.dtensors import from_local, group_names, is_dtensor, local
 
 _created = itertools.count()
 
 
-class Float8Layer(Float8Module):
+class Float8Layer(Converted):
     """A base class of every converted linear layer. It adds no parameter.
 
     Example:
@@ -40,7 +44,6 @@ class Float8Layer(Float8Module):
     _guesses: Tensor | None = None
     _fusion: Fusion | None = None
     _amax_groups: tuple[str, ...] = ()  # the process groups that share one history
-    _gatherer: compat.OpArgument = None  # set by `enable_float8_all_gather`
     _rank_order: int  # gives the layers the same order on every rank
 
     _unsaved = ("_probe", "_amax_groups", "_guesses")
@@ -102,12 +105,17 @@ class Float8Layer(Float8Module):
         except KeyError:
             weight, bias = self.weight, self.bias  # type: ignore[assignment]
         assert weight is not None
+        if type(weight) is Float8Tensor:
+            share_residuals()
         layer = Projection(weight, bias, history, probe, self._guesses, self.transposed)
         multiply = product if self._fusion is None else self._fusion.product
         return multiply(input, layer, self._recipe)
 
-    def _describe(self) -> str:
-        return f"recipe={name_of(self._recipe)}"
+    def _input_scale(self, cast: Cast) -> Tensor | None:
+        if self.amax_history is None or self.amax_history.is_meta or cast.scaling != "delayed":
+            return super()._input_scale(cast)
+        past = local(self.amax_history)[0].amax()
+        return delayed_scale(past, past, self._recipe.margin, cast.dtype) if past > 0 else None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The history follows the device. It ignores `half()`, and starts empty after meta."""

@@ -6,12 +6,17 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from float8_scalar import compat
 from float8_scalar.blocks import WHOLE, Block, Grid, grid_of
 from float8_scalar.cast import Cast
-from float8_scalar.nn.classes import Float8Module, derived, forward_owner, is_conv1d_class
+from float8_scalar.nn.classes import (
+    Float8Module,
+    derived,
+    float8_in,
+    forward_owner,
+    is_conv1d_class,
+)
 from float8_scalar.nn.fuse.marks import Fusion
 from float8_scalar.nn.input_settings import NOTED, rounded_input_of
 from float8_scalar.nn.linear import Float8Layer
@@ -98,27 +103,14 @@ class QuantizedLayer(Float8Module):
         return whole and super()._is_revertible()
 
     def _revert(self) -> None:
-        for name, p in _float8_in(self).items():
+        for name, p in float8_in(self).items():
             setattr(self, name, torch.nn.Parameter(p.detach().dequantize(), p.requires_grad))
         super()._revert()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """torch swaps a subclass for its moved copy, and cannot while a graph refers to it. A
-        calibrated scale follows the device, and ignores `half()`."""
-        frozen = {n: p for n, p in _float8_in(self).items() if not p.requires_grad}
+        """A calibrated scale follows the device, and ignores `half()`."""
         scale = self._buffers.get("input_scale")
-        self._parameters.update(dict.fromkeys(frozen))
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self._parameters.update(frozen)  # type: ignore[arg-type]
-        for p in frozen.values():
-            with torch.no_grad():
-                moved = fn(p)
-            if moved.is_meta != p.is_meta or not isinstance(moved, Float8Tensor):
-                torch.utils.swap_tensors(p, torch.nn.Parameter(moved, requires_grad=False))
-            elif moved is not p:
-                p.data = moved
+        super()._apply(fn, recurse)
         after = self._buffers.get("input_scale")
         if scale is not None and after is not None and after.dtype != scale.dtype:
             self._buffers["input_scale"] = scale.to(after.device)
@@ -127,7 +119,7 @@ class QuantizedLayer(Float8Module):
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
         if not keep_vars and (setting := rounded_input_of(self)):
-            for name in _float8_in(self):
+            for name in float8_in(self):
                 NOTED[state[prefix + name]] = setting
         # PEFT saves a table that has an adapter, with a writer that takes only plain tensors.
         is_table = isinstance(self, torch.nn.Embedding) or "lm_head." in prefix
@@ -138,7 +130,7 @@ class QuantizedLayer(Float8Module):
         self, state: dict[str, Tensor], prefix: str, *rest: compat.OpArgument
     ) -> None:
         """Plain values replace a float8 weight, rounded as `quantize_` rounded that."""
-        for name, p in () if rest[0].get("assign_to_params_buffers") else _float8_in(self).items():
+        for name, p in () if rest[0].get("assign_to_params_buffers") else float8_in(self).items():
             values = state.get(prefix + name)
             if values is None or type(values) not in compat.PLAIN_TYPES or values.shape != p.shape:
                 continue
@@ -148,10 +140,6 @@ class QuantizedLayer(Float8Module):
                 block = p.block and p.block[-2:]
                 state[prefix + name] = quantize_weight(values, block, p.qdata.dtype, rule)
         super()._load_from_state_dict(state, prefix, *rest)
-
-
-def _float8_in(layer: Module) -> dict[str, Float8Tensor]:
-    return {name: p for name, p in layer._parameters.items() if isinstance(p, Float8Tensor)}  # type: ignore[misc]
 
 
 class QuantizedEmbedding(QuantizedLayer):
@@ -176,7 +164,7 @@ class QuantizedExperts(QuantizedLayer):
 
     def forward(self, *args: object, **kwargs: object) -> object:
         # An offload to disk leaves plain weights, and so does PEFT's adapter on a stack.
-        is_plain = not _float8_in(self) or "parametrizations" in self._modules
+        is_plain = not float8_in(self) or "parametrizations" in self._modules
         with StackProducts(self.recipe, is_plain and self.activations):
             return super().forward(*args, **kwargs)
 

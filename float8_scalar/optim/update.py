@@ -1,5 +1,6 @@
 """One AdamW update of many parameters, and the op that stands for it in graphs."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels.generic.adamw_reference import Slot
 from float8_scalar.kernels.works.adamw import adamw_step
-from float8_scalar.tensor import LIBRARY, dequantize_no_grad
+from float8_scalar.tensor import LIBRARY, Float8Tensor, dequantize_no_grad, scaled
 from float8_scalar.tensor.dtensors import is_dtensor
 
 
@@ -18,11 +19,15 @@ def update(
     means: list[Tensor],
     rms: list[Tensor],
     steps: list[Tensor],
+    residuals: list[Tensor],
     settings: Tensor,
     code: str,
 ) -> None:
-    """The op below. `settings` is that of `adamw_step`, and `code` only keys compile caches."""
-    adamw_step(list(map(_slot, params, grads, means, rms)), steps, settings)
+    """The op below. `residuals` are those of the float8 parameters, `settings` is that of
+    `adamw_step`, and `code` only keys compile caches."""
+    remaining = iter(residuals)
+    slots = [_coded(slot, remaining) for slot in map(_slot, params, grads, means, rms)]
+    adamw_step(slots, steps, settings)
     if type(settings) is Tensor:  # the kernels write behind autograd's back
         torch.autograd.graph.increment_version(params)
 
@@ -47,9 +52,18 @@ def _slot(param: Any, grad: Any, mean: Any, rms: Any) -> Slot:
     return Slot(param, grad, mean.qdata, mean.scale, rms.qdata, rms.scale)
 
 
+def _coded(slot: Slot, residuals: Iterator[Tensor]) -> Slot:
+    if not isinstance(slot.param, Float8Tensor):
+        return slot
+    residual = next(residuals)
+    codes, scale, grid = scaled(slot.param)
+    residual = residual.to_local() if is_dtensor(residual) else residual
+    return slot._replace(param=codes, residual=residual, scale=scale, grid=grid)
+
+
 # Dynamo records this op and does not look inside; AOTAutograd then traces through it.
 LIBRARY.define(
     "adamw_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] means, Tensor(c!)[] rms, "
-    "Tensor(d!)[] steps, Tensor settings, str code) -> ()"
+    "Tensor(d!)[] steps, Tensor(e!)[] residuals, Tensor settings, str code) -> ()"
 )
 LIBRARY.impl("adamw_", update, "CompositeImplicitAutograd")

@@ -15,9 +15,9 @@ from float8_scalar.kernels import Scaled
 _ADDS = re.compile(r"add|sub|lerp|_reduce|^_fused_")
 _LOST = (
     "this would update a float8 weight, and rounding would lose most of the change. To train the "
-    "weight or to merge adapters into it, call f8.revert(model) first and keep the result in high "
-    "precision. Add adapters that rewrite it, such as PiSSA's, before f8.quantize_. To replace it, "
-    "use load_state_dict, or write the result of f8.quantize"
+    "weight, use f8.optim.AdamW, which keeps what is lost; for another optimizer, or to merge "
+    "adapters, call f8.revert(model) first. Add adapters that rewrite it, such as PiSSA's, "
+    "before f8.quantize_. To replace it, use load_state_dict, or write the result of f8.quantize"
 )
 
 

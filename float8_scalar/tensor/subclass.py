@@ -17,7 +17,7 @@ from float8_scalar.kernels.compat import tracer_of
 from float8_scalar.kernels.restriction import run_portably
 from float8_scalar.kernels.scales import reduce_blocks
 from float8_scalar.kernels.signatures import is_dense
-from float8_scalar.tensor import dispatch, overflow
+from float8_scalar.tensor import dispatch, gathering, overflow
 from float8_scalar.tensor.aliased_inputs import note_input
 from float8_scalar.tensor.base import (
     BaseState,
@@ -26,6 +26,7 @@ from float8_scalar.tensor.base import (
     read_scale,
     reassembled_base,
 )
+from float8_scalar.tensor.dtensors import local
 from float8_scalar.tensor.overrides import install_overrides
 from float8_scalar.tensor.parameters import refuse_update
 from float8_scalar.tensor.scale_checks import checked_scale
@@ -270,6 +271,28 @@ class Float8Tensor(ToPython):
         outer = () if type(data.qdata) is Tensor else (outer_size, outer_stride)
         return _wrap(data, dtype, base, is_subview, scale_is_copy, *outer)
 
+    def fsdp_pre_all_gather(
+        self,
+        mesh: compat.OpArgument,
+        size: torch.Size,
+        stride: object,
+        layer: object,
+        policy: object,
+    ) -> tuple[gathering.Payload, gathering.Receive]:
+        """FSDP2 calls this on a shard, to get what it sends."""
+        return gathering.send(scaled(self), self._base_state.pow2, mesh, size)
+
+    def fsdp_post_all_gather(
+        self,
+        payload: gathering.Payload,
+        receive: gathering.Receive,
+        dtype: torch.dtype,
+        *,
+        out: Tensor | None = None,
+    ) -> tuple[Tensor, gathering.Payload] | None:
+        """FSDP2 calls this to get the whole weight, or to have `out` filled again."""
+        return gathered(*receive(payload), dtype, out)
+
     def _is_view(self) -> bool:
         """Dynamo asks this, and would rebuild a view from its base with sizes that it cannot
         guard on. Autograd asks in C++, and gets the true answer."""
@@ -338,6 +361,25 @@ def new(data: Scaled, dtype: torch.dtype, pow2: bool = False) -> Float8Tensor:
     if data.grid == ():
         data = data._replace(grid=None)
     return _wrap(data, dtype, BaseState(data, pow2), False, False)
+
+
+def gathered(
+    whole: Scaled, own: gathering.Payload, dtype: torch.dtype, out: Tensor | None
+) -> tuple[Tensor, gathering.Payload] | None:
+    """The result of `fsdp_post_all_gather`. FSDP frees `own` between uses, like its buffers."""
+    if out is None:
+        return new(whole, dtype), own
+    t = local(out)
+    if (t.qdata.dtype, t._grid) != (whole.qdata.dtype, whole.grid):
+        raise ValueError(
+            "a layer's recipe changed its weight's format or block after the first float8 "
+            "all-gather; set the recipe before the first forward pass"
+        )
+    # These are no change to autograd: backward gets the values of forward.
+    t.scale.data.copy_(whole.scale)
+    if any(each is whole.qdata for each in own):
+        t.qdata.data.copy_(whole.qdata)
+    return None
 
 
 def view_of(

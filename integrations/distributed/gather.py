@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.nn import Module
 
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE, Grid, count, scale_shape
@@ -19,10 +21,12 @@ from float8_scalar.formats import scale_dtype
 from float8_scalar.integrations.distributed.weight import MasterWeight
 from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.scales import from_exponents, refine_dim, to_exponents
+from float8_scalar.nn.walk.stacks import stacks_of
 from float8_scalar.products.casting import stored_scale
 from float8_scalar.products.plans import plan_of
-from float8_scalar.tensor import new, scaled
+from float8_scalar.tensor import gathering
 from float8_scalar.tensor.dtensors import group_names, local, shard_size
+from float8_scalar.tensor.subclass import gathered
 
 
 def weight_cast(layer: Any, name: str, device: torch.device | None = None) -> Cast:
@@ -36,11 +40,16 @@ def weight_cast(layer: Any, name: str, device: torch.device | None = None) -> Ca
     ):
         reason = "needs the unrounded weight in backward"
     else:
-        return for_transpose(forward) if layer.transposed else forward
+        return for_transpose(forward) if is_transposed(layer) else forward
     raise ValueError(
         f"the recipe of {name or 'the model'} {reason}, so its weight cannot be sent as float8; "
         "leave the layer out with filter, or use a named recipe or recast_weight=True"
     )
+
+
+def is_transposed(layer: Module) -> bool:
+    stacks = stacks_of(layer, "experts")
+    return stacks[0].transposed if stacks else bool(getattr(layer, "transposed", False))
 
 
 def _gives_same_values(forward: Cast, backward: Cast) -> bool:
@@ -82,6 +91,8 @@ class Gatherer:
     def send(
         self, layer: Any, shard: Tensor, mesh: Any, size: torch.Size, dtype: torch.dtype | None
     ) -> tuple[tuple[Tensor, ...], Any]:
+        if len(size) == 3:
+            return send_stack(layer, shard, mesh, size, dtype)
         if compat.backward_pass_id() != -1 and self.shards:
             self.sent = None  # backward repeats the scales of forward; an optimizer step follows
         else:
@@ -195,15 +206,24 @@ def _receive(
         scale = from_exponents(payload[1]) if payload[1].dtype == torch.uint8 else payload[1]
     else:
         scale = _used_here(scale)
-    if out is not None:
-        t = local(out)
-        if (t.qdata.dtype, scaled(t).grid) != (cast.dtype, cast.grid):
-            raise ValueError(
-                "a layer's recipe changed its weight's format or block after the first float8 "
-                "all-gather; set the recipe before the first forward pass"
-            )
-        t.scale.data.copy_(scale)  # not a change to autograd: backward gets the values of forward
-        return None
     scale = scale.reshape(scale_shape(size, cast.grid)).clone()
-    qdata = payload[0][: size[0]].view(cast.dtype)
-    return new(Scaled(qdata, scale, cast.grid), dtype), (scale,)
+    whole = Scaled(payload[0][: size[0]].view(cast.dtype), scale, cast.grid)
+    return gathered(whole, (scale,), dtype, out)
+
+
+def _received(
+    receive: gathering.Receive, payload: gathering.Payload, dtype: torch.dtype, out: Tensor | None
+) -> object:
+    return gathered(*receive(payload), dtype, out)
+
+
+def send_stack(
+    layer: Module, shard: Tensor, mesh: DeviceMesh, size: torch.Size, dtype: torch.dtype | None
+) -> tuple[gathering.Payload, object]:
+    """Each rank holds whole experts, and so has their scales."""
+    cast = weight_cast(layer, "a stack of experts", shard.device)
+    grid = EACH, *(cast.grid or (WHOLE, WHOLE))
+    shard = shard.reshape(len(shard), *size[1:]).to(dtype or shard.dtype)
+    rounded = kernels.quantize(shard, cast_on(cast.dtype, grid, cast.scale))
+    payload, receive = gathering.send(rounded, cast.scale != "amax", mesh, size)
+    return payload, partial(_received, receive)

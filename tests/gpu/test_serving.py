@@ -16,7 +16,7 @@ from float8_scalar.cast import cast_on
 from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cuda import gpus
-from float8_scalar.kernels.works.attention import GRID, attend
+from float8_scalar.kernels.works.attention import attend
 from float8_scalar.kernels.works.grouped import grouped_matmul
 from tests.gpu.support import SUM_ERROR, captured, no_sync, tiny_llama
 from tests.kernels.contract import (

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid, block_of, scale_shape
+from float8_scalar.cast import DYNAMIC_RULES
 from float8_scalar.checkpoint.entries import Entries, Entry, dtype_name
 from float8_scalar.checkpoint.json_files import Json
 from float8_scalar.checkpoint.layout import BY_HEADER, Layout
@@ -104,7 +105,7 @@ def read(source: Source) -> Entries:
         if record.get("activations") == "static":
             input_scale = partial(source.read_scale, source.required(name + ":input_scale"))
         rule, bound = record.get("input_rule"), record.get("input_bound")
-        if rule not in (None, "pow2") or not (bound is None or bound > 0):
+        if rule not in (None, *DYNAMIC_RULES) or not (bound is None or bound > 0):
             raise TypeError(f"{rule} and {bound} are not a rule and a bound for inputs")
         entries[name] = entry._replace(
             activations="activations" in record,

@@ -32,13 +32,17 @@ INLINE void load_block(Dtype dtype, const char *x, int64_t start, int n, float *
     for (int i = 0; i < n; i++) out[i] = load_one(x, dtype, start + i);
 }
 
+INLINE uint32_t noise_for(uint32_t seed, int bits) {
+    uint32_t mixed = seed * 0x2C1B3C6Du;
+    return ((mixed ^ mixed >> 15) * 0x297A2D39u) >> (32 - bits);
+}
+
 INLINE void store_block(Dtype dtype, char *restrict out, int64_t start, int n,
                         const float *restrict values, uint32_t step) {
     int dropped = dtype == BFLOAT16 ? 16 : 13;
     uint32_t seed = (uint32_t)start + step * 0x632BE5ABu;
     for (int i = 0; i < n; i++) {
-        uint32_t mixed = (seed + i) * 0x2C1B3C6Du;
-        uint32_t noise = ((mixed ^ mixed >> 15) * 0x297A2D39u) >> (32 - dropped);
+        uint32_t noise = noise_for(seed + i, dropped);
         uint32_t rounded = (bits_of(values[i]) + noise) >> dropped << dropped;
         if (dtype == FLOAT16) {
             float size = fabsf(values[i]), lift = size < 0x1p-14f ? 0x1p-14f : 0.0f;
@@ -51,6 +55,47 @@ INLINE void store_block(Dtype dtype, char *restrict out, int64_t start, int n,
         else
             store_one(out, dtype, start + i, dtype == FLOAT32 ? values[i] : float_of(rounded));
     }
+}
+
+/* The weights of codes and residuals, as residuals.py defines them, and their new scales. */
+INLINE void load_coded(const AdamWTensor *t, int64_t start, int n, float *restrict out, float *restrict scales) {
+    int64_t row = start / t->columns, column = start - row * t->columns;
+    for (int done = 0; done < n; row++, column = 0) {
+        int64_t block = t->across > 1 ? column / t->width : 0;
+        int64_t at = (t->height > 1 ? row / t->height : row) * t->across + block;
+        for (; done < n && column < t->columns; at++, block++) {
+            int count = MIN(n - done, MIN((block + 1) * t->width, t->columns) - column);
+            float old = t->old_scales[at], new = t->new_scales[at];
+            for (int i = 0; i < count; i++) out[done + i] = old, scales[done + i] = new;
+            done += count, column += count;
+        }
+    }
+    int32_t codes[MAX_BLOCK], residuals[MAX_BLOCK];
+    for (int i = 0; i < n; i++) codes[i] = (uint8_t)t->param[start + i], residuals[i] = t->residual[start + i];
+    for (int i = 0; i < n; i++) {
+        uint32_t lost = (uint32_t)residuals[i] << 12 & -((codes[i] & 0x7F) != 0);
+        out[i] *= float_of(bits_of(e4m3_to_float(codes[i])) + lost);
+    }
+}
+
+INLINE void store_coded(const AdamWTensor *t, int64_t start, int n, const float *restrict values,
+                        const float *restrict scales, uint32_t step) {
+    int32_t codes[MAX_BLOCK], residuals[MAX_BLOCK];
+    uint32_t seed = (uint32_t)start + step * 0x632BE5ABu;
+    for (int i = 0; i < n; i++) {
+        float quotient = values[i] * float_of((254u << 23) - bits_of(scales[i]));
+        int32_t noise = noise_for(seed + i, 12), magnitude = magnitude_of(quotient);
+        int32_t size = MIN(magnitude, magnitude_of(E4M3_MAX + 127.0f / 8));
+        int32_t fine = (size + noise) >> 12, nearest = (fine + 128) >> 8;
+        int32_t low = ((int32_t)bits_of(float_of(size) + 0x1p-6f) + (noise << 8)) >> 20;
+        int32_t is_normal = -(size >= 121 << 23), is_finite = -(magnitude < (int32_t)INF_BITS);
+        int32_t code = ((nearest & is_normal) | ((low - 8) & ~is_normal)) - (120 << 3);
+        codes[i] = ((code | (bits_of(quotient) >> 24 & 0x80)) & is_finite) | (0x7F & ~is_finite);
+        residuals[i] = (fine - (nearest << 8)) & is_normal & is_finite;
+    }
+    uint8_t *restrict to_codes = (uint8_t *)t->param + start;
+    int8_t *restrict to_residuals = t->residual + start;
+    for (int i = 0; i < n; i++) to_codes[i] = codes[i], to_residuals[i] = residuals[i];
 }
 
 INLINE int32_t peak_of(const float *restrict values, int n) {
@@ -137,7 +182,8 @@ INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t 
     _Alignas(64) float p[MAX_BLOCK], g[MAX_BLOCK], m[MAX_BLOCK], r[MAX_BLOCK], thresholds[MAX_BLOCK];
     int32_t old_m[MAX_BLOCK], old_r[MAX_BLOCK];
     uint32_t step = (uint32_t)a->steps[tensor];
-    WITH_DTYPE(a->dtype, load_block, t->param, start, n, p);
+    if (t->residual) load_coded(t, start, n, p, thresholds); /* which hold the scales until the store */
+    else WITH_DTYPE(a->dtype, load_block, t->param, start, n, p);
     WITH_DTYPE(a->grad_dtype, load_block, t->grad, start, n, g);
     for (int i = 0; i < n; i++) old_m[i] = mean_codes[i], old_r[i] = rms_codes[i];
     for (int i = 0; i < n; i++)
@@ -152,7 +198,8 @@ INLINE void update_block(const AdamW *a, int64_t tensor, int64_t block, int64_t 
         m[i] = m[i] * keep1 + g[i] * take1;
         p[i] = p[i] * shrink - size * m[i] / (r[i] + least);
     }
-    WITH_DTYPE(a->dtype, store_block, t->param, start, n, p, step);
+    if (t->residual) store_coded(t, start, n, p, thresholds, step);
+    else WITH_DTYPE(a->dtype, store_block, t->param, start, n, p, step);
     for (int64_t done = 0, column = along < t->columns ? along : along % t->columns; done < n; column = 0) {
         uint32_t phase = step * DITHER_STEP + (uint32_t)column * DITHER_COLUMN;
         int count = MIN(n - done, t->columns - column);
@@ -194,7 +241,7 @@ INLINE void update_task(const Job *job, int64_t task) {
     for (int64_t block = first; block < end; block++) {
         int n = MIN(t->block, t->run - along);
         for (int line = 0; line < n; line += 16) { /* the loops are too short for the processor's own */
-            prefetch(t->param, (start + 512 + line) * size_of(job->adamw->dtype));
+            prefetch(t->param, (start + 512 + line) * (t->residual ? 1 : size_of(job->adamw->dtype)));
             prefetch(t->grad, (start + 512 + line) * size_of(job->adamw->grad_dtype));
         }
         if (n == 128) /* as a constant, the usual size needs no loop for a remainder */

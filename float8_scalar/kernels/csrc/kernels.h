@@ -125,6 +125,10 @@ typedef struct {
     uint8_t *rms;
     float *rms_scale;
     int64_t size, run, block, columns;
+    /* With a residual, `param` holds e4m3 codes. The rest is a ScaleTable of residuals.py. */
+    int8_t *residual;
+    const float *old_scales, *new_scales;
+    int64_t height, width, across;
 } AdamWTensor;
 
 typedef struct {

@@ -15,9 +15,10 @@ from float8_scalar.kernels.cuda.triton_formats import (
     to_float32,
     without_inf,
 )
-from float8_scalar.kernels.generic import adamw_folding
+from float8_scalar.kernels.generic import adamw_folding, residuals
 
 OCTAVE = tl.constexpr(1 << 23)
+CODED = tl.constexpr(residuals.DROPPED)  # the `DROPPED` of a float8 parameter
 TINY, HUGE = tl.constexpr(127 - 50 << 23), tl.constexpr(127 + 60 << 23)  # as bits
 RANGE, KNEE = tl.constexpr(adamw_folding.RANGE), tl.constexpr(adamw_folding.KNEE)
 SPAN, MAX_SLOPE = tl.constexpr(adamw_folding.SPAN), tl.constexpr(adamw_folding.MAX_SLOPE)
@@ -67,12 +68,12 @@ def _rounded(
     POSITIVE: tl.constexpr, NATIVE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The values of the codes, but for saturation."""
-    quotient = values * reciprocal(scale, NATIVE)
-    exponent = bits_of(tl.maximum(tl.abs(quotient), 2.0**-6)) & 0x7F800000
-    steps = tl.floor(tl.fma(quotient, float_of((254 << 23) - exponent + (3 << 23)), threshold))
+    eighth = values * (reciprocal(scale, NATIVE) * 0.125)
+    spacing = bits_of(tl.maximum(tl.abs(eighth), 2.0**-9)) & 0x7F800000
+    steps = tl.floor(tl.fma(eighth, float_of((257 << 23) - (1 << 32) - spacing), threshold))
     if POSITIVE:
         steps = tl.where((values > 0) & (steps < 1), 1.0, steps)
-    return steps * 0.125 * float_of(exponent)
+    return steps * float_of(spacing)
 
 
 @triton.jit
@@ -87,17 +88,32 @@ def _store_codes(
 
 
 @triton.jit
-def _round_stochastically(
-    x: tl.tensor, index: tl.tensor, step: tl.tensor, DROPPED: tl.constexpr
-) -> tl.tensor:
+def _noise(index: tl.tensor, step: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
     mixed = (index.to(tl.uint32) + step.to(tl.uint32) * 0x632BE5AB) * 0x2C1B3C6D
-    noise = ((mixed ^ (mixed >> 15)) * 0x297A2D39) >> (32 - DROPPED)
+    return (((mixed ^ (mixed >> 15)) * 0x297A2D39) >> (32 - DROPPED)).to(tl.int32)
+
+
+@triton.jit
+def _split(quotient: tl.tensor, noise: tl.tensor) -> tl.tuple:
+    """`residuals.split`, with the value of each code."""
+    size = tl.minimum(tl.abs(quotient), 448.0 + 127.0 / 8)
+    fine = (bits_of(size) + noise) >> 12
+    nearest = (fine + 128) >> 8
+    low = float_of((bits_of(size + 2.0**-6) + (noise << 8)) & -(1 << 20)) - 2.0**-6
+    is_normal, is_finite = size >= 2.0**-6, tl.abs(quotient) < float("inf")
+    bits = tl.where(is_normal, nearest << 20, bits_of(low)) | (bits_of(quotient) >> 31 << 31)
+    residual = tl.where(is_normal & is_finite, fine - (nearest << 8), 0)
+    return float_of(tl.where(is_finite, bits, 0x7FC00000)), residual.to(tl.int8)
+
+
+@triton.jit
+def _round_stochastically(x: tl.tensor, noise: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
     if DROPPED == 13:  # float16
         lift = tl.where(tl.abs(x) < 2.0**-14, 2.0**-14, 0.0)
-        size = float_of((bits_of(tl.abs(x) + lift) + noise.to(tl.int32)) & -(1 << DROPPED)) - lift
+        size = float_of((bits_of(tl.abs(x) + lift) + noise) & -(1 << DROPPED)) - lift
         rounded = bits_of(size) | (bits_of(x) >> 31 << 31)
     else:
-        rounded = (bits_of(x) + noise.to(tl.int32)) & -(1 << DROPPED)
+        rounded = (bits_of(x) + noise) & -(1 << DROPPED)
     return tl.where(x == x, float_of(rounded), x)
 
 
@@ -119,7 +135,8 @@ def _update(
     param: tl.tensor, grads: tl.tensor, mean: tl.tensor, mean_scale: tl.tensor,
     rms: tl.tensor, rms_scale: tl.tensor, own: tl.tensor, step: Int,
     first: Int, count: Int, length: Int, block: Int, columns: Int,
-    DROPPED: tl.constexpr, NATIVE: tl.constexpr, REGULAR: tl.constexpr,
+    residual: tl.tensor, old: tl.tensor, new_scales: tl.tensor, height: Int, per_row: Int,
+    DROPPED: tl.constexpr, SCALE_WIDTH: tl.constexpr, NATIVE: tl.constexpr, REGULAR: tl.constexpr,
     BLOCKS: tl.constexpr, WIDTH: tl.constexpr, GENERAL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Whether it has updated the blocks from `first` on. Only with `GENERAL` does it take folded
@@ -140,7 +157,16 @@ def _update(
         column = along % columns
 
     grad = tl.load(grads + index, inside, other=0.0).to(tl.float32)
-    p = tl.load(param + index, inside, other=0.0).to(tl.float32)
+    p = to_float32(tl.load(param + index, inside, other=0.0), 0)
+    if DROPPED == CODED:
+        row = blocks // across if REGULAR else index // columns
+        at, has_scale = row // height * per_row, has_block if REGULAR else inside
+        if SCALE_WIDTH and REGULAR and SCALE_WIDTH % WIDTH == 0:
+            at += blocks % across * block // SCALE_WIDTH
+        elif SCALE_WIDTH:
+            at, has_scale = at + column // SCALE_WIDTH, inside
+        lost = tl.load(residual + index, inside, other=0).to(tl.int32) << 12
+        p = tl.where(p == 0, p, float_of(bits_of(p) + lost)) * tl.load(old + at, has_scale, 0.0)
     m = to_float32(tl.load(mean + index, inside, other=0.0), 0)
     r = to_float32(tl.load(rms + index, inside, other=0.0), 0)
     old_scale = tl.load(rms_scale + blocks, has_block, other=0.0)
@@ -170,9 +196,15 @@ def _update(
     tl.debug_barrier()  # several threads read each old scale, and one overwrites it
     if is_done:
         p = p * tl.load(own + 4) - tl.load(own + 5) * direction
-        if DROPPED:
-            p = _round_stochastically(p, index, step, DROPPED)
-        tl.store(param + index, p.to(param.dtype.element_ty), inside)
+        if DROPPED == CODED:
+            inverse = float_of((254 << 23) - bits_of(tl.load(new_scales + at, has_scale, 1.0)))
+            p, kept = _split(p * inverse, _noise(index, step, DROPPED))
+            _store_codes(param + index, p, inside, NATIVE)
+            tl.store(residual + index, kept, inside)
+        else:
+            if DROPPED:
+                p = _round_stochastically(p, _noise(index, step, DROPPED), DROPPED)
+            tl.store(param + index, p.to(param.dtype.element_ty), inside)
         threshold = ((step * 10368889 + column * 12664745) & 0xFFFFFF).to(tl.float32) * 2.0**-24
         if GENERAL:
             m, r, scale, negated = _fold(m, r, scale, is_wide, peak, lowest, least)
@@ -196,23 +228,27 @@ def _update_any(
     param: tl.tensor, grads: tl.tensor, mean: tl.tensor, mean_scale: tl.tensor,
     rms: tl.tensor, rms_scale: tl.tensor, own: tl.tensor, step: Int,
     first: Int, count: Int, length: Int, block: Int, columns: Int,
-    DROPPED: tl.constexpr, NATIVE: tl.constexpr, REGULAR: tl.constexpr,
+    residual: tl.tensor, old: tl.tensor, new_scales: tl.tensor, height: Int, per_row: Int,
+    DROPPED: tl.constexpr, SCALE_WIDTH: tl.constexpr, NATIVE: tl.constexpr, REGULAR: tl.constexpr,
     BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Few programs get here, so this stays out of the others' way, and starts again from memory."""
     _update(
         param, grads, mean, mean_scale, rms, rms_scale, own, step, first, count, length, block,
-        columns, DROPPED, NATIVE, REGULAR, BLOCKS, WIDTH, True,
+        columns, residual, old, new_scales, height, per_row, DROPPED, SCALE_WIDTH,
+        NATIVE, REGULAR, BLOCKS, WIDTH, True,
     )  # fmt: skip
 
 
 @triton.jit
 def adamw_blocks(
     entries: tl.tuple, steps: tl.tensor, factors: tl.tensor, first: Int, DROPPED: tl.constexpr,
+    SCALE_WIDTH: tl.constexpr,
     NATIVE: tl.constexpr, REGULAR: tl.constexpr, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """An entry is a `Slot`, then its first program, its count of blocks, its `moment_runs` and its
-    last size. Each integer n arrives as 2 n + 3."""
+    last size. That of a float8 parameter goes on with its residual, and its `ScaleTable` with the
+    count of scales in a row last. Each integer n arrives as 2 n + 3."""
     which = -1
     for i in tl.static_range(len(entries)):
         which += (2 * tl.program_id(0) + 3 >= entries[i][6]).to(tl.int32)
@@ -224,14 +260,21 @@ def adamw_blocks(
     block, columns = length, length
     if not REGULAR:
         block, columns = _number(entries, which, 9), _number(entries, which, 10)
+    residual, old, new_scales, height, per_row = mean, mean_scale, mean_scale, count, count
+    if DROPPED == CODED:  # or else those five are not used
+        residual, old = _field(entries, which, 11), _field(entries, which, 12)
+        new_scales = _field(entries, which, 13)
+        height, per_row = _number(entries, which, 14), _number(entries, which, 15)
     row = ((first - 3) >> 1) + which
     step, own = tl.load(steps + row).to(tl.int32), factors + 7 * row
     is_done = _update(
         param, grads, mean, mean_scale, rms, rms_scale, own, step, start, count, length, block,
-        columns, DROPPED, NATIVE, REGULAR, BLOCKS, WIDTH, False,
+        columns, residual, old, new_scales, height, per_row, DROPPED, SCALE_WIDTH,
+        NATIVE, REGULAR, BLOCKS, WIDTH, False,
     )  # fmt: skip
     if not is_done:
         _update_any(
             param, grads, mean, mean_scale, rms, rms_scale, own, step, start, count, length, block,
-            columns, DROPPED, NATIVE, REGULAR, BLOCKS, WIDTH,
+            columns, residual, old, new_scales, height, per_row, DROPPED, SCALE_WIDTH,
+            NATIVE, REGULAR, BLOCKS, WIDTH,
         )  # fmt: skip

@@ -41,9 +41,11 @@ def _delayed_scale(amax: tl.tensor, FORMAT: tl.constexpr, MARGIN: tl.constexpr) 
 def _measure(x: tl.tensor, work: tl.tensor, RULE: tl.constexpr) -> None:
     """Raises `work[0]` to the finite amax. For a delayed scale, `work[1]` counts the rest too."""
     maxima = work.to(tl.pointer_type(tl.int32))
-    tl.atomic_max(maxima, amax_bits(tl.max(magnitudes(x))), sem="relaxed")
-    if RULE == DELAYED:
-        tl.atomic_max(maxima + 1, tl.max(bits_of(x) & 0x7FFFFFFF), sem="relaxed")
+    largest = amax_bits(tl.max(magnitudes(x)))
+    tl.atomic_max(maxima, largest, sem="relaxed")
+    if RULE == DELAYED:  # this sum cannot overflow, so only an inf or a NaN makes it a NaN
+        total = tl.sum(x * 0.0)
+        tl.atomic_max(maxima + 1, tl.where(total == total, largest, INF_BITS), sem="relaxed")
 
 
 @triton.jit

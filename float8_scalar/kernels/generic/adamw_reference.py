@@ -11,6 +11,7 @@ from torch import Tensor
 from float8_scalar.blocks import EACH, WHOLE, Grid
 from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import reference
+from float8_scalar.kernels.generic import residuals
 from float8_scalar.kernels.generic.adamw_folding import fold, unfold
 from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.scales import spread
@@ -35,6 +36,11 @@ class Slot(NamedTuple):
     mean_scale: Tensor
     rms: Tensor
     rms_scale: Tensor
+    # Where the parameter is float8, `param` holds its codes. See `residuals.py`.
+    residual: Tensor | None = None
+    scale: Tensor | None = None
+    grid: Grid = None
+    table: residuals.ScaleTable | None = None  # made for the kernels
 
     def moments(self) -> tuple[Scaled, Scaled]:
         grid = moment_grid(self.param.shape)
@@ -108,15 +114,17 @@ def _codes(
     return reference.encode(steps * spacing, scale.new_ones(()), None, FORMAT)
 
 
-def round_stochastically(x: Tensor, dtype: torch.dtype, step: Tensor, start: int) -> Tensor:
-    """To one of the two neighbours in a 16-bit `dtype`, so that a small step counts on average.
-
-    The noise is a 32-bit hash of the step and the element's index, which begins at `start`.
-    """
+def _noise(x: Tensor, bits: int, step: Tensor, start: int) -> Tensor:
+    """From a 32-bit hash of the step and of each element's index, which begins at `start`."""
     index = torch.arange(start, start + x.numel(), device=x.device).view(x.shape)
     mixed = ((index + step * 0x632B_E5AB) & 0xFFFF_FFFF) * 0x2C1B_3C6D & 0xFFFF_FFFF
     mixed = (mixed ^ (mixed >> 15)) * 0x297A_2D39 & 0xFFFF_FFFF
-    noise = (mixed >> (32 - DROPPED_BITS[dtype])).int()
+    return (mixed >> (32 - bits)).int()
+
+
+def round_stochastically(x: Tensor, dtype: torch.dtype, step: Tensor, start: int) -> Tensor:
+    """To one of the two neighbours in a 16-bit `dtype`, so that a small step counts on average."""
+    noise = _noise(x, DROPPED_BITS[dtype], step, start)
     # Subnormal numbers are spaced as those of the lowest octave are, so they are rounded there.
     tiny = torch.finfo(dtype).tiny
     lift = (x.abs() < tiny) * (tiny if dtype == torch.float16 else 0.0)
@@ -139,14 +147,22 @@ def update(slot: Slot, grid: Grid, step: Tensor, factors: Tensor, start: int) ->
     larger = torch.maximum(old, new)
     ratio = torch.minimum(old, new) / larger.clamp(min=torch.finfo(wide).tiny)
     rms = larger * (1 + ratio * ratio).sqrt()
-    moved = param.to(wide) * shrink - size * mean / (rms + floor)
+    change = size * mean / (rms + floor)
+    if slot.residual is not None and slot.table is not None:
+        before, after = residuals.looked_up(slot.table, start, param)
+        moved = residuals.joined(param, slot.residual) * before * shrink - change
+        noise = _noise(moved, residuals.DROPPED, step, start)
+        moved, residual = residuals.split(moved / after, noise)
+        slot.residual.copy_(residual)
+    else:
+        moved = param.to(wide) * shrink - change
     if param.dtype in DROPPED_BITS:
         moved = round_stochastically(moved, param.dtype, step, start)
     param.copy_(moved)
     columns = torch.arange(shape[-1] if shape else 1, device=param.device).view(shape[-1:])
     threshold = dither(step, columns).to(wide)
     new_mean, new_rms = encode_moments(mean, rms, grid, threshold, floor)
-    for target, source in zip(slot[2:], (*new_mean[:2], *new_rms[:2]), strict=True):
+    for target, source in zip(slot[2:6], (*new_mean[:2], *new_rms[:2]), strict=True):
         target.copy_(source)
 
 
@@ -161,7 +177,10 @@ def _pieces(slot: Slot, grid: Grid) -> Iterator[tuple[Slot, int]]:
     for start in range(0, len(param), rows):
         data, scales = slice(start, start + rows), slice(start // block, (start + rows) // block)
         indices = data, data, data, scales, data, scales
-        yield Slot(*(x[index] for x, index in zip(slot, indices, strict=True))), start * width
+        parts = (x[index] for x, index in zip(slot[:6], indices, strict=True))
+        piece = Slot(*parts)  # type: ignore[arg-type]
+        residual = None if slot.residual is None else slot.residual[data]
+        yield piece._replace(residual=residual, table=slot.table), start * width
 
 
 def run(signature: AdamWSignature, slots: list[Slot], steps: Tensor, factors: Tensor) -> list[Slot]:

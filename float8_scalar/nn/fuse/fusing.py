@@ -11,6 +11,7 @@ from torch.nn import Module
 from float8_scalar import compat
 from float8_scalar.nn.classes import Float8Module
 from float8_scalar.nn.fuse import norms, sealing
+from float8_scalar.nn.fuse.logits import fuse_loss
 from float8_scalar.nn.fuse.marks import Fusion
 from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.quantized import QuantizedLinear
@@ -37,7 +38,7 @@ class Candidate(NamedTuple):
         return all(layer._fusion is not None for layer in self.layers)
 
 
-def fuse(model: M, filter: Filter | None = None, compact: bool = False) -> M:
+def fuse(model: M, filter: Filter | None = None, compact: bool = False, *, loss: bool = False) -> M:
     """Fuse a float8 model's gated MLPs, RMSNorms and sibling linear layers, in place.
 
     The model's own forward still runs, and gives what it gave. Where it multiplies one layer's
@@ -50,12 +51,14 @@ def fuse(model: M, filter: Filter | None = None, compact: bool = False) -> M:
         filter: A function `(module, name) -> bool`, which is asked about each MLP, each norm, and
             each module whose linear layers could share an input.
         compact: Also keep gate and up in float8 for backward, which halves their memory.
+        loss: Have a transformers model that is given `labels` compute its loss as
+            `linear_cross_entropy` does. The logits that it returns are computed if they are read.
 
     Returns:
         The model.
 
     Raises:
-        ValueError: The model has no float8 layer.
+        ValueError: The model has no float8 layer, or for `loss` no plain output layer.
 
     Example:
         >>> from transformers import LlamaConfig, LlamaModel
@@ -66,14 +69,16 @@ def fuse(model: M, filter: Filter | None = None, compact: bool = False) -> M:
     """
     check_model(model)
     check_filter(filter)
-    if not _has_float8(model):
+    if loss:
+        fuse_loss(model)
+    elif not _has_float8(model):
         raise ValueError(
             "the model has no float8 layer to fuse; call f8.convert or f8.quantize_ first"
         )
     chosen = [c for c in candidates(model) if filter is None or filter(c.module, c.name)]
     for candidate in chosen:
         mark(candidate, bool(compact) or getattr(candidate.module, "_is_compact", False))
-    if not chosen:
+    if not chosen and not loss:
         cause = "the model has nothing to fuse" if filter is None else "the filter chose nothing"
         warnings.warn(f"nothing was fused: {cause}", stacklevel=2)
     return model

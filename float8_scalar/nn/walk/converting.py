@@ -1,17 +1,21 @@
 """Turning a model's linear layers into float8 ones."""
 
 import warnings
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
+from float8_scalar.nn.classes import float8_in
 from float8_scalar.nn.experts import Float8Experts, experts_class, kind_of
 from float8_scalar.nn.linear import Float8Layer, check_shards, float8_class
 from float8_scalar.nn.offloading import follow_class, has_patched_forward
 from float8_scalar.nn.quantized import QuantizedLayer, only_multiplies
+from float8_scalar.nn.trained_weights import as_served, weight_cast
+from float8_scalar.nn.walk.choosing import spared_by
 from float8_scalar.nn.walk.coverage import warn_of_large_weights
+from float8_scalar.nn.walk.float8_weights import storable, store
 from float8_scalar.nn.walk.installing import follow_layers
 from float8_scalar.nn.walk.layers import (
     ATTENTION,
@@ -22,6 +26,7 @@ from float8_scalar.nn.walk.layers import (
     layers_of,
     listed,
 )
+from float8_scalar.nn.walk.pretrained import support_save_pretrained
 from float8_scalar.nn.walk.stacks import stacks_of
 from float8_scalar.products.checks import check_experts_recipe
 from float8_scalar.recipe import Recipe, as_recipe
@@ -33,7 +38,13 @@ M = TypeVar("M", bound=Module)
 _BREAK_EVEN = 1024
 
 
-def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None = None) -> M:
+def convert(
+    model: M,
+    recipe: Recipe | str = "tensorwise",
+    filter: Filter | None = None,
+    *,
+    weights: Literal["float8"] | None = None,
+) -> M:
     """Make a model's linear layers and stacked experts run their products in float8, in place.
 
     The layers stay the same objects, with the same parameters and hooks. One that is already
@@ -45,13 +56,16 @@ def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None
         recipe: A `Recipe`, or "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8",
             "delayed" or "speculative".
         filter: A function `(module, name) -> bool` that chooses among the layers.
+        weights: "float8" also stores their weights in float8, for `f8.optim.AdamW` to train. The
+            output layer, and any layer that is tied to an embedding, are then left alone.
 
     Returns:
         The model.
 
     Raises:
         TypeError: `model` is not a module, or `filter` is not a function.
-        ValueError: The recipe is unknown, or is one that the chosen experts cannot follow.
+        ValueError: The recipe is unknown, or is one that the chosen experts, or float8 weights,
+            cannot follow.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
@@ -61,23 +75,38 @@ def convert(model: M, recipe: Recipe | str = "tensorwise", filter: Filter | None
         [True, False, False]
     """
     recipe, found = as_recipe(recipe), layers_of(model)
+    if weights not in (None, "float8"):
+        raise ValueError(f'weights is {weights!r}; accepted are None and "float8"')
+    block = weight_cast(recipe).block if weights else None
+    spared = spared_by(model, None) if weights else set()
     # An embedding has no product to speed up.
-    chosen = filtered((x for x in found if x.kind != "embedding" and not x.is_router), filter)
+    takes = (x for x in found if x.kind != "embedding" and not x.is_router)
+    chosen = filtered((x for x in takes if x.module not in spared), filter)
     left: dict[str | None, list[Layer]] = {}
     for layer in chosen:
         left.setdefault(obstacle(layer), []).append(layer)
     layers = left.pop(None, [])
-    for _, module, kind, weights, _ in layers:
+    for _, module, kind, stacks, _ in layers:
         if kind == "experts":
             check_experts_recipe(recipe)
         else:
-            check_shards(module, recipe, weights[0].transposed)
+            check_shards(module, recipe, stacks[0].transposed)
+    groups, tied = storable(model, layers) if weights else ([], [])
+    for places in groups:
+        store(places, block)
     for _, module, kind, _, _ in layers:
         if not isinstance(module, Float8Layer | Float8Experts):
             follow_class(module)
             module.__class__ = (experts_class if kind == "experts" else float8_class)(type(module))  # type: ignore[arg-type]
-        module.recipe = recipe  # type: ignore[assignment]
+        own = as_served(recipe, kind == "experts") if weights and float8_in(module) else recipe
+        module.recipe = own  # type: ignore[assignment]
     follow_layers(model)
+    support_save_pretrained(model)
+    if tied:
+        cause = "a module that was not converted shares it"
+        warnings.warn(
+            f"the weight of {listed(tied)} stays in high precision ({cause})", stacklevel=2
+        )
     for why, group in left.items():
         names = listed([layer.name for layer in group])
         warnings.warn(f"left in high precision: {names} ({why})", stacklevel=2)

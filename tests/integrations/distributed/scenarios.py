@@ -21,7 +21,11 @@ from torch.utils.checkpoint import checkpoint
 
 import float8_scalar as f8
 from float8_scalar.integrations import thunder
-from float8_scalar.integrations.distributed import Float8ColwiseParallel, enable_float8_all_gather
+from float8_scalar.integrations.distributed import (
+    Float8ColwiseParallel,
+    enable_float8_all_gather,
+    enable_float8_reduce_scatter,
+)
 from float8_scalar.recipe import NAMED
 from tests.support import assert_close, assert_same, relative_error, varied
 from tests.together import FACTORS, check_combination, pairwise, whole
@@ -450,3 +454,102 @@ def fsdp_with_experts(rank, ranks, folder):
         ours, theirs = (each.model.layers[0].mlp.experts for each in (model, twin))
         for p, q in zip(ours.parameters(), theirs.parameters(), strict=True):
             check(p.grad * ranks, q.grad)
+        model.model.layers[0].unshard()
+        assert type(ours.down_proj) is f8.Float8Tensor
+
+
+def stored(recipe, seed=0):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(48, 256), nn.Linear(256, 65), nn.Linear(65, 2))
+    return f8.convert(model, recipe, weights="float8")
+
+
+def fsdp_with_float8_weights(rank, ranks, folder):
+    """Each rank has the same batch, and so the gradient that one process has."""
+    for recipe, early in itertools.product(("tensorwise", "rowwise", "blockwise", "mxfp8"), (0, 1)):
+        model, twin, seen = shard(stored(recipe), float8=early), stored(recipe), []
+        model[0].register_forward_pre_hook(lambda m, _, seen=seen: seen.append(m.weight.block))
+        optimizers = [
+            f8.optim.AdamW(m.parameters(), 3e-4, in_backward=early) for m in (model, twin)
+        ]
+        for step, (each, optimizer) in itertools.product(
+            range(3), zip((model, twin), optimizers, strict=True)
+        ):
+            each(batch(step, 0)).square().sum().backward()
+            assert nn.utils.clip_grad_norm_(each.parameters(), math.inf) > 0
+            optimizer.step(), optimizer.zero_grad()
+        assert seen == [twin[0].weight.block] * 3
+        for ours, theirs, start in zip(model, twin, stored(recipe), strict=True):
+            assert type(ours.weight.to_local()) is f8.Float8Tensor
+            # The noise of rounding follows the place in a shard, which moves a few codes.
+            apart, moved = ((x != theirs.weight).sum() for x in (whole(ours.weight), start.weight))
+            assert apart <= 2 + moved / 8 and (moved > 1000 or theirs is twin[2])
+    model(batch(0, 0)).sum().backward()
+    with pytest.raises(RuntimeError, match="in_backward"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+def float8_weights_resume_and_stay_alike(rank, ranks, folder):
+    def run(model, optimizer, steps):
+        for step in steps:
+            model(batch(step, rank)).square().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+        return [whole(p.detach()) + 0 for p in model.parameters()]
+
+    for recipe in ("rowwise", "blockwise"):
+        with torch.device("meta"):
+            other = stored(recipe)
+        model, other = shard(stored(recipe), False), shard(other, False).to_empty(device="cpu")
+        for layer in other:
+            layer.reset_parameters()
+        first, second = (f8.optim.AdamW(m.parameters(), in_backward=True) for m in (model, other))
+        run(model, first, range(2))
+        dcp.save(
+            dict(zip("mo", get_state_dict(model, first), strict=True)),
+            checkpoint_id=folder / f"{recipe}{ranks}",
+        )
+        state = dict(zip("mo", get_state_dict(other, second), strict=True))
+        dcp.load(state, checkpoint_id=folder / f"{recipe}{ranks}")
+        set_state_dict(other, second, model_state_dict=state["m"], optim_state_dict=state["o"])
+        torch.testing.assert_close(
+            run(other, second, (2, 3)), run(model, first, (2, 3)), rtol=0, atol=0
+        )
+        assert type(other[1].weight.to_local()) is f8.Float8Tensor
+    ddp = nn.parallel.DistributedDataParallel(stored("rowwise", seed=rank))
+    for mine in run(ddp, f8.optim.AdamW(ddp.parameters()), range(2)):
+        dist.broadcast(first := mine.clone(), 0)
+        assert torch.equal(first, mine)
+    optimizer = f8.optim.AdamW(ddp.parameters(), in_backward=True)
+    with pytest.raises(RuntimeError, match="FSDP2 for DDP"):
+        run(ddp, optimizer, range(1))
+
+
+def fsdp_with_float8_experts(rank, ranks, folder):
+    from tests.nn.test_experts import mixture
+
+    model, twin = (f8.convert(mixture("GptOss"), "blockwise", weights="float8") for _ in range(2))
+    for module in (*model.model.layers, f8.fuse(model, loss=True)):
+        fully_shard(module)
+    ids = torch.arange(3, 19)[None]
+    for each in (model, twin):
+        each(ids, labels=ids).loss.backward()
+    for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+        assert type(p.to_local().data) is type(q.data)
+        check(p.grad, q.grad)
+
+
+def float8_reduce_scatter(rank, ranks, folder):
+    with pytest.raises(ValueError, match="after calling fully_shard"):
+        enable_float8_reduce_scatter(make("rowwise"))
+    for policy in (MixedPrecisionPolicy(), MixedPrecisionPolicy(torch.bfloat16)):
+        model, twin = (shard(make("rowwise"), mp_policy=policy) for _ in range(2))
+        for each in (enable_float8_reduce_scatter(model), twin):
+            each(batch(0, rank)).float().square().sum().backward()
+        ours, theirs = (
+            torch.cat([whole(p.grad).flatten() for p in each.parameters()])
+            for each in (model, twin)
+        )
+        assert (0.005 if ranks > 1 else -1) < relative_error(ours, theirs) < 0.03
+    model.zero_grad()
+    (model(batch(0, rank)).sum() * (math.inf if rank == 0 else 1)).backward()
+    assert not model[0].weight.grad.to_local().isfinite().any()  # each rank's loss scaler sees it

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 EVERYWHERE = ["fsdp_with_every_recipe", "tensor_parallel", "ddp", "dtensors_of_float8", "refusals"]
+STORED = ["fsdp_with_float8_weights", "float8_reduce_scatter"]
+EVERYWHERE += STORED
 
 
 def launch(ranks, names, folder):
@@ -39,8 +41,17 @@ def launch(ranks, names, folder):
 def test_two_ranks_and_their_checkpoint_on_one_and_three(tmp_path):
     serving = ["evaluation_in_inference_mode", "quantized_tensor_parallel", "collectives_of_lists"]
     launch(2, [*EVERYWHERE, *serving, "fsdp_options", "tied_weights", "save", "resume"], tmp_path)
-    launch(1, ["resume", "fsdp_with_every_recipe"], tmp_path)
-    launch(3, [*EVERYWHERE, "fsdp_from_meta_and_state_dicts", "resume"], tmp_path)
+    launch(1, ["resume", "fsdp_with_every_recipe", *STORED], tmp_path)
+    launch(
+        3,
+        [
+            *EVERYWHERE,
+            "fsdp_from_meta_and_state_dicts",
+            "resume",
+            "float8_weights_resume_and_stay_alike",
+        ],
+        tmp_path,
+    )
 
 
 @pytest.mark.parametrize(
@@ -48,7 +59,7 @@ def test_two_ranks_and_their_checkpoint_on_one_and_three(tmp_path):
     [
         (4, [*EVERYWHERE, "fsdp_with_tensor_parallel"]),
         (2, ["compiled", "fsdp_with_fused_modules", "fsdp_with_offloading", "fsdp_with_experts"]),
-        (2, ["fsdp_with_each_feature", "thunder_inside_wrappers"]),
+        (2, ["fsdp_with_each_feature", "thunder_inside_wrappers", "fsdp_with_float8_experts"]),
     ],
 )
 def test_scenarios(ranks, names, tmp_path):

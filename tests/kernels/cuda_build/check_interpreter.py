@@ -12,10 +12,11 @@ from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on, for_transpose, with_scale
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import CastState, Computed, Scaled, computed, ids, reference
+from float8_scalar.kernels import CastState, Computed, Scaled, computed, ids, reference, selection
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.computed import ACTIVATIONS, COMPACT_GRID
 from float8_scalar.kernels.cuda import gpus, launching
+from float8_scalar.kernels.entries import KERNELS
 from float8_scalar.kernels.works import adamw
 from tests.kernels import contract, cuda_rules
 from tests.kernels.contract import BLOCKS, E4M3, E5M2, RECIPES, assert_identical, assert_product
@@ -262,3 +263,14 @@ def test_a_wrong_kernel_warns_and_the_reference_stands_in(monkeypatch):
         with pytest.warns(RuntimeWarning, match="does not match the reference"):
             actual = kernels.quantize(x, cast)
     assert probes.identical(actual, reference.quantize(x, cast))
+
+
+@pytest.mark.parametrize("is_regular", [True, False])
+@pytest.mark.parametrize("width", [0, 32, 128])
+@pytest.mark.usefixtures("each_gpu")
+def test_adamw_on_float8_weights(is_regular, width):
+    cpu = torch.device("cpu")
+    kinds = torch.float8_e4m3fn, torch.bfloat16, is_regular, width
+    signature = adamw.AdamWSignature(cpu, gpus.gpu_at(cpu), None, *kinds)
+    kernel = next(each for each in KERNELS if each.name == "triton_adamw")
+    assert selection._matches(adamw.ADAMW, kernel, signature)

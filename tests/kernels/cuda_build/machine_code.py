@@ -114,11 +114,13 @@ def cast_loads(sm, recipe, of_gradient=False, every_tile=False):
 
 
 def adamw_load(sm, dtype):
-    param = torch.nn.Parameter(torch.empty(256, 4096, dtype=dtype))
+    is_coded = dtype.itemsize == 1  # then code and residual are two bytes, as is the gradient
+    values = torch.zeros(256, 4096, dtype=torch.bfloat16 if is_coded else dtype)
+    param = torch.nn.Parameter(f8.quantize(values, block=(1, None)) if is_coded else values)
     param.grad = torch.empty_like(param)
     (kernel,) = built(sm, f8.optim.AdamW([param]).step)
     blocks, width = kernel.constants["BLOCKS"], kernel.constants["WIDTH"]
-    size = 3 * dtype.itemsize + 4 + 16 / width  # all but the gradient go both ways
+    size = 3 * values.itemsize + 4 + 16 / width  # all but the gradient go both ways
     return _load(sm, str(dtype).removeprefix("torch."), kernel, blocks * width, size)
 
 
