@@ -15,7 +15,7 @@ if not (Path(__file__).parent / "ops").is_dir():
 from float8_scalar import nn, ops, optim, passes  # noqa: F401
 from float8_scalar.cast import Cast
 from float8_scalar.checkpoint import load, save
-from float8_scalar.diagnostics import describe, watch
+from float8_scalar.diagnostics import compare, describe, watch
 from float8_scalar.kernels import use_kernels
 from float8_scalar.nn.functional import linear
 from float8_scalar.nn.fuse.fusing import fuse
@@ -33,6 +33,7 @@ __all__ = [
     "Cast",
     "Float8Tensor",
     "Recipe",
+    "compare",
     "compile",
     "convert",
     "describe",

@@ -31,12 +31,13 @@ class Options:
         *,
         dtype: torch.dtype = torch.float8_e4m3fn,
         scale: str = "amax",
+        rounding: Literal["nearest", "gptq"] = "nearest",
         calibrate: Callable[[Module], object] | None = None,
         modules_to_not_convert: Sequence[str] | str | None = None,
     ) -> None:
-        check_options(block, dtype, scale)
-        check_activations(activations, scale, calibrate)
-        if calibrate is not None and scale == "mse":
+        check_options(block, dtype, scale, rounding)
+        check_activations(activations, scale, rounding, calibrate)
+        if calibrate is not None and scale == "mse" and rounding != "gptq":
             raise ValueError(
                 'calibrating scale="mse" needs the model in high precision; load it so, then call '
                 "f8.quantize_"
@@ -47,11 +48,11 @@ class Options:
             raise TypeError(f"modules_to_not_convert is {skipped!r}; accepted is a list of names")
         self.quant_method: str = Method.FLOAT8
         self.block, self.dtype, self.scale = check_block(block), dtype, scale
-        self.activations, self.calibrate = activations, calibrate
+        self.activations, self.rounding, self.calibrate = activations, rounding, calibrate
         self.filter, self.modules_to_not_convert = filter, skipped
 
     def to_dict(self) -> Json:
-        """For config.json. The functions are left out: the weights' files show what they chose."""
+        """For config.json. The weights' files show what the functions and `rounding` chose."""
         return {
             "quant_method": METHOD,
             "version": VERSION,

@@ -17,6 +17,7 @@ from float8_scalar.checkpoint.layouts import native, unscaled
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.formats import FORMATS
 from float8_scalar.integrations.options import Options
+from float8_scalar.nn.classes import CONVOLUTIONS
 from float8_scalar.nn.walk.choosing import (
     Notes,
     chosen_weights,
@@ -28,7 +29,7 @@ from float8_scalar.nn.walk.choosing import (
 from float8_scalar.nn.walk.installing import follow_layers, make_quantized
 from float8_scalar.nn.walk.pretrained import support_save_pretrained
 from float8_scalar.nn.walk.quantizing import quantize_
-from float8_scalar.ptq.weights import quantize_weight
+from float8_scalar.ptq.weights import quantize_channels, quantize_weight
 from float8_scalar.tensor import Float8Tensor
 
 # How the native layout ends the keys that are no names of a model.
@@ -55,6 +56,7 @@ class Quantizing:
 
     def __init__(self, options: Options, model: Module, ties: Mapping[str, str]) -> None:
         self.options, notes = options, Notes()
+        self.waiting: set[Module] = set()  # layers that GPTQ will round once the model can run
         skipped = options.modules_to_not_convert
         for pattern in skipped:
             if not any(names_part(pattern, name) for name in model.state_dict()):
@@ -78,7 +80,14 @@ class Quantizing:
 
     def rounded(self, name: str, weight: Tensor) -> Parameter:
         options, transposed = self.options, is_transposed(self.places[name])
-        t = quantize_weight(weight, options.block, options.dtype, options.scale, transposed)
+        layer = self.places[name][1]
+        if options.rounding == "gptq":
+            self.waiting.add(layer)
+            return Parameter(weight, requires_grad=False)
+        if isinstance(layer, CONVOLUTIONS):
+            t = quantize_channels(weight, int(layer.transposed), options.dtype, options.scale)
+        else:
+            t = quantize_weight(weight, options.block, options.dtype, options.scale, transposed)
         return Parameter(t, requires_grad=False)
 
     def finish(self, model: Module, keep_unloaded: bool) -> None:
@@ -87,6 +96,8 @@ class Quantizing:
         layers = {
             m for m, w in weights if isinstance(w, Float8Tensor) or w.is_meta or not keep_unloaded
         }
+        waiting = {id(p) for layer in self.waiting for p in layer.parameters(False)}
+        layers |= {m for _, m, key in self.places.values() if id(getattr(m, key)) in waiting}
         options = self.options
         quantize_(
             model,
@@ -95,6 +106,7 @@ class Quantizing:
             lambda module, _: module in layers,
             dtype=options.dtype,
             scale=options.scale,
+            rounding=options.rounding,
             calibrate=options.calibrate,
         )
 

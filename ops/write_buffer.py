@@ -11,7 +11,7 @@ from float8_scalar.ops.rounding import rounded
 from float8_scalar.tensor import Float8Tensor
 from float8_scalar.tensor.base import BaseState, geometry_of, permutation
 from float8_scalar.tensor.geometry import Geometry, place
-from float8_scalar.tensor.parameters import refuse_update
+from float8_scalar.tensor.parameters import keep_lost, refuse_update
 
 
 def base_data(t: Float8Tensor) -> Scaled:
@@ -94,6 +94,7 @@ class WriteBuffer:
         result = rounded(self.box, self.values, self.base.pow2, self.replaced)
         if self.base.is_parameter:
             refuse_update(self.box, self.values, result, is_partial=True)
+            keep_lost(self.base, self.box, self.values, result, is_partial=True)
         return result
 
 

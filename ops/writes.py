@@ -14,7 +14,7 @@ from float8_scalar.ops.rounding import rounded
 from float8_scalar.ops.write_buffer import store, whole_data
 from float8_scalar.tensor import Float8Tensor, dequantize_no_grad
 from float8_scalar.tensor.dispatch import RULES, rule
-from float8_scalar.tensor.parameters import refuse_update
+from float8_scalar.tensor.parameters import keep_lost, refuse_update
 
 
 def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
@@ -32,6 +32,8 @@ def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Te
     if data is None or not isinstance(source, Tensor) or source.shape != t.shape:
         return run_dequantized(op, (t, source, non_blocking), {})
     if isinstance(source, Float8Tensor) and _holds_exactly(t, source):
+        if source._base_state is not t._base_state:
+            t._base_state.lost = None
         scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
         store(t._base_state, data, source.qdata, scale.reshape(data.scale.shape).clone())
     elif not (t.is_meta and not source.is_meta):
@@ -40,6 +42,7 @@ def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Te
         result = rounded(data, values, t._base_state.pow2, replace=True)
         if t._base_state.is_parameter and not isinstance(source, Float8Tensor):
             refuse_update(data, values, result)
+            keep_lost(t._base_state, data, values, result, is_partial=False)
         store(t._base_state, data, *result[:2])
     return t
 

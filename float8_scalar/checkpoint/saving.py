@@ -226,5 +226,6 @@ def _check_storable(name: object, t: object) -> None:
     if t.layout != torch.strided or type(t) not in (Tensor, torch.nn.Parameter, Float8Tensor):
         raise TypeError(
             f"{name!r} is a {type(t).__name__} of layout {t.layout}; accepted are dense plain "
-            "tensors and Float8Tensors (gather a sharded model's state dict first)"
+            "tensors and Float8Tensors (load a sharded model's full state dict into a whole model, "
+            "converted alike, and save that)"
         )

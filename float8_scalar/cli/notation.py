@@ -32,3 +32,9 @@ def parse_size(text: str) -> int:
 def size_name(size: int) -> str:
     unit = max((u for u in _UNITS if _UNITS[u] <= max(size, 1)), key=_UNITS.__getitem__)
     return f"{size} B" if unit == "B" else f"{size / _UNITS[unit]:.1f} {unit}"
+
+
+def parse_count(text: str) -> int:
+    if not re.fullmatch(r"\d{1,7}", text) or int(text) < 64:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 64 to 9999999")
+    return int(text)

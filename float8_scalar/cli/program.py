@@ -8,11 +8,16 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
-from float8_scalar.cli import doctor, inspect, quantize
+from float8_scalar.cli import compare, doctor, inspect, quantize
 from float8_scalar.diagnostics.table import printable
 
 PROGRAM = "float8-scalar"
-_COMMANDS: dict[str, ModuleType] = {"quantize": quantize, "inspect": inspect, "doctor": doctor}
+_COMMANDS: dict[str, ModuleType] = {
+    "quantize": quantize,
+    "compare": compare,
+    "inspect": inspect,
+    "doctor": doctor,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,6 +4,7 @@ import argparse
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from float8_scalar.checkpoint.hub import locate
 from float8_scalar.checkpoint.json_files import Json
 from float8_scalar.checkpoint.saving import write
 from float8_scalar.checkpoint.source import Source
+from float8_scalar.cli.calibrating import calibrated, moments_of
 from float8_scalar.cli.companions import check_exportable, companions, placeable
 from float8_scalar.cli.notation import block_name, parse_block, parse_size, size_name
 from float8_scalar.cli.roles import with_roles
@@ -26,7 +28,8 @@ from float8_scalar.diagnostics.table import printable, table
 from float8_scalar.formats import HIGH_PRECISION
 from float8_scalar.nn.walk.choosing import names_part
 from float8_scalar.nn.walk.layers import is_read_by_parent, listed
-from float8_scalar.ptq.weights import WEIGHT_SCALES, quantize_weight, stored_block
+from float8_scalar.ptq.recording import Recording
+from float8_scalar.ptq.weights import ROUNDINGS, WEIGHT_SCALES, quantize_weight, stored_block
 from float8_scalar.tensor import Float8Tensor, scaled
 
 _E4M3 = torch.float8_e4m3fn
@@ -45,6 +48,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "(default: row; 128x128 for --format fp8)")  # fmt: skip
     add("--scale", choices=WEIGHT_SCALES,
         help="how scales are chosen; mse searches for the least error (default: amax)")  # fmt: skip
+    add("--rounding", choices=ROUNDINGS, default="nearest",
+        help="gptq runs the model, and loses far less (default: %(default)s)")  # fmt: skip
+    add("--calibration", type=Path, metavar="FILE",
+        help="a text for gptq (default: the model writes its own)")  # fmt: skip
     add("--activations", action="store_true",
         help="have layers quantise their inputs as they run; implied by --format fp8, and by an "
         "export of experts")  # fmt: skip
@@ -60,6 +67,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _check_dest(args: argparse.Namespace, dest: Path) -> None:
     if dest.exists() and not args.overwrite and (not dest.is_dir() or any(dest.iterdir())):
         raise FileExistsError(f"{dest}: it exists already; pass --overwrite to replace it")
+    if args.calibration and args.rounding != "gptq":
+        raise ValueError("--calibration has no effect here; pass --rounding gptq")
     if args.embeddings and args.format != "native":
         raise ValueError(f"{args.format} cannot hold float8 embeddings; pass --format native")
 
@@ -104,6 +113,7 @@ def _check_float8_weights(source: Source, entries: Entries, args: argparse.Names
         asked = {
             "--block": hasattr(args, "block") and block != entry.block,
             "--scale": args.scale is not None,
+            "--rounding": args.rounding != "nearest",
             "--skip": any(_matches(name, entry, pattern) for pattern in args.skip),
         }
         for option in filter(asked.get, asked):
@@ -168,9 +178,13 @@ class _Conversion:
     """Makes entries that are quantized as the writer asks for them, and keeps their errors."""
 
     def __init__(
-        self, args: argparse.Namespace, source: Source, advance: Callable[[int], object]
+        self,
+        args: argparse.Namespace,
+        source: Source,
+        advance: Callable[[int], object],
+        recording: Recording | None,
     ) -> None:
-        self.source, self.advance = source, advance
+        self.source, self.advance, self.recording = source, advance, recording
         self.block, self.scale = _block(args), args.scale or "amax"
         self.errors: dict[str, float] = {}
 
@@ -185,7 +199,9 @@ class _Conversion:
 
     def _quantized(self, name: str, entry: Entry) -> Tensor:
         weight = self._read(entry)
-        t = quantize_weight(weight, self.block, _E4M3, self.scale, _is_transposed(entry))
+        moments = self.recording and moments_of(self.recording, name, entry)
+        how = self.block, _E4M3, self.scale, _is_transposed(entry)
+        t = quantize_weight(weight, *how, None, moments)
         self.errors[name] = _relative_error(t, weight)
         if not math.isfinite(self.errors[name]):
             raise self.source.fault(name, f"{name!r} holds inf or NaN; repair it, or --skip it")
@@ -210,8 +226,13 @@ def run(args: argparse.Namespace) -> Json:
         entries, _chosen(entries, unused if args.embeddings else unused | heads, args), args
     )
     total = sum(entry.nbytes for entry in entries.values())
-    with tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress:
-        conversion = _Conversion(args, source, progress.update)
+    with (
+        calibrated(source, planned, args.calibration)
+        if args.rounding == "gptq"
+        else nullcontext() as recording,
+        tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress,
+    ):
+        conversion = _Conversion(args, source, progress.update, recording)
         entries = {n: conversion.entry(n, e, planned.get(n, e)) for n, e in entries.items()}
         configs = {source.config_file.name: source.config} if source.config else {}
         write(layout, entries, dest, configs, copies, args.shard_size)

@@ -80,3 +80,12 @@ def set_geometry(wrapper: Tensor, size: Sequence[int], stride: Sequence[int], of
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
+
+
+def swap(param: Tensor, other: Tensor) -> None:
+    """`swap_tensors`, after which `param` keeps its hooks. They stay with the Python object, and
+    must be set again for the new tensor inside it to call them."""
+    torch.utils.swap_tensors(param, other)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, name)) is not None:
+            setattr(param, name, hooks)

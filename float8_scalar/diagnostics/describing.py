@@ -66,7 +66,7 @@ def describe(
     """
     _check_question(tokens, capability)
     rows: list[tuple[str, ...]] = []
-    layers = [layer for layer in layers_of(model) if layer.kind != "embedding"]
+    layers = [layer for layer in layers_of(model) if layer.kind not in ("embedding", "convolution")]
     converted = frozen = 0
 
     def question(weight: Tensor) -> _Question:

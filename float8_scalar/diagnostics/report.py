@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar.diagnostics.statistics import summarise
-from float8_scalar.diagnostics.table import printable, table
+from float8_scalar.diagnostics.table import new_figure, printable, table
 from float8_scalar.nn.walk.layers import listed
 
 ROLES = ("input", "weight", "gradient")
@@ -98,13 +98,9 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw each figure against the layers, in the order in which they ran."""
-        try:
-            from matplotlib.figure import Figure
-        except ImportError as error:
-            raise ImportError('plots need matplotlib: pip install "float8-scalar[plot]"') from error
         layers = list(dict.fromkeys(layer for layer, _ in self._totals))
         rows = self.rows()
-        figure = Figure(figsize=(13, min(1.5 + 0.2 * len(layers), 200)), layout="constrained")
+        figure = new_figure(13, min(1.5 + 0.2 * len(layers), 200))
         panels = figure.subplots(1, 4, sharey=True)
         titles = {"amax": "amax", "underflow": "underflow, %", "saturated": "saturated, %"}
         for panel, (name, title) in zip(

@@ -1,6 +1,10 @@
-"""Plain-text tables."""
+"""Plain-text tables, and figures to draw on."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def printable(text: str) -> str:
@@ -19,3 +23,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], numbers_from: in
         ).rstrip()
         for line in lines
     )
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ImportError('plots need matplotlib: pip install "float8-scalar[plot]"') from error
+    return Figure(figsize=(width, height), layout="constrained")

@@ -101,3 +101,26 @@ def matmul(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = Non
     left, right = (dequantize(x, wide) if isinstance(x, Scaled) else x.to(wide) for x in (a, b))
     product = left @ right if bias is None else torch.addmm(bias.to(wide), left, right)
     return product.to(dtype)
+
+
+def encode_stochastically(
+    values: Tensor,
+    scale: Tensor,
+    grid: Grid,
+    dtype: torch.dtype,
+    threshold: Tensor | float,
+    positive: bool = False,
+) -> Tensor:
+    """Round up if the distance from the value below and `threshold` add up to a whole step.
+
+    Rounding to nearest would undo any change under 3%. With `positive`, a value above zero stays
+    above zero.
+    """
+    limits = FORMATS[dtype]
+    quotient = values * spread(scale.reciprocal(), values.shape, grid)
+    binade = floor_pow2(quotient.abs().clamp(2.0 ** (1 - limits.bias), limits.max))
+    spacing = binade * 2.0**-limits.mantissa_bits
+    steps = (quotient / spacing + threshold).floor()
+    if positive:
+        steps = torch.where(values > 0, steps.clamp(min=1), steps)
+    return encode(steps * spacing, scale.new_ones(()), None, dtype)

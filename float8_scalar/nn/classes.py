@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from float8_scalar import compat
 from float8_scalar.nn import adapters
 from float8_scalar.nn.offloading import follow_class
 from float8_scalar.tensor import Float8Tensor
 
 LAYER_VERSION = 2
+CONVOLUTIONS = (
+    *(torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d),
+    *(torch.nn.ConvTranspose1d, torch.nn.ConvTranspose2d, torch.nn.ConvTranspose3d),
+)
 
 
 class Float8Module(Module):
@@ -51,9 +56,11 @@ class Float8Module(Module):
             with torch.no_grad():
                 moved, grad, p.grad = fn(p), None if p.grad is None else fn(p.grad), None
             if moved.is_meta != p.is_meta or not isinstance(moved, Float8Tensor):
-                torch.utils.swap_tensors(p, torch.nn.Parameter(moved, p.requires_grad))
+                compat.swap(p, torch.nn.Parameter(moved, p.requires_grad))
             elif moved is not p:
-                p.data = moved
+                lost, p.data = p._base_state.lost, moved
+                if lost is not None and moved.qdata.stride() == lost.stride():
+                    p._base_state.lost = lost.to(moved.device)
             p.grad = grad
         return self
 

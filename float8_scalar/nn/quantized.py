@@ -11,6 +11,7 @@ from float8_scalar import compat
 from float8_scalar.blocks import WHOLE, Block, Grid, grid_of
 from float8_scalar.cast import Cast
 from float8_scalar.nn.classes import (
+    CONVOLUTIONS,
     Float8Module,
     derived,
     float8_in,
@@ -22,7 +23,7 @@ from float8_scalar.nn.input_settings import NOTED, rounded_input_of
 from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.quantized_experts import StackProducts
 from float8_scalar.products.product import Projection, product
-from float8_scalar.ptq.weights import quantize_weight
+from float8_scalar.ptq.weights import quantize_channels, quantize_weight
 from float8_scalar.recipe import E4M3, Recipe
 from float8_scalar.tensor import Float8Tensor, maybe_dequantize
 from float8_scalar.tensor.dtensors import local
@@ -138,7 +139,11 @@ class QuantizedLayer(Float8Module):
             if not p.is_meta and not torch.equal(values, p.detach().dequantize()):
                 rule = self._weight_rule or ("pow2" if p._base_state.pow2 else "amax")
                 block = p.block and p.block[-2:]
-                state[prefix + name] = quantize_weight(values, block, p.qdata.dtype, rule)
+                state[prefix + name] = (
+                    quantize_channels(values, int(self.transposed), p.qdata.dtype, rule)
+                    if isinstance(self, CONVOLUTIONS)
+                    else quantize_weight(values, block, p.qdata.dtype, rule)
+                )
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -213,7 +218,7 @@ def quantized_class(original: type) -> type[QuantizedLayer]:
         base = QuantizedEmbedding
     elif only_multiplies(original):
         base = QuantizedLinear
-    elif not issubclass(original, torch.nn.Linear):
+    elif not issubclass(original, (torch.nn.Linear, *CONVOLUTIONS)):
         base = QuantizedExperts
         compat.show_grouped_mm_to_modes()
     return derived("Quantized", base, original, quantized_class)

@@ -137,6 +137,8 @@ def share_residuals() -> None:
         return
     _joined.add(ddp)
     for param in ddp.parameters():
-        if (left := residual.left_on(param)) is not None:
-            residual.leave(param, left := left.to(param.device))
-            torch.distributed.broadcast(left, group=ddp.process_group, group_src=0)
+        if isinstance(param, Float8Tensor) and param.requires_grad:
+            lost = residual.current(param, {})
+            torch.distributed.broadcast(lost, group=ddp.process_group, group_src=0)
+            residual.forget(param)
+            residual.leave(param, lost if lost.any() else None)

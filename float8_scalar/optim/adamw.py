@@ -1,6 +1,6 @@
 """AdamW with both moments in block-scaled float8."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -72,6 +72,7 @@ class AdamW(torch.optim.Optimizer):
         in_backward: bool = False,
     ) -> None:
         self._in_backward = InBackward(self._step_one) if in_backward else None
+        self._used: dict[int, list[object]] = {}  # by group, the settings of this backward pass
         _refuse_amsgrad(amsgrad)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"maximize": maximize, "state_version": STATE_VERSION})
@@ -121,12 +122,20 @@ class AdamW(torch.optim.Optimizer):
     def _end_step(self) -> None:
         """in_backward=True steps in hooks, which leave nothing to compile."""
         assert self._in_backward is not None
-        self._in_backward.end_step()
+        used, self._used = self._used, {}
+        self._in_backward.end_step(is_discarded=False)
+        if any(_numbers(self.param_groups[i]) != numbers for i, numbers in used.items()):
+            raise RuntimeError(
+                "a setting changed between backward and step(), but in_backward=True has stepped "
+                "with the old one; set the learning rate before the backward pass"
+            )
         if any(p.grad is not None for group in self.param_groups for p in group["params"]):
             self._watch()
 
     def _step_one(self, param: Tensor) -> None:
-        self._step_groups([self.param_groups[self._groups[param]] | {"params": [param]}])
+        group = self.param_groups[index := self._groups[param]]
+        self._used.setdefault(index, _numbers(group))
+        self._step_groups([group | {"params": [param]}])
 
     def _step_groups(self, groups: list[dict[str, Any]]) -> None:
         work: list[tuple[dict[str, Any], list[Tensor], list[Tensor]]]
@@ -146,7 +155,8 @@ class AdamW(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """With `in_backward`, a gradient cannot be taken back, so `step` must come first."""
         if self._in_backward is not None:
-            self._in_backward.check_nothing_is_pending()
+            self._used = {}
+            self._in_backward.end_step(is_discarded=True)
         super().zero_grad(set_to_none or self._in_backward is not None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -171,7 +181,13 @@ class AdamW(torch.optim.Optimizer):
             raise
         for param, state in self.state.items():
             if residual.KEY in state:
-                residual.leave(param, None)
+                residual.forget(param)
+
+
+def _numbers(group: Mapping[str, compat.OpArgument]) -> list[object]:
+    """Reading a tensor among them would wait for its device."""
+    values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
+    return [None if isinstance(value, Tensor) else value for value in values]
 
 
 def _settings(group: dict[str, Any], device: torch.device) -> Tensor:

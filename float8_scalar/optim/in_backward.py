@@ -111,13 +111,11 @@ class InBackward:
             param.grad = from_local(spent, grad) if is_dtensor(grad) else spent
         self.stepped.add(param)
 
-    def end_step(self) -> None:
-        for param in self.stepped:
-            if isinstance(local(param.grad), Spent):
-                param.grad = None
+    def end_step(self, is_discarded: bool) -> None:
+        kept = [param for param in self.stepped if isinstance(local(param.grad), Spent)]
+        for param in kept:
+            param.grad = None
+        was_pending, is_whole = bool(self.stepped), len(kept) == len(self.stepped)
         self.stepped.clear()
-
-    def check_nothing_is_pending(self) -> None:
-        if self.stepped:
-            self.end_step()
+        if was_pending and (is_discarded or not is_whole):
             raise RuntimeError(_DISCARDED)

@@ -15,6 +15,7 @@ from float8_scalar.cast import cast_on
 from float8_scalar.kernels.generic import residuals
 from float8_scalar.tensor import Float8Tensor, new, scaled
 from float8_scalar.tensor.dtensors import is_dtensor, local, map_local
+from float8_scalar.tensor.parameters import lost_under
 
 KEY = "residual"  # in the optimizer's state
 _LEFT = "_float8_residual"  # on a parameter. Pickled models hold this name
@@ -26,7 +27,9 @@ def is_float8(param: Tensor | None) -> bool:
 
 def rounded(values: Tensor, grid: Grid) -> Float8Tensor:
     cast = cast_on(residuals.FORMAT, grid, "pow2")
-    return new(kernels.quantize(values.detach().contiguous(), cast), values.dtype, pow2=True)
+    weight = new(kernels.quantize(values.detach().contiguous(), cast), values.dtype, pow2=True)
+    weight._base_state.is_trained = True
+    return weight
 
 
 def lost(values: Tensor, weight: Float8Tensor) -> Tensor | None:
@@ -45,10 +48,21 @@ def left_on(param: Tensor | None) -> Tensor | None:
     return getattr(param, _LEFT, None)
 
 
+def forget(param: Tensor) -> None:
+    """All that is waiting for the optimizer."""
+    leave(param, None)
+    local(param)._base_state.lost = None
+
+
 def prepare(param: Tensor, state: MutableMapping[str, Tensor]) -> None:
     """Make the residual in `state` ready for a step, in place."""
-    residual = find(param, state)
-    leave(param, None)
+    state[KEY] = current(param, state)
+    forget(param)
+
+
+def current(param: Tensor, state: Mapping[str, Tensor]) -> Tensor:
+    """The one that was left, or else the state's, with that of any later write over it."""
+    residual = state.get(KEY) if (left := left_on(param)) is None else left
     if residual is None:
         residual = map_local(param, lambda x: x.new_zeros(x.shape, dtype=torch.int8))
     if residual.shape != param.shape:
@@ -63,15 +77,14 @@ def prepare(param: Tensor, state: MutableMapping[str, Tensor]) -> None:
 
         sharding = param.device_mesh, param.placements
         residual = distribute_tensor(residual, *sharding, src_data_rank=None).clone()
-    state[KEY] = residual.contiguous()
-
-
-def find(param: Tensor, state: Mapping[str, Tensor]) -> Tensor | None:
-    return state.get(KEY) if (left := left_on(param)) is None else left
+    if (shard := local(param))._base_state.lost is not None:
+        written = lost_under(shard._base_state, shard.qdata)
+        residual = map_local(residual, lambda old: written.where(written != 0, old))
+    return residual.contiguous()
 
 
 def precise(param: Float8Tensor, state: Mapping[str, Tensor]) -> Tensor:
     """The weight that training holds, in the parameter's dtype."""
-    if (residual := find(param, state)) is None:
+    if KEY not in state and left_on(param) is None and param._base_state.lost is None:
         return param.detach().dequantize()
-    return residuals.precise(scaled(param), residual.to(param.device)).to(param.dtype)
+    return residuals.precise(scaled(param), current(param, state)).to(param.dtype)

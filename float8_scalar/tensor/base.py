@@ -23,6 +23,8 @@ class BaseState:
         "data",
         "is_parameter",
         "is_stand_in",
+        "is_trained",
+        "lost",
         "pow2",
         "refusal",
         "traced_views",
@@ -35,6 +37,8 @@ class BaseState:
         self.is_stand_in = False  # `data` is a transpose of a base that may yet arrive
         self.pow2 = pow2  # writes keep the scales powers of two
         self.is_parameter = False  # or a copy of one; see `parameters.py`
+        self.is_trained = False  # then `lost` gets what writes lose; see `parameters.py`
+        self.lost: Tensor | None = None
         self.refusal: str | None = None  # why the graph being traced cannot write to it
         # Reading a traced tensor's scale must add nothing to the graph, so writes update these.
         self.traced_views: list[weakref.ref[Any]] = []

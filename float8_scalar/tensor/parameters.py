@@ -7,17 +7,20 @@ or of a merged adapter. Other writes, such as a fill or new values, land as on a
 import re
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from float8_scalar import compat, kernels
 from float8_scalar.kernels import Scaled
+from float8_scalar.kernels.generic.residuals import residual_of
+from float8_scalar.tensor.base import BaseState
 
 _ADDS = re.compile(r"add|sub|lerp|_reduce|^_fused_")
 _LOST = (
     "this would update a float8 weight, and rounding would lose most of the change. To train the "
-    "weight, use f8.optim.AdamW, which keeps what is lost; for another optimizer, or to merge "
-    "adapters, call f8.revert(model) first. Add adapters that rewrite it, such as PiSSA's, "
-    "before f8.quantize_. To replace it, use load_state_dict, or write the result of f8.quantize"
+    "weight, use f8.optim.AdamW, or call f8.revert(model) first. To merge adapters into it, call "
+    "float8_scalar.integrations.peft.merge. Add adapters that rewrite it, such as PiSSA's, before "
+    "f8.quantize_. To replace it, use load_state_dict, or write the result of f8.quantize"
 )
 
 
@@ -47,3 +50,23 @@ def refuse_update(old: Scaled, values: Tensor, new: Scaled, is_partial: bool = F
         compat.require(~is_update, _LOST)
     elif not is_update.is_meta and is_update:
         raise RuntimeError(_LOST)
+
+
+def keep_lost(base: BaseState, old: Scaled, values: Tensor, new: Scaled, is_partial: bool) -> None:
+    """Of a write to `old`, a box in a trained weight, as a sharded load or an initializer makes it.
+    The optimizer takes the residuals over."""
+    if not base.is_trained or base.data is None or compat.is_traced(values) or values.is_meta:
+        return
+    if base.lost is None:
+        base.lost = torch.zeros_like(base.data.qdata, dtype=torch.int8)
+    part, lost = lost_under(base, old.qdata), residual_of(values, new)
+    part.copy_(
+        lost.where(values != kernels.dequantize(old, values.dtype), part) if is_partial else lost
+    )
+
+
+def lost_under(base: BaseState, codes: Tensor) -> Tensor:
+    """The part of `base.lost` for a view of its codes."""
+    assert base.lost is not None and base.data is not None
+    start = codes.storage_offset() - base.data.qdata.storage_offset()
+    return base.lost.as_strided(codes.shape, codes.stride(), start)

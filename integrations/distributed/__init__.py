@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor.parallel import ColwiseParallel
 from torch.nn import Module
 
+from float8_scalar import compat
 from float8_scalar.integrations.distributed.gather import Gatherer, is_transposed, weight_cast
 from float8_scalar.integrations.distributed.scatter import Float8ReduceScatter
 from float8_scalar.integrations.distributed.weight import MasterWeight, unwrapped
@@ -72,7 +73,7 @@ def enable_float8_all_gather(model: Module, filter: Filter | None = None) -> Mod
             if not isinstance(local(weight), MasterWeight):
                 # Swapping keeps the parameter's identity, and with it ties and optimizers.
                 wrapped = map_local(weight, MasterWeight)
-                torch.utils.swap_tensors(weight, torch.nn.Parameter(wrapped, weight.requires_grad))
+                compat.swap(weight, torch.nn.Parameter(wrapped, weight.requires_grad))
     return model
 
 

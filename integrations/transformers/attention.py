@@ -31,7 +31,8 @@ def register(config: PreTrainedConfig | None) -> None:
     if config is None:
         return
     text = config.get_text_config(decoder=True)
-    if getattr(text, "attn_logit_softcapping", None) and text._attn_implementation == "eager":
+    is_capped = getattr(text, "attn_logit_softcapping", None) and not text.output_attentions
+    if is_capped and text._attn_implementation == "eager":
         text._attn_implementation = EAGER
 
 

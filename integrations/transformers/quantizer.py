@@ -37,6 +37,7 @@ class Float8Config(Options, QuantizationConfigMixin):
         filter: As in `quantize_`.
         dtype: As in `quantize_`.
         scale: As in `quantize_`.
+        rounding: As in `quantize_`. With "gptq", the model loads whole before it is rounded.
         calibrate: As in `quantize_`, but it runs after loading, so it cannot serve `scale="mse"`.
         modules_to_not_convert: Modules to leave in high precision: their names, the ends of those,
             or patterns such as "layers.0.*".
@@ -131,8 +132,9 @@ class Float8Quantizer(HfQuantizer):
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         restored = self._restoring and self._restoring.entry(model, param_name)
-        is_float8 = (restored and restored.format) or self.param_needs_quantization(
-            model, param_name
+        waits = self.quantization_config.rounding == "gptq"
+        is_float8 = (restored and restored.format) or (
+            not waits and self.param_needs_quantization(model, param_name)
         )
         return 1 if is_float8 else param.element_size()
 

@@ -135,7 +135,7 @@ def test_logits_are_refused_once_the_layer_has_changed():
     model, _ = pair()
     out = model(IDS, labels=IDS)
     model.lm_head.weight.data[7, 3] += 0.01
-    with pytest.raises(RuntimeError, match="before the weights are stepped"):
+    with pytest.raises(RuntimeError, match="before the backward pass"):
         out.logits.argmax(-1)
 
 
@@ -147,3 +147,39 @@ def test_compiling_reverting_and_a_converted_output_layer():
     assert type(f8.revert(model)(IDS, labels=IDS).logits) is torch.Tensor
     with pytest.raises(ValueError, match=r"plain nn\.Linear"):
         f8.fuse(f8.convert(model), loss=True)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
+USES = {
+    "slice": lambda z: (z[:, :-1].div_(0.5), z)[1],
+    "view": lambda z: (z.view(-1, 2000)[:, 3].fill_(5), z)[1],
+    "cast": lambda z: (z.float().mul_(2), z)[1],
+    "earlier copy": lambda z: (z / 2, z.add_(1))[0],
+    "custom function": lambda z: Doubled.apply(z[:, 1:] / 2),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_writes_views_and_custom_functions_have_their_usual_gradients(use):
+    for model in (models := pair()):
+        USES[use](model(IDS, labels=IDS).logits).square().mean().backward()
+    assert_same_gradients(*models)
+
+
+def test_a_hook_that_the_loss_has_passed_by_is_refused():
+    with pytest.raises(RuntimeError, match="would miss it"):
+        pair()[0](IDS, labels=IDS).logits.retain_grad()
+
+
+@torch.inference_mode()
+def test_a_new_output_layer_is_fused_too_and_logits_can_be_copied():
+    model, _ = pair("Phi")
+    model.resize_token_embeddings(2100, mean_resizing=False)
+    logits = model(IDS, labels=IDS).logits
+    assert type(logits) is not torch.Tensor and torch.equal(
+        copy.deepcopy(logits), model(IDS).logits
+    )

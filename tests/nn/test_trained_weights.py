@@ -182,6 +182,16 @@ def test_precise_values_that_are_loaded_keep_their_residual(assign):
     assert_equal(f8.revert(copy.deepcopy(model)), f8.revert(converted()))
 
 
+@torch.no_grad()
+def test_writes_keep_what_their_rounding_lost():
+    model, values = converted(), plain(seed=1)
+    model[0].weight.copy_(values[0].weight)
+    for rows in (slice(0, 5), slice(5, 16)):
+        model[2].weight[rows] = values[2].weight[rows]
+    f8.revert(model.to("cpu", torch.float32))
+    assert all(relative_error(model[i].weight, values[i].weight) < 0.004 for i in (0, 2))
+
+
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "mxfp8"])
 def test_a_compiled_model_and_step_match_eager(recipe):
     model, twin = converted(recipe), converted(recipe)

@@ -77,6 +77,8 @@ MISUSES = {
     "accumulate": lambda model, _: model(varied(4, 32)).backward(),
     "discard": lambda _, optimizer: optimizer.zero_grad(),
     "discard by the model": lambda model, _: (model.zero_grad(), model(varied(4, 32)).backward()),
+    "skip": lambda model, optimizer: (model.zero_grad(), optimizer.step()),
+    "late rate": lambda _, optimizer: (optimizer.param_groups[0].update(lr=0.0), optimizer.step()),
     "scale": lambda _, optimizer: (
         s := torch.amp.GradScaler("cpu"),
         s.scale(torch.ones(())),
@@ -111,6 +113,14 @@ def test_the_hooks_end_with_the_optimizer_or_pass_to_a_newer_one():
     assert type(model.first.weight.grad) is torch.Tensor
 
 
+def test_hooks_outlast_the_conversion():
+    model, seen = Tied(), []
+    _optimizer = f8.optim.AdamW(model.parameters(), in_backward=True)
+    model.first.weight.register_hook(seen.append)
+    f8.convert(model, weights="float8")(varied(4, 32)).backward()
+    assert len(seen) == 1 and len(_optimizer.state) == 4
+
+
 def test_a_parameter_that_is_unfrozen_later_is_stepped():
     param = nn.Parameter(torch.ones(4), requires_grad=False)
     optimizer = f8.optim.AdamW([param], lr=0.25, weight_decay=0, in_backward=True)
@@ -121,11 +131,12 @@ def test_a_parameter_that_is_unfrozen_later_is_stepped():
 
 
 @pytest.mark.filterwarnings("ignore:save_pretrained writes", "ignore:.*pin_memory")
-def test_trainer_resumes_bit_for_bit_and_is_refused_if_it_clips(tmp_path):
+@pytest.mark.parametrize("kind", ["Llama", "Mixtral"])
+def test_trainer_resumes_bit_for_bit_and_is_refused_if_it_clips(kind, tmp_path):
     from transformers import Trainer, TrainingArguments
 
     def run(resume=None, **options):
-        model = f8.fuse(f8.convert(llama(), "rowwise", weights="float8"), loss=True)
+        model = f8.fuse(f8.convert(llama(kind), "rowwise", weights="float8"), loss=True)
         optimizer = f8.optim.AdamW(model.parameters(), in_backward=True)
         rows = torch.randint(64, (16, 12), generator=torch.Generator().manual_seed(0))
         steps = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2}

@@ -252,3 +252,16 @@ def test_a_config_that_is_left_over_from_the_source(vllm, tmp_path):
     f8.load(source, into=model)
     model.save_pretrained(tmp_path / "out")
     assert relative_error(vllm(tmp_path / "out"), text_logits(plain)) < EXACT
+
+
+@pytest.mark.parametrize(("family", "activations"), [("llama", False), ("qwen3_moe", True)])
+def test_an_export_made_with_gptq(vllm, family, activations, tmp_path):
+    model, nearest = (copy.deepcopy(plain_model(family)) for _ in range(2))
+    text = torch.randint(int(IDS.max()), (32, 32), generator=torch.Generator().manual_seed(0))
+    f8.quantize_(model, activations=activations, rounding="gptq", calibrate=lambda m: m(text))
+    f8.save(model, tmp_path, CT)
+    expected, apart = text_logits(model), ONE_CODE if activations else EXACT
+    assert typical_error(vllm(tmp_path), expected) < apart
+    assert (
+        typical_error(text_logits(f8.quantize_(nearest, activations=activations)), expected) > apart
+    )

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import EACH, WHOLE, Grid
-from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.generic import residuals
 from float8_scalar.kernels.generic.adamw_folding import fold, unfold
+from float8_scalar.kernels.reference import encode_stochastically
 from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.scales import spread
 from float8_scalar.kernels.signatures import AdamWSignature
@@ -20,9 +20,6 @@ from float8_scalar.kernels.signatures import AdamWSignature
 FORMAT = torch.float8_e4m3fn
 BLOCK = 128
 PIECE = 2**22  # a large parameter is worked through in pieces, which bounds the temporaries
-_LIMITS = FORMATS[FORMAT]
-_SMALLEST_NORMAL = 2.0 ** (1 - _LIMITS.bias)
-_SPACING = 2.0**-_LIMITS.mantissa_bits
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32's mantissa
 
 
@@ -87,31 +84,15 @@ def encode_moments(
     mean, rms, rms_scale = fold(mean, rms, grid, eps / 16)
     negated = ((spread(rms_scale, rms.shape, grid) < 0) & ~(rms < 0)).to(torch.uint8) << 7
     rms = rms.abs()
-    rms_codes = _codes(rms, rms_scale.abs(), grid, threshold, positive=True)
+    rms_codes = encode_stochastically(rms, rms_scale.abs(), grid, FORMAT, threshold, positive=True)
     # A step is a ratio, so the first moment follows the root's rounding, which then cancels.
     rounded = reference.dequantize(Scaled(rms_codes, rms_scale.abs(), grid), rms.dtype)
     mean = torch.where(rms > 0, mean * ((rounded + eps) / (rms + eps)), mean)
     mean_scale = reference.scale_from_amax(reference.amax(mean, grid), FORMAT)
     return (
-        Scaled(_codes(mean, mean_scale, grid, threshold, positive=False), mean_scale, grid),
+        Scaled(encode_stochastically(mean, mean_scale, grid, FORMAT, threshold), mean_scale, grid),
         Scaled((rms_codes.view(torch.uint8) | negated).view(FORMAT), rms_scale, grid),
     )
-
-
-def _codes(
-    values: Tensor, scale: Tensor, grid: Grid, threshold: Tensor | float, positive: bool
-) -> Tensor:
-    """Round up with a probability that is the distance from the value below.
-
-    Rounding to nearest would undo any change under 3%, so a slow average would never move. With
-    `positive`, a value above zero stays above zero.
-    """
-    quotient = values * spread(scale.reciprocal(), values.shape, grid)
-    spacing = reference.floor_pow2(quotient.abs().clamp(_SMALLEST_NORMAL, _LIMITS.max)) * _SPACING
-    steps = (quotient / spacing + threshold).floor()
-    if positive:
-        steps = torch.where(values > 0, steps.clamp(min=1), steps)
-    return reference.encode(steps * spacing, scale.new_ones(()), None, FORMAT)
 
 
 def _noise(x: Tensor, bits: int, step: Tensor, start: int) -> Tensor:

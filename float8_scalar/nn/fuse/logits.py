@@ -25,10 +25,18 @@ from float8_scalar.products import checks
 from float8_scalar.products.deferred import Deferred
 
 _HEAD, _MODEL = "float8_scalar.head", "float8_scalar.labels"
+_NO_HEAD = "get_output_embeddings() gives no plain nn.Linear"
 _STALE = (
-    "these logits were left uncomputed by f8.fuse(loss=True), and the output layer has changed "
-    "since; read them before the weights are stepped, or fuse without loss"
+    "these logits were left uncomputed by f8.fuse(loss=True), and the output layer has since been "
+    "changed, or freed by FSDP2; read them before the backward pass, or fuse without loss"
 )
+_BYPASSED = (
+    "after f8.fuse(loss=True), the loss's gradient does not pass through the logits, so a hook on "
+    "them would miss it; hook the output layer, or fuse without loss"
+)
+# These need no values. Nor do attributes, but for those that are tensors.
+_METADATA = ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "__len__")
+_TENSOR_ATTRIBUTES = ("data", "grad", "T", "mT", "H", "mH", "real")
 _SCALINGS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1}
 _CASTS = ("float", "to", "contiguous")
 _RESHAPES = ("view", "reshape", "flatten", "__getitem__")
@@ -40,7 +48,8 @@ class _Source:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.weight, self.bias, self.dtype = weight, bias, dtype
-        self.fuses = True  # nothing has read the logits, or asked for their gradient
+        self.fuses = True  # nothing has read the logits
+        self.is_bypassed = False  # a loss has been taken without them
         self.sample = self._sample()
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -68,18 +77,33 @@ class Logits(Deferred):
     hidden: Tensor  # shaped as these are, but for the last dimension
     squash: Squash
     followers: list[weakref.ref["Logits"]]
+    hooks: list[Callable[[Tensor], object]]
+    make: Callable[[], Tensor]
+    _ordinary: Tensor | None = None
+
+    def ordinary(self) -> Tensor:
+        """What the unfused model has in their place, with its graph and its views. Those that
+        follow from it are made now too, since a write may come next."""
+        if self._ordinary is None:
+            self.source.fuses = False
+            with (
+                torch.inference_mode(self.is_inference()),
+                torch.set_grad_enabled(self.requires_grad),
+            ):
+                made = self.make()
+            if self._ordinary is None:  # or else a parent has made it meanwhile
+                self._ordinary = made
+                for hook in self.hooks:
+                    made.register_hook(hook)
+                for follower in (each() for each in self.followers):
+                    if follower is not None:
+                        follower.ordinary()
+        return self._ordinary
 
     def values(self) -> Tensor:
-        """Those that follow from these are computed now too, since a write may come next."""
-        if self.known is None:
-            self.source.fuses = False
-            with torch.no_grad():
-                computed = self.compute()
-            self.known = computed if self.known is None else self.known
-            for follower in (each() for each in self.followers):
-                if follower is not None:
-                    follower.values()
-        return self.known
+        """For a caller that is below autograd, such as a custom function."""
+        with compat.without_subclass_overrides():
+            return self.ordinary().detach()
 
     @classmethod
     def __torch_function__(  # type: ignore[override]
@@ -90,22 +114,33 @@ class Logits(Deferred):
         kwargs: Mapping[str, OpArgument] | None = None,
     ) -> object:
         kwargs, name, x = kwargs or {}, getattr(func, "__name__", ""), args[0] if args else None
+        attribute = getattr(getattr(func, "__self__", None), "__name__", None)
         with compat.without_subclass_overrides():
+            if name in _METADATA or (name == "__get__" and attribute not in _TENSOR_ATTRIBUTES):
+                return func(*args, **kwargs)
+            if name == "register_hook" and _is_fsdps(args[1]):
+                x.hooks.append(args[1])  # type: ignore[union-attr]
+                return func(*args)
             if isinstance(x, Logits):
-                x.source.fuses &= name not in ("register_hook", "retain_grad")
+                if name in ("register_hook", "retain_grad") and x.source.is_bypassed:
+                    raise RuntimeError(_BYPASSED)
                 if x.source.fuses and func is F.cross_entropy:
                     result = _loss(x, args, kwargs)
                 else:
                     result = _follower(x, name, func, args[1:], kwargs) if x.source.fuses else None
                 if result is not None:
                     return result
-                if name in ("tolist", "numpy", "__array__", "__repr__", "__reduce_ex__"):
-                    return func(x.clone(), *args[1:], **kwargs)  # these send no op
-            return func(*args, **kwargs)
+            args, named = compat.tree_map_only(Logits, Logits.ordinary, (args, kwargs))
+        return func(*args, **named)
+
+
+def _is_fsdps(hook: object) -> bool:
+    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed")
 
 
 class _Later(torch.autograd.Function):
-    """`function` of the inputs, as `Logits` with a place in the graph."""
+    """`function` of the inputs, as `Logits` with a place in the graph. A custom function, which
+    no override sees, reaches the weights through that."""
 
     @staticmethod
     def forward(
@@ -116,7 +151,9 @@ class _Later(torch.autograd.Function):
     ) -> Logits:
         ctx.save_for_backward(*inputs)
         ctx.function, result = function, blank()
-        result.compute = lambda: function(*map(_plain, inputs))
+        result.make = lambda: function(
+            *(x.ordinary() if isinstance(x, Logits) else x for x in inputs)
+        )
         return result
 
     @staticmethod
@@ -193,6 +230,7 @@ def _blank(
 ) -> Logits:
     made = compat.make_wrapper(Logits, like.shape, like.stride(), dtype=like.dtype, device=device)
     made.source, made.hidden, made.squash, made.followers = source, hidden, squash, []
+    made.hooks = []
     return made
 
 
@@ -205,6 +243,7 @@ def _loss(x: Logits, args: tuple[object, ...], kwargs: Mapping[str, object]) -> 
         return None
     if not _labelled.get():  # after the model's call, the layer may have changed
         source.check_unchanged()
+    source.is_bypassed = True
     options = given["ignore_index"], given["reduction"], given["label_smoothing"]
     loss = loss_of(x.hidden, source.weight, source.bias, given["target"], x.squash, *options)
     return loss if compat.is_autocasting(x.device) else loss.to(x.dtype)
@@ -241,19 +280,17 @@ _deferring: ContextVar[_Deferring | None] = ContextVar("deferring", default=None
 
 
 @compat.run_while_tracing
-def _warn_of_compiling() -> None:
-    warnings.warn(
-        "a compiled call holds all its logits, in spite of f8.fuse(loss=True); compile the "
-        "model's layers, and not the whole of it",
-        stacklevel=2,
-    )
+def _warn(cause: str) -> None:
+    warnings.warn(f"the model holds all its logits, in spite of loss=True: {cause}", stacklevel=2)
 
 
-def enter_model(_: Module, args: object, kwargs: Mapping[str, object]) -> None:
-    if not torch.compiler.is_compiling():
-        _labelled.set((*_labelled.get(), kwargs.get("labels") is not None))
-    elif kwargs.get("labels") is not None:
-        _warn_of_compiling()
+def enter_model(model: Module, args: object, kwargs: Mapping[str, object]) -> None:
+    has_labels = kwargs.get("labels") is not None
+    if torch.compiler.is_compiling():
+        return _warn("compile its layers, and not the whole of it") if has_labels else None
+    _labelled.set((*_labelled.get(), has_labels))
+    if has_labels and not _hook_head(model):  # which may be a new one by now
+        _warn(_NO_HEAD)
 
 
 def leave_model(*_: object) -> None:
@@ -262,8 +299,11 @@ def leave_model(*_: object) -> None:
 
 
 def enter_head(head: Module, *_: object) -> None:
-    """FSDP frees the weight of a layer that it shards apart, as soon as that has run."""
-    if not torch.compiler.is_compiling() and any(_labelled.get()) and not hasattr(head, "reshard"):
+    """FSDP may free the weight when the model has run, which is before an evaluation reads the
+    logits. If it shards the layer apart, it frees the weight before the loss."""
+    if torch.compiler.is_compiling() or hasattr(head, "reshard") or not any(_labelled.get()):
+        return
+    if torch.is_grad_enabled() or compat.FSDP_MARK not in vars(head):
         _deferring.set(_Deferring().__enter__())
 
 
@@ -273,15 +313,22 @@ def leave_head(*_: object) -> None:
         mode.__exit__(None, None, None)
 
 
-def fuse_loss(model: Module) -> None:
+def _hook_head(model: Module) -> bool:
     head = getattr(model, "get_output_embeddings", lambda: None)()
     if head is None or type(head).forward is not torch.nn.Linear.forward:
+        return False
+    if not compat.has_hooks(head, _HEAD):
+        compat.add_hooks(head, _HEAD, enter_head, leave_head)
+    return True
+
+
+def fuse_loss(model: Module) -> None:
+    if not _hook_head(model):
         raise ValueError(
-            "loss=True needs a model whose get_output_embeddings() is a plain nn.Linear; leave "
-            "that layer out with the filter of f8.convert, or call f8.nn.linear_cross_entropy"
+            f"loss=True cannot work, as {_NO_HEAD}; leave that layer out with the filter of "
+            "f8.convert, or call f8.nn.linear_cross_entropy"
         )
     compat.add_hooks(model, _MODEL, enter_model, leave_model)
-    compat.add_hooks(head, _HEAD, enter_head, leave_head)
 
 
 def unfuse_loss(module: Module) -> None:

@@ -48,7 +48,8 @@ def chosen_weights(
 ) -> tuple[list[list[Place]], set[Module]]:
     """The places of each weight to quantize, and the modules that need no further warning."""
     found, away, chosen = layers_of(model), offloaded(model), set()
-    asked = filtered((x for x in found if not x.is_router and x.module not in spared), filter)
+    takes = (x for x in found if not x.is_router and x.module not in spared)
+    asked = filtered((x for x in takes if filter or x.kind != "convolution"), filter)
     for layer in asked:
         for attribute, _, _ in layer.weights:
             obstacle = _obstacle(layer, attribute, (layer.module, attribute) in away)
@@ -65,7 +66,8 @@ def chosen_weights(
             other = next(p[0] or p[2] for p in group if p not in inside)
             note = f"left in high precision (its weight is tied to {other}, which is not chosen)"
             notes.setdefault(note, []).extend(p[0] for p in inside)
-    return groups, {layer.module for layer in found if layer.kind != "experts" or layer in asked}
+    known = (x for x in found if x.kind not in ("experts", "convolution") or x in asked)
+    return groups, {layer.module for layer in known}
 
 
 def spared_by(model: Module, filter: Filter | None) -> set[Module]:
@@ -98,7 +100,9 @@ def _obstacle(layer: Layer, attribute: str, is_offloaded: bool) -> str | None:
         return "it is lazy; run the model once first"
     if type(weight) not in (torch.nn.Parameter, Float8Tensor):
         return f"its weight is a {type(weight).__name__}; quantise the plain model"
-    if weight.dtype not in HIGH_PRECISION or not (weight.ndim == 2 or layer.kind == "experts"):
+    if weight.dtype not in HIGH_PRECISION or not (
+        weight.ndim == 2 or layer.kind in ("experts", "convolution")
+    ):
         return f"its weight is a {weight.ndim}-D tensor of {weight.dtype}"
     if getattr(layer.module, "max_norm", None) is not None:
         return "max_norm rewrites its weight on every call"

@@ -74,7 +74,7 @@ def convert(
         >>> [isinstance(layer, f8.nn.Linear) for layer in model]
         [True, False, False]
     """
-    recipe, found = as_recipe(recipe), layers_of(model)
+    recipe, found = as_recipe(recipe), [x for x in layers_of(model) if x.kind != "convolution"]
     if weights not in (None, "float8"):
         raise ValueError(f'weights is {weights!r}; accepted are None and "float8"')
     block = weight_cast(recipe).block if weights else None

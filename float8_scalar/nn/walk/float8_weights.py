@@ -3,6 +3,7 @@
 import torch
 from torch.nn import Module
 
+from float8_scalar import compat
 from float8_scalar.blocks import Block, grid_of
 from float8_scalar.nn.offloading import offloaded
 from float8_scalar.nn.walk.choosing import is_transposed
@@ -49,7 +50,7 @@ def store(group: list[Place], block: Block) -> None:
     vars(stored).update(vars(first))
     residual.leave(stored, residual.lost(first, codes) if first.requires_grad else None)
     try:
-        torch.utils.swap_tensors(first, stored)
+        compat.swap(first, stored)
     except RuntimeError as error:
         raise RuntimeError(
             f"the weight of {group[0][0] or 'the model'} is held by a graph, by compiled code or "

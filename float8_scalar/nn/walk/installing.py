@@ -6,7 +6,7 @@ from torch.nn import Module
 
 from float8_scalar.blocks import Block
 from float8_scalar.nn import adapters
-from float8_scalar.nn.classes import Float8Module
+from float8_scalar.nn.classes import CONVOLUTIONS, Float8Module
 from float8_scalar.nn.offloading import follow_class, has_patched_forward
 from float8_scalar.nn.quantized import (
     QuantizedExperts,
@@ -53,7 +53,7 @@ def make_quantized(
         check_revertible({layer: name})
         layer._revert()
     stacks, rounds = stacks_of(layer, name), _has_known_products(layer, name)
-    known = stacks or isinstance(layer, torch.nn.Linear | torch.nn.Embedding)
+    known = stacks or isinstance(layer, (torch.nn.Linear, torch.nn.Embedding, *CONVOLUTIONS))
     if not isinstance(layer, QuantizedLayer) and (
         rounds or (known and not only_multiplies(type(layer)))
     ):

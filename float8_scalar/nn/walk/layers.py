@@ -7,17 +7,18 @@ import torch
 from torch.nn import Module
 
 from float8_scalar.nn.adapters import adapters
-from float8_scalar.nn.classes import Float8Module, is_conv1d_class
+from float8_scalar.nn.classes import CONVOLUTIONS, Float8Module, is_conv1d_class
 from float8_scalar.nn.walk.stacks import Stack, accepts, routers, stacks_of
 
 Filter = Callable[[Module, str], bool]
+Kind = Literal["linear", "experts", "embedding", "attention", "convolution"]
 ATTENTION = "nn.MultiheadAttention does not call its projections as layers"
 
 
 class Layer(NamedTuple):
     name: str
     module: Module
-    kind: Literal["linear", "experts", "embedding", "attention"]
+    kind: Kind
     weights: list[Stack]
     is_router: bool
 
@@ -56,11 +57,13 @@ def layers_of(model: Module) -> list[Layer]:
     return layers
 
 
-def _kind(module: Module) -> Literal["linear", "experts", "embedding", "attention"] | None:
+def _kind(module: Module) -> Kind | None:
     if isinstance(module, torch.nn.Linear) or is_conv1d(module):
         return "linear"
     if isinstance(module, torch.nn.MultiheadAttention):
         return "attention"
+    if isinstance(module, CONVOLUTIONS):
+        return "convolution"
     return "embedding" if isinstance(module, torch.nn.Embedding) else None
 
 
@@ -69,7 +72,7 @@ def filtered(layers: Iterable[Layer], filter: Filter | None) -> list[Layer]:
     check_filter(filter)
 
     def is_chosen(name: str, module: Module, kind: str) -> bool:
-        if filter is None or kind == "experts":
+        if filter is None or kind in ("experts", "convolution"):
             return accepts(filter, module, name)
         if isinstance(module, torch.nn.MultiheadAttention):  # a filter expects a linear layer
             return filter(module.out_proj, f"{name}.out_proj".lstrip("."))

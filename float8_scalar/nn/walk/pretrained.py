@@ -108,6 +108,13 @@ class SavePretrained:
             return stock(*call.args, **call.kwargs)
         _check_is_weight_only(model)
         forget_other_quantization(model)
+        stacks = (p for p in model.parameters() if isinstance(p, Float8Tensor) and p.ndim == 3)
+        if (
+            any(p.requires_grad for p in stacks)
+            and "save_original_format" in call.signature.parameters
+        ):
+            # Trainer resumes by the model's own names, and would skip experts stored apart.
+            call.arguments.setdefault("save_original_format", False)
         if call.arguments.get("state_dict") is not None:
             call.arguments["state_dict"] = dict(call.arguments["state_dict"])
             _dequantize(model, call.arguments["state_dict"])

@@ -1,16 +1,19 @@
 """`quantize_`: choosing a model's layers and replacing their weights."""
 
+import itertools
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from tqdm import tqdm
 
 from float8_scalar import kernels
 from float8_scalar.blocks import Block, check_block
-from float8_scalar.nn.classes import Float8Module
+from float8_scalar.nn.classes import CONVOLUTIONS, Float8Module
 from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.quantized import QuantizedLayer, input_format
 from float8_scalar.nn.walk.choosing import Notes, chosen_weights, is_transposed, spared_by, warn_of
@@ -23,9 +26,17 @@ from float8_scalar.nn.walk.installing import (
 )
 from float8_scalar.nn.walk.layers import Filter, is_conv1d, listed
 from float8_scalar.nn.walk.pretrained import support_save_pretrained
+from float8_scalar.nn.walk.recorded_inputs import key_of, recording_inputs
 from float8_scalar.nn.walk.ties import Place
-from float8_scalar.ptq.calibration import Seen, importance, observe
-from float8_scalar.ptq.weights import check_options, quantize_weight, stored_block
+from float8_scalar.ptq.calibration import TOKENS, Seen, importance, observe, on_text, own_text
+from float8_scalar.ptq.gptq import Moments
+from float8_scalar.ptq.recording import Recording
+from float8_scalar.ptq.weights import (
+    check_options,
+    quantize_channels,
+    quantize_weight,
+    stored_block,
+)
 from float8_scalar.tensor import Float8Tensor
 
 M = TypeVar("M", bound=Module)
@@ -40,6 +51,7 @@ def quantize_(
     *,
     dtype: torch.dtype = torch.float8_e4m3fn,
     scale: str = "amax",
+    rounding: Literal["nearest", "gptq"] = "nearest",
     calibrate: Callable[[M], object] | None = None,
 ) -> M:
     """Give a model's linear layers and stacked experts frozen float8 weights, in place.
@@ -54,19 +66,22 @@ def quantize_(
         activations: True or "dynamic" also quantizes the inputs of linear layers and experts, with
             scales found on the fly. "static" gives each linear layer, but no stack of experts,
             one calibrated scale.
-        filter: A function `(module, name) -> bool` that chooses the layers, embeddings among them.
-            A tied weight needs all of its layers chosen. Without a filter, embeddings and the
-            output layer stay as they are.
+        filter: A function `(module, name) -> bool` that chooses the layers. A tied weight needs
+            all of its layers chosen. Only a filter can choose embeddings, the output layer, and
+            convolutions, which get a scale for each output channel.
         dtype: The float8 format.
         scale: "amax", "pow2" or "mx" as in `quantize`, or "mse" to search for the least error.
-        calibrate: A function that runs the model on typical inputs. "static" needs it. With "mse"
-            it makes the search favour the weights that meet large inputs.
+        rounding: "gptq" corrects each column for the errors of those rounded before it, which loses
+            far less. The result is stored and served as any other.
+        calibrate: A function that runs the model on typical inputs. "static" needs it, and so does
+            "gptq" unless the model can write its own text. With "mse" it makes the search favour
+            the weights that meet large inputs.
 
     Returns:
         The model.
 
     Raises:
-        TypeError: `model` is not a module, `dtype` is not float8, or "static" has no `calibrate`.
+        TypeError: `model` is not a module, `dtype` is not float8, or `calibrate` is missing.
         ValueError: An option is unknown, or asks another block or format of a float8 weight; or
             `calibrate` misses a layer that needs a static scale. The model is unchanged.
 
@@ -75,8 +90,8 @@ def quantize_(
         >>> model[0].weight.scale.shape, model(torch.randn(2, 8)).shape
         (torch.Size([4, 1]), torch.Size([2, 4]))
     """
-    check_options(block, dtype, scale)
-    check_activations(activations, scale, calibrate)
+    check_options(block, dtype, scale, rounding)
+    check_activations(activations, scale, rounding, calibrate)
     notes: Notes = {}
     spared = spared_by(model, filter)
     groups, excused = chosen_weights(model, filter, spared, notes)
@@ -84,9 +99,40 @@ def quantize_(
         _check_rounded_as(group, block, dtype)
     layers = {layer: name for group in groups for name, layer, _ in group}
     linear = [layer for layer in layers if isinstance(layer, torch.nn.Linear) or is_conv1d(layer)]
-    seen = {} if calibrate is None else observe(model, linear, calibrate)
-    static = {layer: layers[layer] for layer in linear if activations == "static"}
-    input_scales = _input_scales(static, seen, dtype)
+    new = [group for group in groups if not isinstance(getattr(*group[0][1:]), Float8Tensor)]
+    corrected = new if rounding == "gptq" else []
+    if calibrate is None and corrected:
+        calibrate = on_text(own_text(model, TOKENS), 2)
+    with Recording() if corrected else nullcontext(None) as recording:
+        with recording_inputs(itertools.chain(*corrected), recording):
+            seen = {} if calibrate is None else observe(model, linear, calibrate)
+        static = {layer: layers[layer] for layer in linear if activations == "static"}
+        input_scales = _input_scales(static, seen, dtype)
+        _end_training(model, layers, spared)
+        # The results must serve autograd too, wherever this is called from.
+        with torch.inference_mode(False), torch.no_grad():
+            for group in tqdm(groups, "GPTQ", disable=None if corrected else True, leave=False):
+                is_new = not isinstance(getattr(*group[0][1:]), Float8Tensor)
+                moments = _moments(group, recording, notes) if is_new and recording else None
+                _replace_weight(group, block, dtype, scale, seen, moments)
+                for place in group:
+                    _install(place, bool(activations), input_scales.get(place[1]), notes)
+                    if is_new and isinstance(place[1], QuantizedLayer):
+                        place[1]._weight_rule = scale
+    follow_layers(model)
+    support_save_pretrained(model)
+    warn_of(notes)
+    warn_of_large_weights(model, excused=excused)
+    if not groups and not notes:
+        warnings.warn(
+            "nothing was quantised: no layer was chosen; embeddings and the output layer need a "
+            "filter that chooses them, as do convolutions",
+            stacklevel=2,
+        )
+    return model
+
+
+def _end_training(model: Module, layers: dict[Module, str], spared: set[Module]) -> None:
     trained = {m: name for m, name in layers.items() if not isinstance(m, QuantizedLayer)}
     # An output layer that was trained in float8 serves in high precision.
     trained |= {
@@ -96,34 +142,32 @@ def quantize_(
     for layer in trained:
         if isinstance(layer, Float8Module):
             layer._revert()
-    # The results must serve autograd too, wherever this is called from.
-    with torch.inference_mode(False), torch.no_grad():
-        for group in groups:
-            is_new = not isinstance(getattr(*group[0][1:]), Float8Tensor)
-            _replace_weight(group, block, dtype, scale, seen)
-            for place in group:
-                (name, layer, _), weight = place, getattr(*place[1:])
-                has_input = activations and not isinstance(layer, torch.nn.Embedding)
-                if has_input and not can_round_inputs(layer, name):
-                    notes.setdefault(_UNROUNDED, []).append(name)
-                inputs = bool(activations), input_scales.get(layer)
-                make_quantized(place, weight.qdata.dtype, weight.block, *inputs)
-                if is_new and isinstance(layer, QuantizedLayer):
-                    layer._weight_rule = scale
-    follow_layers(model)
-    support_save_pretrained(model)
-    warn_of(notes)
-    warn_of_large_weights(model, excused=excused)
-    if not groups and not notes:
-        warnings.warn(
-            "nothing was quantised: no layer was chosen; embeddings and the output layer need a "
-            "filter that chooses them",
-            stacklevel=2,
+
+
+def _install(place: Place, activations: bool, input_scale: Tensor | None, notes: Notes) -> None:
+    (name, layer, _), weight = place, getattr(*place[1:])
+    has_input = activations and not isinstance(layer, (torch.nn.Embedding, *CONVOLUTIONS))
+    if has_input and not can_round_inputs(layer, name):
+        notes.setdefault(_UNROUNDED, []).append(name)
+    make_quantized(place, weight.qdata.dtype, weight.block, activations, input_scale)
+
+
+def _moments(
+    group: list[Place], recording: Recording, notes: Notes
+) -> Callable[[int], Moments | None] | None:
+    weight = getattr(*group[0][1:])
+    experts = range(len(weight) if weight.ndim == 3 else 1)
+    for place in group:
+        if any(key_of(place, expert) in recording for expert in experts):
+            return lambda expert: recording.moments(key_of(place, expert), weight.device)
+    if not isinstance(group[0][1], (torch.nn.Embedding, *CONVOLUTIONS)):
+        notes.setdefault("rounded to nearest (calibration did not reach it)", []).append(
+            group[0][0]
         )
-    return model
+    return None
 
 
-def check_activations(activations: object, scale: str, calibrate: object) -> None:
+def check_activations(activations: object, scale: str, rounding: str, calibrate: object) -> None:
     if not isinstance(activations, bool) and activations not in ("dynamic", "static"):
         raise ValueError(
             f'activations is {activations!r}; accepted are False, True, "dynamic" and "static"'
@@ -133,8 +177,11 @@ def check_activations(activations: object, scale: str, calibrate: object) -> Non
             f"calibrate is a {type(calibrate).__name__}; accepted is a function that runs the "
             'model on typical inputs, such as lambda model: model(batch), and "static" needs one'
         )
-    if calibrate is not None and activations != "static" and scale != "mse":
-        raise ValueError('calibrate has no effect here; pass activations="static" or scale="mse"')
+    if calibrate is not None and activations != "static" and scale != "mse" and rounding != "gptq":
+        raise ValueError(
+            'calibrate has no effect here; pass rounding="gptq", '
+            'activations="static" or scale="mse"'
+        )
 
 
 def _check_rounded_as(group: list[Place], block: Block, dtype: torch.dtype) -> None:
@@ -142,6 +189,7 @@ def _check_rounded_as(group: list[Place], block: Block, dtype: torch.dtype) -> N
     if isinstance(weight := getattr(*group[0][1:]), Float8Tensor):
         wanted = stored_block(block, any(map(is_transposed, group)), weight.ndim)
         is_alike = check_block(block) == (1, None) or weight.block == wanted
+        is_alike |= isinstance(group[0][1], CONVOLUTIONS)
         if not is_alike or dtype not in (torch.float8_e4m3fn, weight.qdata.dtype):
             raise ValueError(
                 f"{group[0][0] or 'the model'} is {weight.qdata.dtype} already, with block "
@@ -155,12 +203,17 @@ def _replace_weight(
     dtype: torch.dtype,
     scale: str,
     seen: dict[Module, Seen],
+    moments: Callable[[int], Moments | None] | None,
 ) -> None:
     layers = [layer for _, layer, _ in group]
     weight, transposed = getattr(*group[0][1:]), any(map(is_transposed, group))
-    if not isinstance(weight, Float8Tensor):
+    if not isinstance(weight, Float8Tensor) and isinstance(layers[0], CONVOLUTIONS):
+        weight = quantize_channels(weight, int(layers[0].transposed), dtype, scale)
+    elif not isinstance(weight, Float8Tensor):
         alike = (seen[each] for each in layers if each in seen and is_conv1d(each) == transposed)
-        weight = quantize_weight(weight, block, dtype, scale, transposed, importance(alike))
+        weight = quantize_weight(
+            weight, block, dtype, scale, transposed, importance(alike), moments
+        )
     parameter = torch.nn.Parameter(weight, requires_grad=False)
     for _, layer, attribute in group:
         setattr(layer, attribute, parameter)

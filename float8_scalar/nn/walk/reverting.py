@@ -45,7 +45,7 @@ def revert(model: M, filter: Filter | None = None, *, optimizer: Optimizer | Non
         >>> type(f8.revert(model)[0]) is nn.Linear
         True
     """
-    layers = (layer for layer in layers_of(model) if not _is_plain_embedding(layer))
+    layers = (layer for layer in layers_of(model) if not _is_never_converted(layer))
     chosen = {layer.module: layer.name for layer in filtered(layers, filter)}
     ties = [
         places
@@ -92,8 +92,8 @@ def revert(model: M, filter: Filter | None = None, *, optimizer: Optimizer | Non
     return model
 
 
-def _is_plain_embedding(layer: Layer) -> bool:
-    """A filter that was written for `convert` expects no embedding."""
-    if layer.kind != "embedding" or isinstance(layer.module, QuantizedLayer):
+def _is_never_converted(layer: Layer) -> bool:
+    """A filter that was written for `convert` expects no embedding or convolution."""
+    if layer.kind not in ("embedding", "convolution") or isinstance(layer.module, QuantizedLayer):
         return False
     return not isinstance(layer.module.weight, Float8Tensor)

@@ -12,7 +12,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -515,6 +520,19 @@ def float8_weights_resume_and_stay_alike(rank, ranks, folder):
             run(other, second, (2, 3)), run(model, first, (2, 3)), rtol=0, atol=0
         )
         assert type(other[1].weight.to_local()) is f8.Float8Tensor
+    precise = f8.revert(stored("rowwise", seed=5)).state_dict()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(
+        model := shard(stored("rowwise"), False),
+        dict(precise) if rank == 0 else {},
+        options=options,
+    )
+    (twin := stored("rowwise")).load_state_dict(precise)
+    residuals = []
+    for each in (model, twin):
+        run(each, optimizer := f8.optim.AdamW(each.parameters(), lr=0), range(1))
+        residuals.append(whole(optimizer.state[each[1].weight]["residual"]))
+    assert (residuals[0] != residuals[1]).float().mean() < 0.02
     ddp = nn.parallel.DistributedDataParallel(stored("rowwise", seed=rank))
     for mine in run(ddp, f8.optim.AdamW(ddp.parameters()), range(2)):
         dist.broadcast(first := mine.clone(), 0)
