@@ -14,7 +14,7 @@ from float8_scalar.ops.rounding import rounded
 from float8_scalar.ops.write_buffer import store, whole_data
 from float8_scalar.tensor import Float8Tensor, dequantize_no_grad
 from float8_scalar.tensor.dispatch import RULES, rule
-from float8_scalar.tensor.parameters import keep_lost, refuse_update
+from float8_scalar.tensor.parameters import keep_lost, pass_lost_on, refuse_update
 
 
 def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
@@ -28,12 +28,17 @@ def _holds_exactly(t: Float8Tensor, source: Float8Tensor) -> bool:
 
 @rule(aten.copy_.default, result="write")
 def copy_(op: OpOverload, t: Any, source: Any, non_blocking: bool = False) -> Tensor:
+    result = _copied(op, t, source, non_blocking)
+    if isinstance(t, Float8Tensor) and isinstance(source, Float8Tensor):
+        pass_lost_on(source._base_state, source.qdata, t._base_state, t.qdata)
+    return result
+
+
+def _copied(op: OpOverload, t: Any, source: Any, non_blocking: bool) -> Tensor:
     data = whole_data(t)
     if data is None or not isinstance(source, Tensor) or source.shape != t.shape:
         return run_dequantized(op, (t, source, non_blocking), {})
     if isinstance(source, Float8Tensor) and _holds_exactly(t, source):
-        if source._base_state is not t._base_state:
-            t._base_state.lost = None
         scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
         store(t._base_state, data, source.qdata, scale.reshape(data.scale.shape).clone())
     elif not (t.is_meta and not source.is_meta):

@@ -57,16 +57,26 @@ def keep_lost(base: BaseState, old: Scaled, values: Tensor, new: Scaled, is_part
     The optimizer takes the residuals over."""
     if not base.is_trained or base.data is None or compat.is_traced(values) or values.is_meta:
         return
-    if base.lost is None:
-        base.lost = torch.zeros_like(base.data.qdata, dtype=torch.int8)
     part, lost = lost_under(base, old.qdata), residual_of(values, new)
     part.copy_(
         lost.where(values != kernels.dequantize(old, values.dtype), part) if is_partial else lost
     )
 
 
+def pass_lost_on(source: BaseState, codes: Tensor, base: BaseState, target: Tensor) -> None:
+    """After `codes` were copied to `target`, as when FSDP2 pads a shard."""
+    if not base.is_trained or base.data is None or compat.is_traced(target):
+        return
+    if source.lost is not None:
+        lost_under(base, target).copy_(lost_under(source, codes).clone())
+    elif base.lost is not None:
+        lost_under(base, target).zero_()
+
+
 def lost_under(base: BaseState, codes: Tensor) -> Tensor:
     """The part of `base.lost` for a view of its codes."""
-    assert base.lost is not None and base.data is not None
+    assert base.data is not None
+    if base.lost is None:
+        base.lost = torch.zeros_like(base.data.qdata, dtype=torch.int8)
     start = codes.storage_offset() - base.data.qdata.storage_offset()
     return base.lost.as_strided(codes.shape, codes.stride(), start)

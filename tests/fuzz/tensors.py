@@ -144,6 +144,11 @@ def differences(program, backend, backward, quantize):
     return found
 
 
+def is_stale(error):
+    """With symbolic sizes, torch fails to print a subclass's shape in that message."""
+    return STALE in str(error) or "operator aten::size does not exist" in str(error)
+
+
 def is_refusal(error):
     return not isinstance(error, AssertionError) and any(text in str(error) for text in REFUSALS)
 
@@ -160,8 +165,8 @@ def check(program, backend):
             ours = {} if backend == "none" else differences(program, backend, backward, f8.quantize)
             wrong = {key: error for key, error in ours.items() if not is_refusal(error)}
             # A compiler finds at once what eager finds in backward, or escapes by saving a copy.
-            if not backward or program.context == "copies":
-                wrong = {key: error for key, error in wrong.items() if STALE not in str(error)}
+            if not backward or program.context in ("copies", "save_on_cpu"):
+                wrong = {key: error for key, error in wrong.items() if not is_stale(error)}
             if not wrong:
                 return "refused" if ours else "agree"
             stock = dataclasses.replace(program, stock=True)
