@@ -17,6 +17,7 @@ from float8_scalar.cast import Cast
 from float8_scalar.checkpoint import load, save
 from float8_scalar.diagnostics import compare, describe, watch
 from float8_scalar.kernels import use_kernels
+from float8_scalar.nn.autocast import autocast
 from float8_scalar.nn.functional import linear
 from float8_scalar.nn.fuse.fusing import fuse
 from float8_scalar.nn.walk.converting import convert, large_enough
@@ -33,6 +34,7 @@ __all__ = [
     "Cast",
     "Float8Tensor",
     "Recipe",
+    "autocast",
     "compare",
     "compile",
     "convert",

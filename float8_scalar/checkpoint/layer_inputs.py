@@ -14,9 +14,9 @@ from float8_scalar.nn.input_settings import (
     bounds_of,
     rounded_input_of,
 )
-from float8_scalar.nn.quantized import QuantizedExperts, QuantizedLinear
+from float8_scalar.nn.quantized import QuantizedExperts, QuantizedLinear, only_multiplies
 from float8_scalar.nn.walk.installing import can_round_inputs, make_quantized
-from float8_scalar.nn.walk.stacks import stacks_of
+from float8_scalar.nn.walk.stacks import projections_of
 from float8_scalar.nn.walk.ties import Place
 from float8_scalar.tensor import Float8Tensor
 
@@ -32,7 +32,7 @@ def input_settings(model: Module) -> dict[str, Setting]:
         if isinstance(layer, QuantizedLinear | QuantizedExperts):
             rounded = rounded_input_of(layer)
             setting = (True, rounded.rule, rounded.bound) if rounded else (False, None, None)
-            weights = [stack.weight for stack in stacks_of(layer, name)] or ["weight"]
+            weights = [stack.weight for stack in projections_of(layer, name)] or ["weight"]
             settings |= {f"{name}.{each}".lstrip("."): setting for each in weights}
     return settings
 
@@ -81,23 +81,23 @@ def input_obstacle(place: Place, entry: Entry, is_ours: bool) -> str | None:
     """Why the layer cannot treat its inputs as `entry` says, if it cannot.
 
     `is_ours` is for native files. Release 0.1.0's command line marked in them the inputs of layers
-    with a forward of their own, which no model has ever quantized.
+    that their parent never calls, which no model has ever quantized.
     """
     name, layer, _ = place
-    is_stack = bool(stacks_of(layer, name))
+    is_stack = bool(projections_of(layer, name))
     if not entry.activations or not (is_stack or isinstance(layer, Linear)):
         return entry.obstacle
     if not is_ours and not can_round_inputs(layer, name):
-        return "has quantized inputs, and a forward of its own, or its parent's, multiplies by it"
-    if is_stack and (entry.input_scale or entry.input_bound):
-        return "has calibrated or bounded inputs, and experts here scale theirs on the fly"
+        return "has quantized inputs, and a replaced forward, or its parent's, multiplies by it"
+    if (is_stack or not only_multiplies(type(layer))) and (entry.input_scale or entry.input_bound):
+        return "has calibrated or bounded inputs, and such layers here scale theirs on the fly"
     return entry.obstacle
 
 
 def install(place: Place, weight: Tensor, entry: Entry, input_scale: Tensor | None) -> None:
     """Have the layer, which has taken `weight`, run as `entry` says."""
     name, layer, attribute = place
-    is_stack = any(stack.weight == attribute for stack in stacks_of(layer, name))
+    is_stack = any(stack.weight == attribute for stack in projections_of(layer, name))
     inputs = entry.activations, input_scale, entry.input_rule
     if isinstance(weight, Float8Tensor) and (is_stack or attribute == "weight"):
         make_quantized(place, weight.qdata.dtype, weight.block, *inputs)
@@ -105,7 +105,7 @@ def install(place: Place, weight: Tensor, entry: Entry, input_scale: Tensor | No
         make_quantized(place, entry.format, entry.block, *inputs)
     elif attribute == "weight" and isinstance(layer, QuantizedLinear):
         make_quantized(place, None, None, *inputs)
-    elif is_stack and isinstance(layer, QuantizedExperts):
+    elif (is_stack or attribute == "weight") and isinstance(layer, QuantizedExperts):
         layer.activations = False
     if attribute == "weight":
         for key in bounds_of(layer):

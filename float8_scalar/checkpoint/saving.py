@@ -34,7 +34,7 @@ from float8_scalar.checkpoint.layouts import writable
 from float8_scalar.checkpoint.renaming import as_in_files
 from float8_scalar.checkpoint.wrappers import named_layers, state_of, unwrapped
 from float8_scalar.nn.classes import float8_in
-from float8_scalar.nn.experts import Float8Experts
+from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.offloading import offloaded
 from float8_scalar.nn.trained_weights import Converted, is_servable
 from float8_scalar.nn.walk.layers import listed
@@ -93,7 +93,9 @@ def save(
 
 def _check_inputs_are_servable(model: Module) -> None:
     trained = ((n, m) for n, m in named_layers(model) if isinstance(m, Converted) and float8_in(m))
-    if names := [n for n, m in trained if not is_servable(m._recipe, isinstance(m, Float8Experts))]:
+    if names := [
+        n for n, m in trained if not is_servable(m._recipe, not isinstance(m, Float8Layer))
+    ]:
         raise ValueError(
             f"{listed(names)}: no served layer rounds its input as their recipe does; call "
             "f8.quantize_ to choose how they are served, or torch.save the state_dict"

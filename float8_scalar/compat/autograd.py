@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import takewhile
 from threading import active_count, get_ident
 from types import FrameType
@@ -175,3 +176,29 @@ def clipping_to() -> float | None:
     """The `max_norm` of the running `clip_grad_norm_`, whose ops see only a factor."""
     clips = (each for each in stack.frames() if stack.module_of(each) == "torch.nn.utils.clip_grad")
     return next((each.f_locals.get("max_norm") for each in clips), None)
+
+
+def open_checkpoints(with_reentrant: bool) -> list[object]:
+    """Of the activation checkpoints in their first forward: the innermost of the usual kind,
+    and on request those that are reentrant, which takes a walk up the stack."""
+    hooks, found = torch._C._autograd._top_saved_tensors_default_hooks(False), []
+    if hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
+        cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__ or (), strict=True))
+        found.append(cells["frame"].cell_contents)
+    for frame in stack.frames() if with_reentrant else ():
+        if frame.f_code.co_qualname == "CheckpointFunction.forward":
+            found += [ctx] if hasattr(ctx := frame.f_locals["ctx"], "run_function") else []
+    return found
+
+
+def wrap_recomputation(checkpoint: object, wrapper: Callable[..., object]) -> None:
+    """`wrapper` gets the function that recomputes, then its arguments."""
+    name = "recompute_fn" if hasattr(checkpoint, "recompute_fn") else "run_function"
+    setattr(checkpoint, name, partial(wrapper, getattr(checkpoint, name)))
+
+
+def unwrapped(x: Tensor) -> Tensor:
+    """What is inside the wrappers of `torch.func`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x

@@ -89,3 +89,8 @@ def swap(param: Tensor, other: Tensor) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(param, name)) is not None:
             setattr(param, name, hooks)
+
+
+has_function_modes = torch._C._is_torch_function_mode_enabled
+pop_function_mode = torch._C._pop_torch_function_stack
+without_overrides = torch._C.DisableTorchFunction

@@ -1,6 +1,5 @@
 """`compare`: how far a model's outputs are from a reference's, and which layers that comes from."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -66,7 +65,7 @@ def compare(
         reference.register_forward_pre_hook(tally.before, with_kwargs=True),
         reference.register_forward_hook(tally.after),
     ):
-        if inspect.isgenerator(result := run(reference)):
+        if isinstance(result := run(reference), Iterator):
             for _ in result:
                 pass
     return tally.report()

@@ -15,10 +15,9 @@ from float8_scalar.kernels.selection import Choice
 from float8_scalar.kernels.works.grouped import SYNCING, explain_grouped
 from float8_scalar.kernels.works.paired import PAIRED_PRODUCT
 from float8_scalar.kernels.works.product import explain_product
-from float8_scalar.nn.experts import Float8Experts
 from float8_scalar.nn.fuse import fusing
-from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.quantized import QuantizedExperts, QuantizedLinear
+from float8_scalar.nn.trained_weights import Converted
 from float8_scalar.nn.walk.converting import obstacle
 from float8_scalar.nn.walk.layers import Layer, layers_of
 from float8_scalar.products.plans import plan_for
@@ -77,8 +76,8 @@ def describe(
 
     for layer in layers:
         name, module = layer[:2]
-        weights = {} if layer.kind == "attention" else _weights(layer)
-        if isinstance(module, Float8Layer | Float8Experts):
+        weights = _weights(layer)
+        if isinstance(module, Converted):
             converted += 1
             weight = next(iter(weights.values()))
             explain = _grouped_products if layer.kind == "experts" else _products
@@ -119,7 +118,7 @@ def _weights(layer: Layer) -> dict[str, Tensor]:
     for key, _, transposed in layer.weights:
         weight = getattr(layer.module, key)
         if not hasattr(weight, "materialize"):  # of a lazy layer
-            product = key if layer.kind == "experts" else "output"
+            product = "output" if layer.kind == "linear" else key
             found[product] = weight.detach().mT if transposed else weight
     return found
 

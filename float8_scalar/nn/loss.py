@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Literal, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from float8_scalar import compat
 from float8_scalar.products import checks
+from float8_scalar.products.product import left_alone
 
 _SLICES = 32
 
@@ -86,6 +88,7 @@ def loss_of(
             f"targets is {targets.dtype} of shape {tuple(targets.shape)}; accepted are class "
             f"indices of shape {tuple(hidden.shape[:-1])}"
         )
+    checks.refuse_transform()
     classes = targets.reshape(-1).long()
     counts = classes != ignore_index
     is_class = (classes >= 0) & (classes < weight.shape[0])
@@ -106,7 +109,9 @@ def _slices(
     for start in range(0, count, width):
         part = slice(start, min(start + width, count))
         own = weight[part].to(rows.dtype)
-        logits = F.linear(rows, own, None if bias is None else bias[part].to(rows.dtype)).to(wide)
+        with nullcontext() if torch.compiler.is_compiling() else left_alone():
+            logits = F.linear(rows, own, None if bias is None else bias[part].to(rows.dtype))
+        logits = logits.to(wide)
         logits = logits if squash.inner == 1 else logits.mul_(squash.inner)
         yield part, own, logits if squash.outer is None else logits.tanh_().mul_(squash.outer)
 

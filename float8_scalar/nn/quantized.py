@@ -21,6 +21,7 @@ from float8_scalar.nn.classes import (
 from float8_scalar.nn.fuse.marks import Fusion
 from float8_scalar.nn.input_settings import NOTED, rounded_input_of
 from float8_scalar.nn.linear import Float8Layer
+from float8_scalar.nn.own_forward import run_with
 from float8_scalar.nn.quantized_experts import StackProducts
 from float8_scalar.products.product import Projection, product
 from float8_scalar.ptq.weights import quantize_channels, quantize_weight
@@ -87,7 +88,7 @@ def recipe_beside(
 
 
 class QuantizedLayer(Float8Module):
-    """A linear layer with a forward of its own gains only this."""
+    """A convolution gains only this."""
 
     _weight_rule: str | None = None  # the `scale` that `quantize_` was given
     _settings = (
@@ -177,6 +178,16 @@ class QuantizedExperts(QuantizedLayer):
         return f"activations={'dynamic' if self.activations else False}"
 
 
+class QuantizedOwnForward(QuantizedExperts):
+    """torch's attention, or a linear layer with a forward of its own. It rounds as experts do."""
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        forward = super(QuantizedExperts, self).forward
+        if not self.activations and not isinstance(self, torch.nn.MultiheadAttention):
+            return forward(*args, **kwargs)
+        return run_with(self, self.recipe, forward, args, kwargs)
+
+
 class QuantizedLinear(QuantizedLayer):
     weight: Tensor
     bias: Tensor | None
@@ -218,7 +229,9 @@ def quantized_class(original: type) -> type[QuantizedLayer]:
         base = QuantizedEmbedding
     elif only_multiplies(original):
         base = QuantizedLinear
-    elif not issubclass(original, (torch.nn.Linear, *CONVOLUTIONS)):
+    elif issubclass(original, torch.nn.Linear | torch.nn.MultiheadAttention):
+        base = QuantizedOwnForward
+    elif not issubclass(original, CONVOLUTIONS):
         base = QuantizedExperts
         compat.show_grouped_mm_to_modes()
     return derived("Quantized", base, original, quantized_class)

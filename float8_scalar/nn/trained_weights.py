@@ -27,8 +27,8 @@ class Converted(Float8Module):
     def _describe(self) -> str:
         if not any(map(residual.is_float8, self.parameters(False))):
             return f"recipe={name_of(self._recipe)}"
-        is_stack = "bias" not in self._parameters
-        names = (name for name, each in NAMED.items() if self._recipe == as_served(each, is_stack))
+        served = ((name, as_served(each, x)) for name, each in NAMED.items() for x in (False, True))
+        names = (name for name, each in served if self._recipe == each)
         is_fixed = name_of(self._recipe) == "fixed"
         return (
             f"recipe={'fixed' if is_fixed else next(names, name_of(self._recipe))}, weights=float8"

@@ -64,12 +64,6 @@ def check_experts_recipe(recipe: Recipe) -> None:
 
 def output_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """The input takes this dtype too. The weight is rounded from its own."""
-    if compat.in_func_transform():
-        raise RuntimeError(
-            "a float8 product has a backward of its own, which torch.func's vmap, grad and jvp "
-            "cannot transform; use backward() or torch.autograd.grad on one batch at a time, or "
-            f"{_HIGH_PRECISION}"
-        )
     operands = (x, weight) if bias is None else (x, weight, bias)
     device, last = x.device, operands[-1]
     if not device == weight.device == last.device:
@@ -89,14 +83,22 @@ def output_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     return dtypes[0]
 
 
+def refuse_transform() -> None:
+    if compat.in_func_transform():
+        raise RuntimeError(
+            "torch.func's vmap, grad and jvp cannot transform float8 experts or a fused loss; use "
+            f"backward() on one batch at a time, or {_HIGH_PRECISION}"
+        )
+
+
 def refuse_forward_mode(*_: object) -> NoReturn:
-    raise RuntimeError(f"a float8 product has no forward-mode derivative; {_HIGH_PRECISION}")
+    raise RuntimeError(f"float8 experts have no forward-mode derivative; {_HIGH_PRECISION}")
 
 
 def refuse_double_backward() -> None:
     """`once_differentiable` would drop second derivatives silently if `grad` is a constant."""
     if torch.is_grad_enabled():
         raise RuntimeError(
-            "a float8 product has no second derivative, so create_graph=True cannot pass through "
-            f"it; {_HIGH_PRECISION}"
+            "float8 experts, and what f8.fuse has fused, have no second derivative, so "
+            f"create_graph=True cannot pass through them; do not fuse, or {_HIGH_PRECISION}"
         )

@@ -15,7 +15,7 @@ from float8_scalar.kernels.bound import like_input
 from float8_scalar.kernels.compat import tracer_of
 from float8_scalar.kernels.computed import values_of
 from float8_scalar.kernels.scales import from_exponents, spread, to_exponents
-from float8_scalar.products import checks, delayed, groups
+from float8_scalar.products import checks, delayed, differentiable, groups
 from float8_scalar.products.casting import Operands, cast_matrix, weight_for_backward
 from float8_scalar.products.deferred import Deferred
 from float8_scalar.products.plans import Call
@@ -31,6 +31,7 @@ class Residuals(NamedTuple):
     input_scale: Tensor | None
     input_amax: Tensor | None
     offsets: Tensor | None
+    input_link: Tensor | None  # an output with no values, whose gradient goes to the input
     call: Call
     input_shape: torch.Size
     input_grid: Grid
@@ -59,7 +60,7 @@ class Product(torch.autograd.Function):
         call: Call,
         keeps_input: bool,
         shared: SharedCasts | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
         plan, shape = call.plan, x.shape
         rows, data, scale, amax, grid, is_exponent = _cast_input(call, x, keeps_input, shared)
         rounded = cast_matrix(call, plan.weight, weight, True, False).rows
@@ -71,16 +72,23 @@ class Product(torch.autograd.Function):
 
         is_kept = plan.keeps_weight_scale and call.offsets is None
         weight_scale = rounded[1] if is_kept and not isinstance(weight, Float8Tensor) else None
-        kept = Residuals(
-            weight, weight_scale, data, scale, amax, call.offsets, call, shape, grid, is_exponent
-        )
+        link = None
+        if keeps_input and ctx.needs_input_grad[0] and type(output) is Tensor:
+            link = output.new_empty_strided(shape, [0] * len(shape))
+        tensors = weight, weight_scale, data, scale, amax, call.offsets, link
+        kept = Residuals(*tensors, call, shape, grid, is_exponent)
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept[:_SAVED])
         ctx.call, ctx.rest = call, kept[_SAVED:]
-        return like_input(output, shape)
+        return like_input(output, shape), link
 
     @staticmethod
     @compat.outside_graphs
-    def backward(ctx: compat.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: compat.Context, grad: Tensor | None, of_link: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return of_link, *[None] * 6
         kept = Residuals(*ctx.saved_tensors, *ctx.rest)
         cast = None
         if isinstance(grad, Deferred) and grad.cast and grad.cast[0] is ctx:
@@ -88,7 +96,21 @@ class Product(torch.autograd.Function):
         elif type(grad) is not Tensor:
             grad = grad.values() if isinstance(grad, Deferred) else dequantize_no_grad(grad)
         with compat.no_autocast(grad.device) if compat.any_autocast() else compat.NO_CONTEXT:
-            return *_gradients(kept, grad, cast, *ctx.needs_input_grad[:4]), None, None, None
+            grad_x, *others = _gradients(kept, grad, cast, *ctx.needs_input_grad[:4])
+        return grad_x if of_link is None else of_link + grad_x, *others, None, None, None
+
+
+class _Linked(torch.autograd.Function):
+    """The values of the saved input, in the place of the input in the graph."""
+
+    @staticmethod
+    def forward(ctx: compat.Context, values: Tensor, link: Tensor) -> Tensor:
+        ctx.shape = link.shape
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: compat.Context, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad.reshape(ctx.shape)
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -140,6 +162,13 @@ def _gradients(
     is_frozen = plan.serves and not of_weight and call.offsets is None
     if is_frozen and (torch.is_grad_enabled() or tracer_of(grad) == "transform"):
         return grad @ weight.to(grad.dtype) if of_x else None, None, grad_bias, None
+    if torch.is_grad_enabled() and call.offsets is None:
+        x = values_of(_saved_input(kept), call.dtype)[:m, :k] if of_weight else None
+        x = x if kept.input_link is None else _Linked.apply(x, kept.input_link)
+        grad_x, grad_weight = differentiable.gradients(
+            call, as_rows(grad), x, weight if of_x else None
+        )
+        return None if grad_x is None else grad_x.view(shape), grad_weight, grad_bias, None
     checks.refuse_double_backward()
 
     rounded = Operands(None, None, None)
@@ -155,15 +184,18 @@ def _gradients(
         assert cast.rows is not None and right is not None
         grad_x = like_input(multiply(call, cast.rows, right, (m, n, k)), shape)
     if of_weight:
-        assert cast.columns is not None and kept.input is not None
-        x: Operand = kept.input
-        if (scale := kept.input_scale) is not None:
-            scale = from_exponents(scale) if kept.is_exponent else scale
-            x = Scaled(kept.input, scale, kept.input_grid)
-        grad_weight = multiply(call, cast.columns.t(), x, (n, m, k))
+        assert cast.columns is not None
+        grad_weight = multiply(call, cast.columns.t(), _saved_input(kept), (n, m, k))
     if of_probe:
         report = delayed.report([kept.input_amax, rounded.amax, cast.amax], device)
     return grad_x, grad_weight, grad_bias, report
+
+
+def _saved_input(kept: Residuals) -> Operand:
+    assert kept.input is not None
+    if (scale := kept.input_scale) is None:
+        return kept.input
+    return Scaled(kept.input, from_exponents(scale) if kept.is_exponent else scale, kept.input_grid)
 
 
 def with_row_scales_moved(grad: Tensor, weight: Scaled) -> tuple[Tensor, Scaled]:

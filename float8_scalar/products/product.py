@@ -1,6 +1,8 @@
 """`product`, and the one op that stands for it in graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from float8_scalar.kernels.computed import activate
 from float8_scalar.kernels.scaled import Operand
 from float8_scalar.products import checks, gated, sharded
 from float8_scalar.products.casting import cast_matrix, settled
+from float8_scalar.products.differentiable import Transformable
 from float8_scalar.products.formula import Product, SharedCasts, as_rows
 from float8_scalar.products.in_flight import past_of
 from float8_scalar.products.plans import Call, Plan, plan_of
@@ -25,6 +28,19 @@ from float8_scalar.tensor import LIBRARY, Float8Tensor, kernel_weight, quantize,
 from float8_scalar.tensor.dtensors import is_dtensor
 
 _apply = compat.bare_apply(Product)
+
+_left_alone = ContextVar("float8_scalar.left_alone", default=False)
+is_left_alone = _left_alone.get
+
+
+@contextmanager
+def left_alone() -> Iterator[None]:
+    """No function mode of this library takes a product in here."""
+    token = _left_alone.set(True)
+    try:
+        yield
+    finally:
+        _left_alone.reset(token)
 
 
 class Projection(NamedTuple):
@@ -63,6 +79,9 @@ def _product(
     x: Tensor, layer: Projection, plan: Plan, offsets: Tensor | None, shared: SharedCasts | None
 ) -> Tensor:
     weight, bias, history, probe, guesses, transposed = layer
+    if compat.has_function_modes() and not is_left_alone():
+        with left_alone():
+            return _product(x, layer, plan, offsets, shared)
     trains = torch.is_grad_enabled()
     if plan.serves and offsets is None:
         if _is_frozen(x, layer) and compat.is_unobserved():
@@ -81,6 +100,13 @@ def _product(
         is_dtensor(x) or is_dtensor(weight)
     ):
         return sharded.linear(x.to(dtype), weight, bias, plan, partial(_on_shards, layer))
+    if offsets is None and (compat.in_func_transform() or compat.in_forward_ad()):
+        call = Call(plan, dtype, None if history is None else history.amax(1))
+        with compat.no_autocast(x.device):
+            rows = Transformable.apply(as_rows(x.to(dtype)), weight, lambda: call)
+        output = rows.view(*x.shape[:-1], weight.shape[0])
+        return output if bias is None else output + bias.to(dtype)
+    checks.refuse_transform()
     keeps_input = trains and weight.requires_grad
     if not (keeps_input or (trains and x.requires_grad)):
         probe = None
@@ -89,7 +115,7 @@ def _product(
     call = Call(plan, dtype, None if history is None else past_of(history), guesses, offsets)
     _held = compat.accumulators_of(x, weight, bias)
     with compat.no_autocast(x.device) if compat.any_autocast() else compat.NO_CONTEXT:
-        return _apply(x, weight, bias, probe, call, keeps_input, shared)
+        return _apply(x, weight, bias, probe, call, keeps_input, shared)[0]
 
 
 def _on_shards(
@@ -142,7 +168,9 @@ def _kernels_take(x: Tensor, layer: Projection) -> bool:
     """Of a recipe that serves. Torch's own ops take whatever else a linear layer may be given, work
     under the transforms that a backward of our own would defeat, and say what is wrong."""
     weight, bias = layer.weight, layer.bias
-    if compat.in_forward_ad() or compat.bare_make_fx_mode() or is_dtensor(weight):
+    if compat.in_func_transform() or compat.in_forward_ad():
+        return False
+    if compat.bare_make_fx_mode() or is_dtensor(weight):
         return False
     if not all(type(t) in compat.PLAIN_TYPES for t in (_as_plain(x), x if bias is None else bias)):
         return False

@@ -257,7 +257,9 @@ class _Deferring(TorchFunctionMode):
         args: tuple[OpArgument, ...] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        if func is not F.linear or len(args) != 3 or compat.in_func_transform():
+        # A mode around this one, such as that of `autocast`, may have its own way with the product.
+        is_own = not compat.in_func_transform() and not compat.has_function_modes()
+        if func is not F.linear or len(args) != 3 or not is_own:
             return func(*args, **(kwargs or {}))
         hidden, weight, bias = args
         if type(hidden) is not Tensor or type(weight) is not torch.nn.Parameter:

@@ -11,7 +11,6 @@ from torch.nn.utils import parametrize
 from float8_scalar.formats import HIGH_PRECISION
 from float8_scalar.nn.offloading import offloaded
 from float8_scalar.nn.walk.layers import (
-    ATTENTION,
     Filter,
     Layer,
     check_model,
@@ -91,8 +90,6 @@ def spared_by(model: Module, filter: Filter | None) -> set[Module]:
 
 
 def _obstacle(layer: Layer, attribute: str, is_offloaded: bool) -> str | None:
-    if layer.kind == "attention":
-        return ATTENTION
     weight = None if parametrize.is_parametrized(layer.module) else getattr(layer.module, attribute)
     if not isinstance(weight, torch.nn.Parameter):
         return "its weight is computed; remove the parametrization first"

@@ -8,17 +8,17 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from float8_scalar.nn.classes import float8_in
-from float8_scalar.nn.experts import Float8Experts, experts_class, kind_of
+from float8_scalar.nn.experts import experts_class, kind_of
 from float8_scalar.nn.linear import Float8Layer, check_shards, float8_class
 from float8_scalar.nn.offloading import follow_class, has_patched_forward
+from float8_scalar.nn.own_forward import NO_HISTORY, own_forward_class
 from float8_scalar.nn.quantized import QuantizedLayer, only_multiplies
-from float8_scalar.nn.trained_weights import as_served, weight_cast
+from float8_scalar.nn.trained_weights import Converted, as_served, weight_cast
 from float8_scalar.nn.walk.choosing import spared_by
 from float8_scalar.nn.walk.coverage import warn_of_large_weights
 from float8_scalar.nn.walk.float8_weights import storable, store
 from float8_scalar.nn.walk.installing import follow_layers
 from float8_scalar.nn.walk.layers import (
-    ATTENTION,
     Filter,
     Layer,
     filtered,
@@ -82,23 +82,35 @@ def convert(
     # An embedding has no product to speed up.
     takes = (x for x in found if x.kind != "embedding" and not x.is_router)
     chosen = filtered((x for x in takes if x.module not in spared), filter)
+    inner = {layer.module.out_proj for layer in found if layer.kind == "attention"}
     left: dict[str | None, list[Layer]] = {}
     for layer in chosen:
-        left.setdefault(obstacle(layer), []).append(layer)
+        has_no_history = recipe.is_delayed and (_runs_own_forward(layer) or layer.module in inner)
+        left.setdefault(obstacle(layer) or (NO_HISTORY if has_no_history else None), []).append(
+            layer
+        )
     layers = left.pop(None, [])
     for _, module, kind, stacks, _ in layers:
         if kind == "experts":
             check_experts_recipe(recipe)
-        else:
+        elif kind == "linear":
             check_shards(module, recipe, stacks[0].transposed)
     groups, tied = storable(model, layers) if weights else ([], [])
     for places in groups:
         store(places, block)
-    for _, module, kind, _, _ in layers:
-        if not isinstance(module, Float8Layer | Float8Experts):
+    for layer in layers:
+        _, module, kind, _, _ = layer
+        if not isinstance(module, Converted):
             follow_class(module)
-            module.__class__ = (experts_class if kind == "experts" else float8_class)(type(module))  # type: ignore[arg-type]
-        own = as_served(recipe, kind == "experts") if weights and float8_in(module) else recipe
+            usual = experts_class if kind == "experts" else float8_class
+            module.__class__ = (own_forward_class if _runs_own_forward(layer) else usual)(
+                type(module)
+            )  # type: ignore[arg-type]
+        own = (
+            as_served(recipe, not isinstance(module, Float8Layer))
+            if weights and float8_in(module)
+            else recipe
+        )
         module.recipe = own  # type: ignore[assignment]
     follow_layers(model)
     support_save_pretrained(model)
@@ -114,26 +126,26 @@ def convert(
         cause = "the model has none" if filter is None else "the filter chose none"
         warnings.warn(f"no linear layer was converted to float8: {cause}", stacklevel=2)
         return model
-    float8 = [each for each in model.modules() if isinstance(each, Float8Layer | Float8Experts)]
+    float8 = [each for each in model.modules() if isinstance(each, Converted)]
     known = [layer.module for layer in found if layer.kind != "experts" or layer in chosen]
     warn_of_large_weights(model, [p for each in float8 for p in each.parameters(False)], known)
     return model
 
 
+def _runs_own_forward(layer: Layer) -> bool:
+    kind = getattr(layer.module, "original_class", type(layer.module))
+    return kind_of(kind) is None if layer.kind == "experts" else not only_multiplies(kind)
+
+
 def obstacle(layer: Layer) -> str | None:
     """Why it cannot be converted, if it cannot."""
     module = layer.module
-    if isinstance(module, Float8Layer | Float8Experts):
+    if isinstance(module, Converted):
         return None
-    if layer.kind == "attention":
-        return ATTENTION
     if isinstance(module, QuantizedLayer):
         return "its weights are float8 already, and frozen; convert the unquantised model"
-    if layer.kind == "experts":
-        is_known = kind_of(type(module)) is not None
-        return None if is_known else "it has a forward of its own; call f8.nn.grouped_mm there"
-    if not only_multiplies(type(module)) or has_patched_forward(module):
-        return "it has its own forward; call f8.linear there"
+    if layer.kind != "experts" and has_patched_forward(module):
+        return "its forward has been replaced; call f8.linear there"
     if is_read_by_parent(layer.name):
         return "its parent multiplies by its weight; call f8.linear there"
     if isinstance(module, torch.nn.LazyLinear):

@@ -16,7 +16,7 @@ from float8_scalar.nn.quantized import (
     quantized_class,
 )
 from float8_scalar.nn.walk.layers import is_read_by_parent, listed
-from float8_scalar.nn.walk.stacks import stacks_of
+from float8_scalar.nn.walk.stacks import projections_of, stacks_of
 from float8_scalar.nn.walk.ties import Place
 
 # In evaluation, these switch torch's encoders to a kernel that reads their layers' weights itself.
@@ -32,7 +32,9 @@ def can_round_inputs(layer: Module, name: str) -> bool:
 
 def _has_known_products(layer: Module, name: str) -> bool:
     """Whether every product of the layer's forward is with one of its own weights."""
-    if not stacks_of(layer, name) or isinstance(layer, torch.nn.Linear):
+    if isinstance(layer, torch.nn.Linear | torch.nn.MultiheadAttention):
+        return not has_patched_forward(layer)
+    if not stacks_of(layer, name):
         return only_multiplies(type(layer)) and not has_patched_forward(layer)
     holds_layers = any(isinstance(module, torch.nn.Linear) for module in layer.modules())
     return not holds_layers and not has_patched_forward(layer)
@@ -52,7 +54,7 @@ def make_quantized(
     if isinstance(layer, Float8Module) and not isinstance(layer, QuantizedLayer):
         check_revertible({layer: name})
         layer._revert()
-    stacks, rounds = stacks_of(layer, name), _has_known_products(layer, name)
+    stacks, rounds = projections_of(layer, name), _has_known_products(layer, name)
     known = stacks or isinstance(layer, (torch.nn.Linear, torch.nn.Embedding, *CONVOLUTIONS))
     if not isinstance(layer, QuantizedLayer) and (
         rounds or (known and not only_multiplies(type(layer)))

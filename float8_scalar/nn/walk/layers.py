@@ -8,11 +8,10 @@ from torch.nn import Module
 
 from float8_scalar.nn.adapters import adapters
 from float8_scalar.nn.classes import CONVOLUTIONS, Float8Module, is_conv1d_class
-from float8_scalar.nn.walk.stacks import Stack, accepts, routers, stacks_of
+from float8_scalar.nn.walk.stacks import Stack, accepts, projections_of, routers, stacks_of
 
 Filter = Callable[[Module, str], bool]
 Kind = Literal["linear", "experts", "embedding", "attention", "convolution"]
-ATTENTION = "nn.MultiheadAttention does not call its projections as layers"
 
 
 class Layer(NamedTuple):
@@ -49,10 +48,8 @@ def layers_of(model: Module) -> list[Layer]:
     layers, routing = [], routers(model)
     for name, module in model.named_modules():
         kind, stacks = _kind(module), stacks_of(module, name)
-        if isinstance(module, torch.nn.MultiheadAttention):
-            skipped.add(module.out_proj)
         if module not in skipped and (kind := "experts" if stacks else kind):
-            weights = stacks or [Stack("weight", "bias", is_conv1d(module))]
+            weights = projections_of(module, name) or [Stack("weight", "bias", is_conv1d(module))]
             layers.append(Layer(name, module, kind, weights, module in routing))
     return layers
 

@@ -15,7 +15,7 @@ from float8_scalar import kernels
 from float8_scalar.blocks import Block, check_block
 from float8_scalar.nn.classes import CONVOLUTIONS, Float8Module
 from float8_scalar.nn.linear import Float8Layer
-from float8_scalar.nn.quantized import QuantizedLayer, input_format
+from float8_scalar.nn.quantized import QuantizedLayer, input_format, only_multiplies
 from float8_scalar.nn.walk.choosing import Notes, chosen_weights, is_transposed, spared_by, warn_of
 from float8_scalar.nn.walk.coverage import warn_of_large_weights
 from float8_scalar.nn.walk.installing import (
@@ -40,7 +40,7 @@ from float8_scalar.ptq.weights import (
 from float8_scalar.tensor import Float8Tensor
 
 M = TypeVar("M", bound=Module)
-_UNROUNDED = "its input stays in high precision (its own forward, or its parent's, multiplies)"
+_UNROUNDED = "its input stays in high precision (a replaced forward, or its parent's, multiplies)"
 
 
 def quantize_(
@@ -106,7 +106,10 @@ def quantize_(
     with Recording() if corrected else nullcontext(None) as recording:
         with recording_inputs(itertools.chain(*corrected), recording):
             seen = {} if calibrate is None else observe(model, linear, calibrate)
-        static = {layer: layers[layer] for layer in linear if activations == "static"}
+        # The others scale their inputs on the fly.
+        inner = {m.out_proj for m in model.modules() if isinstance(m, torch.nn.MultiheadAttention)}
+        called = (layer for layer in linear if only_multiplies(type(layer)) and layer not in inner)
+        static = {layer: layers[layer] for layer in called if activations == "static"}
         input_scales = _input_scales(static, seen, dtype)
         _end_training(model, layers, spared)
         # The results must serve autograd too, wherever this is called from.

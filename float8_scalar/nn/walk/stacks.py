@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch.nn import Module
+from torch.nn import Module, MultiheadAttention
 
 _MIXTURE = re.compile("expert|moe", re.IGNORECASE)
 _ROUTER_CLASS = re.compile(r"Router|Top(K|k|\d)Gat")
@@ -44,6 +44,14 @@ def stacks_of(module: Module, name: str = "") -> list[Stack]:
         transposed = bool(up and down and up[2] == 2 * down[1])
     biases = {key: "bias" if key == "weight" else f"{key}_bias" for key in weights}
     return [Stack(key, bias if bias in own else None, transposed) for key, bias in biases.items()]
+
+
+def projections_of(module: Module, name: str = "") -> list[Stack]:
+    """Its stacks, or the weights with which torch's attention projects its inputs."""
+    if not isinstance(module, MultiheadAttention):
+        return stacks_of(module, name)
+    names = (f"{each}_proj_weight" for each in ("in", "q", "k", "v"))
+    return [Stack(key, None, False) for key in names if getattr(module, key, None) is not None]
 
 
 def stacked_experts(model: Module) -> list[tuple[str, Module, list[Stack]]]:
