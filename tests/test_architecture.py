@@ -21,18 +21,24 @@ ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 LAYERS = [Path(path).stem for path in re.findall(r"^\| `(\S+)` \| [^|]* \|$", ARCHITECTURE, re.M)]
 
 PUBLIC = {
-    "float8_scalar": "Cast Float8Tensor Recipe compile convert describe fuse large_enough linear "
-    "load nn optim passes quantize quantize_ revert save strict use_kernels watch",
+    "float8_scalar": "Cast Float8Tensor Recipe autocast compare compile convert describe fuse "
+    "large_enough linear load nn optim passes quantize quantize_ revert save strict use_kernels "
+    "watch",
+    "float8_scalar.integrations.accelerate": "enable_float8",
+    "float8_scalar.integrations.lightning": "Float8Precision",
+    "float8_scalar.integrations.peft": "merge",
     "float8_scalar.integrations.thunder": "executor flatten import_thunder jit to_fx trace_to_fx",
     "float8_scalar.integrations.torchao": "CastConfig Float8GemmConfig Float8LinearConfig "
     "Float8Linear Float8LinearRecipeName ScalingGranularity ScalingType _auto_filter_for_recipe "
     "from_torchao convert_to_float8_training precompute_float8_dynamic_scale_for_fsdp to_torchao",
     "float8_scalar.integrations.diffusers": "Float8Config",
-    "float8_scalar.integrations.transformers": "Float8Cache Float8Config from_pretrained",
-    "float8_scalar.nn": "GatedMLP Linear grouped_mm",
+    "float8_scalar.integrations.transformers": "Float8Cache Float8Callback Float8Config "
+    "from_pretrained",
+    "float8_scalar.nn": "GatedMLP Linear grouped_mm linear_cross_entropy",
     "float8_scalar.optim": "AdamW",
     "float8_scalar.passes": "explain tensorify_python_scalars",
-    "float8_scalar.integrations.distributed": "Float8ColwiseParallel enable_float8_all_gather",
+    "float8_scalar.integrations.distributed": "Float8ColwiseParallel enable_float8_all_gather "
+    "enable_float8_reduce_scatter",
 }
 
 

@@ -199,7 +199,7 @@ class _Conversion:
 
     def _quantized(self, name: str, entry: Entry) -> Tensor:
         weight = self._read(entry)
-        moments = self.recording and moments_of(self.recording, name, entry)
+        moments = moments_of(self.recording, name, entry) if self.recording else None
         how = self.block, _E4M3, self.scale, _is_transposed(entry)
         t = quantize_weight(weight, *how, None, moments)
         self.errors[name] = _relative_error(t, weight)

@@ -76,7 +76,8 @@ class autocast(ContextDecorator):
         Args:
             model: It gives the parameters their names.
         """
-        names = {} if model is None else {p: name for name, p in model.named_parameters()}
+        named = () if model is None else model.named_parameters()
+        names: dict[Tensor, str] = {p: name for name, p in named}
         return [
             Seen(function, None if p is None else names.get(p, str(tuple(p.shape))), why, calls)
             for (function, p, why), calls in self._seen.items()

@@ -97,7 +97,13 @@ class Product(torch.autograd.Function):
             grad = grad.values() if isinstance(grad, Deferred) else dequantize_no_grad(grad)
         with compat.no_autocast(grad.device) if compat.any_autocast() else compat.NO_CONTEXT:
             grad_x, *others = _gradients(kept, grad, cast, *ctx.needs_input_grad[:4])
-        return grad_x if of_link is None else of_link + grad_x, *others, None, None, None
+        return (
+            grad_x if of_link is None or grad_x is None else of_link + grad_x,
+            *others,
+            None,
+            None,
+            None,
+        )
 
 
 class _Linked(torch.autograd.Function):

@@ -24,7 +24,7 @@ class _Inputs:
 
     def add(self, x: Tensor) -> None:
         with self.rows.open("ab") as file:
-            file.write(x.to("cpu", self.dtype).contiguous().view(torch.uint8).numpy())
+            file.write(x.to("cpu", self.dtype).contiguous().view(torch.uint8).numpy().data)
         self.pending += len(x)
         if self.pending > max(_FOLD * self.width, 2**14):
             torch.save(tuple(self.moments(x.device)), self.sums)

@@ -74,16 +74,19 @@ def test_experts_that_are_left_out_are_named_with_the_share():
     with pytest.warns(UserWarning, match=r"reached \d+% .*experts.gate_up_proj"):
         f8.convert(mixture(), filter=lambda module, _: module.in_features > 0)
 
+
+def test_experts_of_an_unknown_kind_keep_their_forward():
     class Experts(nn.Module):
         def __init__(self):
             super().__init__()
-            self.weight = nn.Parameter(torch.ones(4, 8, 8))
+            self.weight = nn.Parameter(varied(4, 8, 8))
 
         def forward(self, x):
             return x @ self.weight
 
-    with pytest.warns(UserWarning, match="call f8.nn.grouped_mm there"):
-        f8.convert(Experts())
+    experts, x = f8.convert(Experts(), "rowwise"), varied(4, 5, 8, seed=1)
+    each = [f8.linear(a, b.t(), recipe="rowwise") for a, b in zip(x, experts.weight, strict=True)]
+    torch.testing.assert_close(experts(x), torch.stack(each))
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])

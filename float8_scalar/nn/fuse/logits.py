@@ -289,7 +289,9 @@ def _warn(cause: str) -> None:
 def enter_model(model: Module, args: object, kwargs: Mapping[str, object]) -> None:
     has_labels = kwargs.get("labels") is not None
     if torch.compiler.is_compiling():
-        return _warn("compile its layers, and not the whole of it") if has_labels else None
+        if has_labels:
+            _warn("compile its layers, and not the whole of it")
+        return
     _labelled.set((*_labelled.get(), has_labels))
     if has_labels and not _hook_head(model):  # which may be a new one by now
         _warn(_NO_HEAD)

@@ -103,14 +103,10 @@ def convert(
         if not isinstance(module, Converted):
             follow_class(module)
             usual = experts_class if kind == "experts" else float8_class
-            module.__class__ = (own_forward_class if _runs_own_forward(layer) else usual)(
-                type(module)
-            )  # type: ignore[arg-type]
-        own = (
-            as_served(recipe, not isinstance(module, Float8Layer))
-            if weights and float8_in(module)
-            else recipe
-        )
+            derive = own_forward_class if _runs_own_forward(layer) else usual
+            module.__class__ = derive(type(module))  # type: ignore[arg-type]
+        is_stored = weights is not None and bool(float8_in(module))
+        own = as_served(recipe, not isinstance(module, Float8Layer)) if is_stored else recipe
         module.recipe = own  # type: ignore[assignment]
     follow_layers(model)
     support_save_pretrained(model)

@@ -110,11 +110,13 @@ def without_a_gpu():
     device.get_device_name.return_value = "cpu"
     device.get_device_properties.return_value.total_memory = 1
     device.memory_stats.return_value, device.current_device.return_value = {}, 0
-    sys.modules.update({"triton": triton, "triton.language": triton.language})
+    absent = [name for name in ("triton", "triton.language") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent, triton))
     finders = {"_get_available_device_type": lambda: "cpu", "_get_device_module": lambda _: device}
     with patch.multiple(torch._utils, **finders):
         importlib.import_module("torchtitan.train")
-    del sys.modules["triton"], sys.modules["triton.language"]
+    for name in absent:
+        del sys.modules[name]
 
 
 def with_torchtitan(folder):
@@ -146,9 +148,10 @@ def with_torchtitan(folder):
         trainer.train()
         return [loss.item() for loss in losses], trainer.model_parts[0]
 
+    # torchtitan's own reduce-scatter has a factor, which gloo lacks.
     jobs = {
         "llama3": "all_gather = true\nreduce_scatter = true",
-        "llama3_float8_adamw": 'weights = "float8"',
+        "llama3_float8_adamw": 'weights = "float8"\nreduce_scatter = true',
     }
     for name, options in jobs.items():
         losses, model = run(name, options)
