@@ -61,6 +61,7 @@ def divergence(arguments, text):
     ways = {
         "nearest": lambda m, _: f8.quantize_(m),
         "GPTQ": lambda m, x: f8.quantize_(m, rounding="gptq", calibrate=on(x)),
+        "GPTQ on its own text": lambda m, _: f8.quantize_(m, rounding="gptq"),
         "nearest, with activations": lambda m, _: f8.quantize_(m, activations=True),
         "torchao's default": lambda m, _: quantize_(m, Float8WeightOnlyConfig()),
     }

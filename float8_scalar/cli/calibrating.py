@@ -26,7 +26,7 @@ def calibrated(source: Source, planned: Entries, text: Path | None) -> Iterator[
         matrices = ((n, e) for n, e in planned.items() if e.role.endswith(("linear", "conv1d")))
         keys = {name: _key(name, entry, 0) for name, entry in matrices if not _expert(name)}
         if missed := [name for name, key in keys.items() if key not in recording]:
-            why = "calibration did not reach it"
+            why = "calibration gave it no input"
             warnings.warn(f"{listed(missed)}: rounded to nearest ({why})", stacklevel=1)
         yield recording
 

@@ -178,16 +178,18 @@ def clipping_to() -> float | None:
     return next((each.f_locals.get("max_norm") for each in clips), None)
 
 
-def open_checkpoints(with_reentrant: bool) -> list[object]:
+def open_checkpoints(with_reentrant: bool) -> dict[object, tuple[object, ...]]:
     """Of the activation checkpoints in their first forward: the innermost of the usual kind,
-    and on request those that are reentrant, which takes a walk up the stack."""
-    hooks, found = torch._C._autograd._top_saved_tensors_default_hooks(False), []
+    and on request those that are reentrant, with their arguments, from the stack."""
+    found: dict[object, tuple[object, ...]] = {}
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
         cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__ or (), strict=True))
-        found.append(cells["frame"].cell_contents)
+        found[cells["frame"].cell_contents] = ()
     for frame in stack.frames() if with_reentrant else ():
-        if frame.f_code.co_qualname == "CheckpointFunction.forward":
-            found += [ctx] if hasattr(ctx := frame.f_locals["ctx"], "run_function") else []
+        is_one = frame.f_code.co_qualname == "CheckpointFunction.forward"
+        if is_one and hasattr(ctx := frame.f_locals.get("ctx"), "run_function"):
+            found[ctx] = frame.f_locals.get("args", ())
     return found
 
 

@@ -224,3 +224,28 @@ def restart_if_tracing(function: Callable[..., None]) -> None:
     if frame and frame.output.current_tx.f_code is function.__code__:
         frame.speculation_log.clear()
         raise torch._dynamo.exc.RestartAnalysis(restart_reason=f"{function.__name__} was replaced")
+
+
+def _mode_stack(context: Any) -> Any:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    return tracer.symbolic_torch_function_state
+
+
+def _push_mode(context: Any) -> None:
+    mode = context.get_local("mode")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    _mode_stack(context).push_torch_function_mode(mode)
+
+
+def _pop_mode(context: Any) -> None:
+    _mode_stack(context).pop_torch_function_mode()
+
+
+def traced_under(
+    mode: object, body: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    """Call the body of a higher-order op under a function mode, while Dynamo traces it. It takes
+    `with mode` for a side effect, which such a body may not have."""
+    torch._dynamo.comptime.comptime(_push_mode)
+    result = body(*args, **kwargs)
+    torch._dynamo.comptime.comptime(_pop_mode)
+    return result

@@ -1,5 +1,6 @@
 """`compare`: how far a model's outputs are from a reference's, and which layers that comes from."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -7,7 +8,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, MultiheadAttention
 
 from float8_scalar import compat
 from float8_scalar.compat import OpArgument
@@ -77,7 +78,7 @@ def _outputs(output: OpArgument) -> tuple[list[Tensor], bool]:
         output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     )
     if isinstance(logits, Tensor):
-        return [logits], True
+        return [logits], logits.ndim <= 3 and logits.shape[-1] > 1  # not a map, or a regression's
     leaves = compat.tree_leaves(dict(output) if isinstance(output, Mapping) else output)
     return [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()], False
 
@@ -100,6 +101,10 @@ class _Tally:
         own = dict(reference.named_modules())
         found = ((n, m) for n, m in model.named_modules() if isinstance(m, Float8Module))
         self.pairs = {name: (own[name], m) for name, m in found if layers and name in own}
+        for name in [
+            n for n, (layer, _) in self.pairs.items() if isinstance(layer, MultiheadAttention)
+        ]:
+            self.pairs.pop(f"{name}.out_proj".lstrip("."), None)  # it counts as part of that
         self.sums: Counter[str] = Counter()
         self.costs = dict.fromkeys(self.pairs, 0.0)
         self.noise = torch.Generator().manual_seed(0)
@@ -128,7 +133,8 @@ class _Tally:
 
     def _rows(self, x: Tensor) -> Iterator[Tensor]:
         """In pieces, and without padding."""
-        options = self.arguments[1]
+        names = inspect.signature(self.reference.forward).parameters
+        options = dict(zip(names, self.arguments[0], strict=False)) | self.arguments[1]
         is_paired = any(name.startswith("decoder_input") for name in options) or getattr(
             getattr(self.reference, "config", None), "is_encoder_decoder", False
         )
@@ -174,12 +180,17 @@ class _Tally:
         def disturb(
             name: str, _: Module, args: OpArgument, kwargs: OpArgument, y: object
         ) -> object:
-            if not isinstance(y, Tensor):
+            first = y[0] if isinstance(y, tuple) else y
+            if not isinstance(first, Tensor):
                 return y
             with torch.no_grad():
-                error = _called(self.pairs[name][1], (args, kwargs)).to(y) - y
+                error = (
+                    _outputs(_called(self.pairs[name][1], (args, kwargs)))[0][0].to(first) - first
+                )
             factors.append((name, factor := torch.zeros_like(error[..., :1]).requires_grad_()))
-            return y + factor * error
+            return (
+                (first + factor * error, *y[1:]) if isinstance(y, tuple) else first + factor * error
+            )
 
         with ExitStack() as hooks:
             for name, (layer, _) in self.pairs.items():
@@ -211,7 +222,8 @@ class _Tally:
             )
         ranked = sorted(self.costs.items(), key=lambda item: -item[1])
         kl, top1 = (
-            sums[name] / sums["tokens"] if sums["tokens"] else None for name in ("kl", "top1")
+            max(sums[name], 0) / sums["tokens"] if sums["tokens"] else None
+            for name in ("kl", "top1")
         )
         error = (sums["error"] / sums["size"]) ** 0.5 if sums["size"] else float(sums["error"] > 0)
         return Comparison(kl, top1, error, {name: cost / (total or 1) for name, cost in ranked})

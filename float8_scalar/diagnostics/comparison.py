@@ -31,7 +31,8 @@ class Comparison:
         for name, share in reversed(self.layers.items()):
             if (left := left - share * whole) >= -1e-9 * whole:
                 kept.add(name)
-        return lambda module, name: name in kept
+        # A filter is asked about torch's attention by the name of its `out_proj`.
+        return lambda module, name: name in kept or name.removesuffix(".out_proj") in kept
 
     def __repr__(self) -> str:
         figures = [("relative error", f"{self.error:.2%}")]

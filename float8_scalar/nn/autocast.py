@@ -13,8 +13,7 @@ from torch.nn import Module
 
 from float8_scalar import compat
 from float8_scalar.compat import OpArgument
-from float8_scalar.products.interception import WeightProducts
-from float8_scalar.products.torch_calls import TorchCall
+from float8_scalar.products.interception import WeightProducts, parameter_of, with_source
 from float8_scalar.recipe import Recipe, as_recipe
 
 
@@ -98,9 +97,9 @@ class _Autocasting(WeightProducts):
         chosen = self.block._filter is None or self.block._filter(parameter)
         return self.block._recipe if chosen else None
 
-    def note(self, call: TorchCall, parameter: Tensor | None, why: str | None) -> None:
+    def note(self, function: str, parameter: Tensor | None, why: str | None) -> None:
         if not torch.compiler.is_compiling():
-            self.block._seen[call.name.strip("_"), parameter, why] += not self.is_recomputing
+            self.block._seen[function.replace("__", ""), parameter, why] += not self.is_recomputing
             self._follow_checkpoints(is_thorough=not torch.is_grad_enabled())
 
     def __torch_function__(
@@ -116,12 +115,19 @@ class _Autocasting(WeightProducts):
 
     def _follow_checkpoints(self, is_thorough: bool) -> None:
         """torch's recomputation restores its own autocast, and no function mode."""
-        for checkpoint in compat.open_checkpoints(is_thorough):
+        for checkpoint, arguments in compat.open_checkpoints(is_thorough).items():
             if checkpoint not in self.checkpoints:
                 self.checkpoints.add(checkpoint)
-                compat.wrap_recomputation(checkpoint, partial(_recomputed, self.block))
+                sources = [parameter_of(each) for each in arguments]
+                compat.wrap_recomputation(checkpoint, partial(_recomputed, self.block, sources))
 
 
-def _recomputed(block: autocast, function: Callable[..., object], *args: object) -> object:
+def _recomputed(
+    block: autocast, sources: list[Tensor | None], function: Callable[..., object], *args: object
+) -> object:
+    """`sources` are the parameters behind the arguments, which a reentrant checkpoint detaches."""
+    for argument, parameter in zip(args, sources, strict=False):
+        if parameter is not None:
+            with_source(argument, parameter)
     with _Autocasting(block, is_recomputing=True):
         return function(*args)

@@ -11,7 +11,6 @@ from torch.nn import Module
 from float8_scalar.nn.classes import Float8Module, derived
 from float8_scalar.nn.trained_weights import Converted, share_residuals
 from float8_scalar.products.interception import WeightProducts
-from float8_scalar.products.torch_calls import TorchCall
 from float8_scalar.recipe import Recipe, as_recipe
 from float8_scalar.tensor import Float8Tensor
 
@@ -31,8 +30,9 @@ class OwnProducts(WeightProducts):
                 return self.recipe
         return None
 
-    def note(self, call: TorchCall, parameter: Tensor | None, why: str | None) -> None:
-        self.has_taken = self.has_taken or why is None
+    def note(self, function: str, parameter: Tensor | None, why: str | None) -> None:
+        if why is None and not torch.compiler.is_compiling():
+            self.has_taken = True
 
     def project_out(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """torch's attention reads the weight of `out_proj`, and never calls that layer."""

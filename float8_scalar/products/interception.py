@@ -1,12 +1,14 @@
 """Handing `product` the products with parameters that other people's code calls."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from float8_scalar import compat
 from float8_scalar.compat import OpArgument
@@ -18,11 +20,22 @@ from float8_scalar.recipe import Recipe
 
 # These give a parameter's values in another shape, place or dtype.
 _DERIVING = frozenset(
-    """to type type_as float half bfloat16 double contiguous clone to_local T mT t transpose
-    permute movedim swapaxes view view_as reshape flatten unflatten squeeze unsqueeze expand
-    __getitem__ narrow select index_select chunk split unbind""".split()  # noqa: SIM905
+    """to type type_as float half bfloat16 double contiguous clone detach data to_local T mT t
+    transpose permute movedim swapaxes view view_as reshape flatten unflatten squeeze unsqueeze
+    expand __getitem__ narrow select index_select chunk split unbind""".split()  # noqa: SIM905
 )
-_SOURCE = "_float8_parameter"  # an attribute, since Dynamo cannot trace a table of tensors
+_OTHER_PRODUCTS = (
+    "tensordot",
+    "inner",
+    "linalg_multi_dot",
+    "bilinear",
+    "addmv",
+    "addbmm",
+    "addmm_",
+    "baddbmm_",
+)
+_sources = WeakIdKeyDictionary()
+_SOURCE = "_float8_parameter"  # Dynamo can trace no such table, but it can an attribute
 
 
 @compat.run_while_tracing
@@ -38,17 +51,22 @@ def parameter_of(x: object) -> Tensor | None:
         if each is None or isinstance(each, Parameter):
             return each
         found = getattr(each, _SOURCE, None)
+        if found is None and not torch.compiler.is_compiling():
+            found = _sources.get(each)
         if found is not None:
             return found
     return None
 
 
-def _with_source(result: OpArgument, parameter: Tensor) -> OpArgument:
+def with_source(result: OpArgument, parameter: Tensor) -> OpArgument:
     if type(result) is tuple:  # Dynamo sets no attribute on one of several results
         parts = (x.view_as(x) if torch.compiler.is_compiling() else x for x in result)
-        return tuple(_with_source(each, parameter) for each in parts)
+        return tuple(with_source(each, parameter) for each in parts)
     if isinstance(result, Tensor) and not isinstance(result, Parameter):
-        setattr(result, _SOURCE, parameter)
+        if torch.compiler.is_compiling():
+            setattr(result, _SOURCE, parameter)
+        else:
+            _sources[result] = parameter
     return result
 
 
@@ -64,7 +82,7 @@ class WeightProducts(TorchFunctionMode):
     def recipe_for(self, parameter: Tensor) -> Recipe | None:
         raise NotImplementedError
 
-    def note(self, call: torch_calls.TorchCall, parameter: Tensor | None, why: str | None) -> None:
+    def note(self, function: str, parameter: Tensor | None, why: str | None) -> None:
         """`why` is the reason that it stays in high precision, if it does."""
 
     def project_out(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -84,19 +102,26 @@ class WeightProducts(TorchFunctionMode):
             return multi_head_attention(self._project, self.project_out, *args, **kwargs)
         if (call := torch_calls.parse(func, args, kwargs)) is not None:
             return self._multiply(call)
-        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        name = getattr(func, "__name__", "")
+        if name == "tag_activation_checkpoint":  # Dynamo's, whose body this mode would not see
+            return func(partial(compat.traced_under, self, args[0]), *args[1:], **kwargs)
+        if name in _OTHER_PRODUCTS and not torch.compiler.is_compiling():
+            sources = (parameter_of(each) for each in compat.tree_leaves(args))
+            parameter = next((each for each in sources if each is not None), None)
+            self.note(name, parameter, "it has no float8 form; write it with einsum")
+        result = func(*args, **kwargs)
         if name == "__get__" and not torch.compiler.is_compiling():  # inference mode has no `_base`
             name = func.__self__.__name__  # type: ignore[attr-defined]
         if name in _DERIVING and args:
             parameter = parameter_of(args[0])
             if parameter is not None:
-                return _with_source(result, parameter)
+                return with_source(result, parameter)
         return result
 
     def _project(self, x: Tensor, weight: Tensor, rows: slice, bias: Tensor | None) -> Tensor:
         part = weight if rows.start is None else weight[rows]
         if (parameter := parameter_of(weight)) is not None:
-            part = part if part is weight else _with_source(part, parameter)
+            part = part if part is weight else with_source(part, parameter)
         return self._multiply(
             torch_calls.TorchCall("linear", F.linear, (x, part, bias), {}, (x, part))
         )
@@ -111,10 +136,10 @@ class WeightProducts(TorchFunctionMode):
             recipe = self.recipe_for(parameter)
             result = None if recipe is None else torch_calls.multiply(call, weights[0], recipe)
             if result is not None:
-                self.note(call, parameter, None)
+                self.note(call.name, parameter, None)
                 return result
             why = "it was not chosen" if recipe is None else "it is no product of matrices"
-        self.note(call, parameter, why)
+        self.note(call.name, parameter, why)
         if not self.decides_for_all:
             return call.function(*call.args, **call.kwargs)
         with compat.without_overrides() if torch.compiler.is_compiling() else left_alone():

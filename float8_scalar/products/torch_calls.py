@@ -14,7 +14,7 @@ from float8_scalar.recipe import Recipe
 
 _GROUPED = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
 _ADDING = ("addmm", "baddbmm")
-_PLAIN = ("linear", "matmul", "__matmul__", "mm", "bmm", "mv")
+_PLAIN = ("linear", "matmul", "__matmul__", "linalg_matmul", "mm", "bmm", "mv")
 _KEYWORDS = (
     "input",
     "mat1",

@@ -22,12 +22,16 @@ class Seen(NamedTuple):
 
 @contextmanager
 def evaluating(model: Module) -> Iterator[None]:
+    """Without the fast path of torch's encoders, which calls no layer and zeroes the padding."""
     modes = {module: module.training for module in model.modules()}
+    was_fast = torch.backends.mha.get_fastpath_enabled()
     try:
+        torch.backends.mha.set_fastpath_enabled(False)
         with torch.no_grad():
             model.eval()
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
         for module, training in modes.items():
             module.training = training
 

@@ -3,11 +3,13 @@
 from typing import TypeVar
 
 from accelerate import Accelerator, DistributedType
+from torch import Tensor
 from torch.nn import Module
 
 from float8_scalar.integrations.training import Conversion, Fuse, Weights, send_float8
 from float8_scalar.nn.walk.layers import Filter
 from float8_scalar.recipe import Recipe
+from float8_scalar.tensor import maybe_dequantize
 
 M = TypeVar("M", bound=Module)
 
@@ -51,9 +53,17 @@ def enable_float8(
     """
     check_accelerator(accelerator, weights)
     Conversion(recipe, filter, weights, fuse).apply(model)
+    if weights:
+        accelerator.register_save_state_pre_hook(_as_plain_tensors)
     if accelerator.is_fsdp2:
         send_float8(model, all_gather, reduce_scatter)
     return model
+
+
+def _as_plain_tensors(_: list[Module], states: list[dict[str, Tensor]], folder: str) -> None:
+    """safetensors takes no other. With scales that are powers of two, the values are exact."""
+    for state in states:
+        state.update({name: maybe_dequantize(each) for name, each in state.items()})
 
 
 def check_accelerator(accelerator: Accelerator, weights: Weights) -> None:

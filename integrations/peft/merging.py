@@ -1,5 +1,7 @@
 """`merge`: PEFT's own arithmetic on one precise weight at a time, then stochastic rounding."""
 
+import warnings
+
 import torch
 from peft import PeftModel, PeftType
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -59,7 +61,13 @@ def merge(model: PeftModel, seed: int = 0) -> Module:
     with torch.inference_mode(False), torch.no_grad():
         for layer in layers.values():
             _merge_layer(layer, noise)
-    plain = model.unload()
+    with (
+        warnings.catch_warnings()
+    ):  # only this call keeps the copies that `modules_to_save` trained
+        warnings.filterwarnings(
+            "ignore", "All adapters are already merged|Already following adapters"
+        )
+        plain = model.merge_and_unload()
     follow_layers(plain)
     support_save_pretrained(plain)
     return plain

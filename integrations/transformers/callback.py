@@ -101,6 +101,11 @@ class Float8Callback(TrainerCallback):
             "it would replace the trainer's optimizer; drop that, or call f8.convert yourself": (
                 self._optimizer and (has_own or not args.optim.value.startswith("adamw_torch"))
             ),
+            "Trainer saves float8 weights only from a model of transformers; drop weights": (
+                self._conversion.weights
+                and args.save_strategy != "no"
+                and not hasattr(trainer.model, "save_pretrained")
+            ),
             "precompute_ref_log_probs would run ref_model in high precision; drop one of them": (
                 getattr(args, "precompute_ref_log_probs", False)
                 and any(each is not None for each in given)

@@ -66,6 +66,28 @@ def test_a_model_without_logits_in_another_dtype(tmp_path):
     assert (tmp_path / "worst.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_attention_has_its_share_and_padding_does_not_disturb():
+    layer = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True)
+    layer.self_attn.out_proj.weight.data *= 10
+    reference, x = nn.TransformerEncoder(layer, 1), torch.randn(4, 16, 32)
+
+    def run(model):
+        model(x, src_key_padding_mask=(torch.arange(16) > 11).expand(4, 16))
+
+    report = f8.compare(reference, quantized(reference), run)
+    assert report.layers["layers.0.self_attn"] > 0.8 and report.error < 0.06
+    spared = quantized(reference, filter=report.filter(report.error / 2))
+    assert 0 < f8.compare(reference, spared, run).error < report.error / 2
+
+
+def test_a_regressions_logits_are_no_classes():
+    reference = llama(vocab_size=1, bos_token_id=0, eos_token_id=0)
+    report = f8.compare(reference, quantized(reference), lambda m: m(IDS * 0))
+    assert (
+        report.kl is None and report.error > 0 and sum(report.layers.values()) == pytest.approx(1)
+    )
+
+
 def test_refusals():
     reference = llama()
     for model, run, message in [

@@ -71,6 +71,7 @@ def test_it_reports_what_it_took_and_what_it_left():
         lambda: x @ (first * 2),
         lambda: torch.einsum("ti,ij,tj->t", x, first, x),
         lambda: model[1](x),
+        lambda: torch.inner(x, first),
     ]
     with f8.autocast("rowwise", filter=lambda p: p is not second) as products:
         y, inside = model[0](x), [each() for each in others]
@@ -83,6 +84,7 @@ def test_it_reports_what_it_took_and_what_it_left():
         ("matmul", "0.bias", "the parameter is a vector", 1),
         ("einsum", "0.weight", "it has not two factors; split it into pairs", 1),
         ("linear", "1.weight", "it was not chosen", 1),
+        ("inner", "0.weight", "it has no float8 form; write it with einsum", 1),
     ]
 
 
@@ -147,6 +149,19 @@ def test_checkpoints_recompute_under_the_recipe_of_their_forward(outer, inner):
 
     expected = gradients(lambda function, _: function)
     torch.testing.assert_close(gradients(checkpointed), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_is_given_the_parameter(reentrant, backend):
+    def function(x, w):
+        return checkpoint(lambda x, w: (x @ w.T).sin(), x, w, use_reentrant=reentrant)
+
+    function = torch.compile(function, backend=backend, fullgraph=True) if backend else function
+    ours, theirs = operands(), operands()
+    f8.autocast("rowwise")(function)(*ours).sum().backward()
+    f8.linear(*theirs, recipe="rowwise").sin().sum().backward()
+    torch.testing.assert_close([x.grad for x in ours], [x.grad for x in theirs])
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])

@@ -221,10 +221,10 @@ def test_refusals_name_the_cause_and_change_nothing():
         f8.optim.AdamW(parameters(), betas=(0.9, 1.0))
     with pytest.raises(ValueError, match="amsgrad"):
         f8.optim.AdamW(parameters(), amsgrad=True)
-    params = [*parameters([(4,)]), torch.nn.Parameter(f8.quantize(varied(4)))]
+    params = [*parameters([(4,)]), torch.nn.Parameter(f8.quantize(varied(4), torch.float8_e5m2))]
     for p in params:
         p.grad = torch.ones(4)
-    with pytest.raises(TypeError, match="round to nothing"):
+    with pytest.raises(TypeError, match="must be e4m3"):
         f8.optim.AdamW(params).step()
     assert_same(params[0].detach(), varied(4))
 
@@ -233,7 +233,7 @@ def test_refusals_name_the_cause_and_change_nothing():
     with pytest.raises(ValueError, match="same model"):
         optimizer.load_state_dict(other.state_dict())
     newer = optimizer.state_dict()
-    newer["param_groups"][0]["state_version"] = 3
+    newer["param_groups"][0]["state_version"] = 4
     with pytest.raises(ValueError, match="upgrade"):
         optimizer.load_state_dict(newer)
     assert next(iter(optimizer.state.values()))["step"] == 2

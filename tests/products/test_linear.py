@@ -209,12 +209,11 @@ def test_float8_operands_enter_as_they_are():
     assert relative_error(w.grad, torch.ones(50, 7) @ qx) < 1e-5
 
 
-def test_a_second_derivative_is_refused():
+def test_experts_refuse_a_second_derivative():
     x = varied(7, 160).requires_grad_()
     grouped = f8.nn.grouped_mm(x, varied(1, 4, 160), torch.tensor([7]))
-    for y in (layer_for("rowwise")(x), grouped):
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(grouped.sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize("name", ["tensorwise", "blockwise"])
@@ -250,13 +249,10 @@ def test_errors(call, message):
         call()
 
 
-@pytest.mark.parametrize("product", ["linear", "grouped_mm"])
-def test_other_kinds_of_derivative_are_refused_with_a_remedy(product):
+def test_experts_refuse_other_kinds_of_derivative_with_a_remedy():
     weight, x = varied(1, 8, 16), varied(4, 16)
 
     def function(x):
-        if product == "linear":
-            return f8.linear(x, weight[0]).sum()
         return f8.nn.grouped_mm(x, weight, torch.tensor([4])).sum()
 
     for transformed in (torch.func.grad(function), lambda x: torch.func.vmap(function)(x[None])):

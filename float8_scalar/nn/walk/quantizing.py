@@ -164,7 +164,7 @@ def _moments(
         if any(key_of(place, expert) in recording for expert in experts):
             return lambda expert: recording.moments(key_of(place, expert), weight.device)
     if not isinstance(group[0][1], (torch.nn.Embedding, *CONVOLUTIONS)):
-        notes.setdefault("rounded to nearest (calibration did not reach it)", []).append(
+        notes.setdefault("rounded to nearest (calibration gave it no input)", []).append(
             group[0][0]
         )
     return None

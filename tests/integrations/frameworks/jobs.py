@@ -35,7 +35,7 @@ def with_accelerate(folder):
             if step == 2 and resume:
                 accelerator.load_state(folder / "state")
             elif step == 2:
-                accelerator.save_state(folder / "state", safe_serialization=False)
+                accelerator.save_state(folder / "state")
                 accelerator.wait_for_everyone()
             ids = (
                 IDS[2 * step + accelerator.process_index].flip(1)

@@ -58,6 +58,13 @@ def test_the_seed_decides_and_an_untrained_adapter_changes_nothing():
         assert torch.equal(p, q)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_trained_head_is_kept():
+    model = adapted(modules_to_save=["lm_head"])
+    model.lm_head.modules_to_save["default"].weight.data.fill_(0.5)
+    assert (merge(model).lm_head.weight == 0.5).all()
+
+
 def test_refusals():
     with pytest.raises(RuntimeError, match=r"integrations\.peft\.merge"):
         adapted().merge_and_unload()

@@ -54,15 +54,14 @@ def test_recipes_by_layer_converting_twice_and_undoing():
 
 def test_layers_that_cannot_be_converted_are_reported():
     model = nn.ModuleDict({"own": Doubling(8, 8), "block": nn.TransformerEncoderLayer(8, 2, 16)})
-    with pytest.warns(UserWarning) as caught:
-        f8.convert(model, filter=lambda module, name: module.in_features > 0)
-    assert [str(w.message).split(" (")[0] for w in caught] == [
-        "left in high precision: own",
-        "left in high precision: block.self_attn",
-    ]
+    with pytest.warns(
+        UserWarning, match="own, block.self_attn, block.self_attn.out_proj .*history"
+    ):
+        f8.convert(model, "delayed", filter=lambda module, name: module.in_features > 0)
     assert converted(model) == ["block.linear1", "block.linear2"]
     text = f8.describe(model, capability=(9, 0), dtype=torch.bfloat16)
-    assert "2 of 4 layers" in text and "its own forward" in text and "scaled_mm" in text
+    assert "2 of 5 layers" in text and "scaled_mm" in text
+    assert "5 of 5 layers" in f8.describe(f8.convert(model), capability=(9, 0))
 
 
 def test_a_failing_filter_or_recipe_changes_nothing():
@@ -171,8 +170,7 @@ def test_torchs_encoder_evaluates_as_it_trains(change):
     model, x = nn.TransformerEncoder(layer, 2), varied(2, 5, 16)
     padding = torch.arange(5) > torch.tensor([[4], [2]])
     plain = model(x, src_key_padding_mask=padding)
-    with pytest.warns(UserWarning, match="MultiheadAttention"):
-        expected = change(model)(x, src_key_padding_mask=padding)
+    expected = change(model)(x, src_key_padding_mask=padding)
     with torch.no_grad():
         actual = model.eval()(x, src_key_padding_mask=padding)
     assert relative_error(actual, expected) < 1e-4 < 1e-3 < relative_error(actual, plain)

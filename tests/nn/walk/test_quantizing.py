@@ -224,15 +224,13 @@ def test_a_layer_keeps_its_own_forward():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    with pytest.warns(UserWarning, match="own forward"):
-        layer, x = f8.quantize_(Doubled(8, 4, bias=False), activations=True), varied(2, 8)
-    assert_close(layer(x), 2 * x @ layer.weight.dequantize().t())
+    layer, x = f8.quantize_(Doubled(8, 4, bias=False), activations=True), varied(2, 8)
+    assert_close(layer(x), 2 * f8.quantize(x, block=(1, None)) @ layer.weight.dequantize().t())
 
 
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: nn.MultiheadAttention(8, 2), "MultiheadAttention"),
         (lambda: nn.LazyLinear(4), "lazy"),
         (lambda: nn.Embedding(4, 4, max_norm=1.0), "max_norm"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), "computed"),
