@@ -70,7 +70,7 @@ def main():
     tokenizer.save_pretrained(args.out)
     served = from_pretrained(args.out)
     text = served.generate(windows[:1, :8], max_new_tokens=24, do_sample=False)
-    print(f"peak memory: {ours / 1e6:.0f} MB, and {plain / 1e6:.0f} MB in bfloat16")
+    print(f"peak memory: {ours / 1e6:.1f} MB, and {plain / 1e6:.1f} MB in bfloat16")
     print(f"from the export: {tokenizer.decode(text[0])!r}")
 
 

@@ -13,7 +13,8 @@ from float8_scalar.formats import FORMATS
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.scales import spread
 
-_DAMPING = 0.01  # of the inputs' mean square
+# Of the inputs' mean square. The paper's 0.01 overfits a narrow calibration text.
+_DAMPING = 0.1
 _BATCH = 64  # columns whose corrections reach the later ones in one product
 
 

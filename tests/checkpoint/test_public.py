@@ -339,9 +339,15 @@ def test_the_inputs_of_a_layer_with_its_own_forward_are_not_left_unrounded(tmp_p
         def forward(self, x):
             return 2 * super().forward(x)
 
-    f8.save(f8.quantize_(mlp(), activations=True), tmp_path, CT)
-    with pytest.raises(ValueError, match=r"forward of its own.*activations=False"):
-        loaded(tmp_path, nn.Sequential(Doubling(32, 32), nn.GELU(), nn.Linear(32, 32)))
+    def doubling():
+        return nn.Sequential(Doubling(32, 32), nn.GELU(), nn.Linear(32, 32))
+
+    x = torch.randn(4, 32)
+    f8.save(model := f8.quantize_(mlp(), activations=True), tmp_path, CT)
+    assert_close(loaded(tmp_path, doubling())[0](x), 2 * model[0](x))
+    f8.save(f8.quantize_(mlp(), activations="static", calibrate=lambda m: m(x)), tmp_path, CT)
+    with pytest.raises(ValueError, match=r"calibrated.*activations=False"):
+        loaded(tmp_path, doubling())
 
 
 @pytest.mark.parametrize("names", ["k_scale v_scale", "k_proj.k_scale v_proj.output_scale"])

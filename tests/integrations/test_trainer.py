@@ -1,6 +1,7 @@
-"""Hugging Face's Trainer, set up as docs/training.md says."""
+"""Hugging Face's Trainer, on a model that the user has converted and compiled."""
 
-from pathlib import Path
+import re
+import sys
 
 import accelerate
 import pytest
@@ -8,6 +9,9 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 import float8_scalar as f8
+from examples import float8_weights
+from float8_scalar.integrations.transformers import Float8Callback
+from tests.cli.test_gptq_and_compare import source
 from tests.models import TOKENS, llama
 
 
@@ -38,14 +42,11 @@ def test_it_trains_and_resumes_bit_for_bit(tmp_path):
     assert whole(TOKENS, labels=TOKENS).loss < llama()(TOKENS, labels=TOKENS).loss - 0.1
 
 
-def test_the_manuals_trainer_takes_its_settings_from_its_arguments(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
-    code = next(part for part in page.split("```") if "trainer = Trainer(" in part)
+def test_the_callbacks_optimizer_takes_its_settings_from_the_arguments(tmp_path):
     settings = {"learning_rate": 3e-3, "adam_beta2": 0.9, "adam_epsilon": 1e-5, "weight_decay": 0.2}
     arguments = TrainingArguments(tmp_path, use_cpu=True, **settings)
-    names = {"f8": f8, "model": llama(), "arguments": arguments, "Trainer": Trainer}
-    exec(code.removeprefix("py"), names)
-    group = names["trainer"].create_optimizer().param_groups[0]
+    trainer = Trainer(llama(), arguments, callbacks=[Float8Callback(optimizer=True)])
+    group = trainer.create_optimizer().param_groups[0]
     assert (group["lr"], group["betas"][1], group["eps"], group["weight_decay"]) == (
         *settings.values(),
     )
@@ -64,3 +65,14 @@ def test_accelerates_fp8_is_refused_and_changes_nothing():
     finally:
         accelerate.state.AcceleratorState._reset_state(True)
     assert [*model.modules()] == layers
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_example_of_float8_weights(tmp_path, monkeypatch, capsys):
+    source(tmp_path, num_hidden_layers=2)
+    paths = [str(tmp_path / name) for name in ("source", "text", "out")]
+    monkeypatch.setattr(sys, "argv", ["example", *paths, "--steps=2", "--tokens=8"])
+    float8_weights.main()
+    printed = capsys.readouterr().out
+    ours, plain = map(float, re.search(r"([\d.]+) MB, and ([\d.]+) MB", printed).groups())
+    assert ours < plain and "from the export: 'w" in printed

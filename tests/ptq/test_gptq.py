@@ -27,7 +27,7 @@ def correlated(tokens, width, seed=0):
 def by_the_paper(weight, scale, moments):
     order = moments.diagonal().argsort(descending=True)
     moments = moments.double()[order][:, order]
-    inverse = torch.linalg.inv(moments + 0.01 * moments.diagonal().mean() * torch.eye(len(order)))
+    inverse = torch.linalg.inv(moments + 0.1 * moments.diagonal().mean() * torch.eye(len(order)))
     weight, scale = weight.double()[:, order], scale[:, order]
     for i in range(len(order)):
         rounded = (weight[:, i] / scale[:, i]).clamp(-448, 448).to(E4M3).double() * scale[:, i]

@@ -103,7 +103,8 @@ def test_the_command_line(family, layout, tmp_path):
     assert main(["quantize", str(tmp_path / "in"), str(out), "--format", layout, *flags]) == 0
     f8.load(out, into=(ours := blank(plain)))
     if layout == "native":
-        assert float8_names(ours) == float8_names(f8.quantize_(plain, filter=everything))
+        f8.quantize_(plain, filter=lambda module, _: not isinstance(module, torch.nn.Conv2d))
+        assert float8_names(ours) == float8_names(plain)
         assert_close(output(ours), output(plain))
     else:
         assert 0 < typical_error(output(ours), output(plain)) < 0.2
