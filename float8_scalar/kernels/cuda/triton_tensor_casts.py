@@ -19,6 +19,7 @@ from float8_scalar.kernels.cuda.triton_formats import (
     float_of,
     magnitudes,
     scale_from_amax,
+    without_inf,
 )
 from float8_scalar.kernels.cuda.triton_inputs import (
     GATED_BACKWARD,
@@ -43,8 +44,8 @@ def _measure(x: tl.tensor, work: tl.tensor, RULE: tl.constexpr) -> None:
     maxima = work.to(tl.pointer_type(tl.int32))
     largest = amax_bits(tl.max(magnitudes(x)))
     tl.atomic_max(maxima, largest, sem="relaxed")
-    if RULE == DELAYED:  # this sum cannot overflow, so only an inf or a NaN makes it a NaN
-        total = tl.sum(x * 0.0)
+    if RULE == DELAYED:  # this sum may overflow, but only an inf or a NaN makes it a NaN
+        total = tl.sum(tl.abs(without_inf(x)))
         tl.atomic_max(maxima + 1, tl.where(total == total, largest, INF_BITS), sem="relaxed")
 
 
