@@ -111,7 +111,9 @@ def has_saved_tensor_hooks() -> bool:
 def is_autocasting(device: torch.device) -> bool:
     if not any_autocast():
         return False
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    # The Dynamo of torch 2.11 cannot trace the general question.
+    has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
+    return has_autocast and torch.is_autocast_enabled(device.type)
 
 
 NO_CONTEXT = nullcontext()
