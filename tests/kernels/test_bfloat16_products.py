@@ -133,19 +133,25 @@ def has_instructions(monkeypatch):
 
 @pytest.mark.usefixtures("has_instructions")
 @pytest.mark.parametrize("sm", [None, 90])
-def test_torchs_bfloat16_kernel_takes_exact_codes_or_dequantized_blocks(sm, monkeypatch):
+def test_torchs_bfloat16_kernel_takes_only_exact_terms(sm, monkeypatch):
     monkeypatch.setattr(bfloat16_product, "SLAB", 2**8)
     if sm:
         cuda_rules.pretend(monkeypatch, gpus.nvidia(sm, triton=False))
     rng, bias = random.Random(0), probes.normal([600]).to(BF16)
     with f8.use_kernels("bfloat16") as ran:
-        for blocks in ((None, None), ((1, None), (4, None)), ((1, 32), (32, 32))):
+        for blocks in ((None, None), ((1, None), (4, None)), ((1, 32), (1, None))):
             a, b = operand(rng, (20, 70), blocks[0]), operand(rng, (600, 70), blocks[1]).t()
-            exact = (
-                (a, b) if blocks[0] != (1, 32) else [kernels.dequantize(x, BF16) for x in (a, b)]
-            )
-            assert_product(kernels.matmul(a, b, BF16, bias), *exact, BF16, bias, roundings=2)
+            if blocks[0] == (1, 32):
+                a = a._replace(scale=a.scale.abs().to(torch.float8_e8m0fnu))
+            assert_product(kernels.matmul(a, b, BF16, bias), a, b, BF16, bias, roundings=2)
+        if sm is None:
+            x = probes.normal((20, 70)).to(BF16)
+            assert_product(kernels.matmul(x, b, BF16), x, b, BF16)
     assert ran["product"] == {"bfloat16"}
+    a = operand(rng, (20, 70), (1, 32))
+    with f8.use_kernels("bfloat16", "dequantize") as ran:
+        assert_product(kernels.matmul(a, b, BF16), a, b, BF16)
+    assert ran["product"] == {"dequantize"}
 
 
 @pytest.mark.usefixtures("has_instructions")

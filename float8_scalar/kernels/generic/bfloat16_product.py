@@ -34,8 +34,9 @@ def _spans_k(meta: OperandMeta, dim: int) -> bool:
     return meta.scale_dtype is not None and (meta.grid is None or meta.grid[dim] == WHOLE)
 
 
-def _scales_outside(signature: ProductSignature) -> bool:
-    return _spans_k(signature.a, 1) and _spans_k(signature.b, 0)
+def _is_exact(meta: OperandMeta, dim: int) -> bool:
+    """Its scales can be applied after the sum, or are powers of two, or it has none."""
+    return _spans_k(meta, dim) or meta.scale_dtype in (None, torch.float8_e8m0fnu)
 
 
 def refusal(signature: ProductSignature) -> str | None:
@@ -55,13 +56,29 @@ def refusal(signature: ProductSignature) -> str | None:
         return UNSUITED
     if gpu is not None and 0 < gpu.sm < 80:
         return "it needs SM 8.0 or later"
-    if signature.dtype != torch.bfloat16 and not (gpu and _scales_outside(signature)):
-        return "this result is more exact than bfloat16's rounding of its terms or sums"
+    if not (_is_exact(a, 1) and _is_exact(b, 0)):
+        return "scales that differ along the sum would round its terms in bfloat16"
+    if signature.dtype != torch.bfloat16 and gpu is None:
+        return "this result is more exact than bfloat16's rounding of its sums"
     return size_refusal(signature)
 
 
 def codes_of(x: Scaled) -> Tensor:
     return casts.dequantize(Scaled(x.qdata, x.scale.new_ones(()), None), torch.bfloat16)
+
+
+def _values(x: Operand, is_scaled_later: bool) -> Tensor:
+    if not isinstance(x, Scaled):
+        return x
+    return codes_of(x) if is_scaled_later else casts.dequantize(x, torch.bfloat16)
+
+
+def _slabs(b: Operand) -> list[Operand]:
+    if not isinstance(b, Scaled) or b.qdata.numel() <= 4 * SLAB:
+        return [b]
+    k, n = b.qdata.shape
+    step = max(2 * SLAB // k, 256)
+    return [narrow(b, 1, start, step) for start in range(0, n, step)]
 
 
 def run(
@@ -73,25 +90,17 @@ def run(
     dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
-    """Scales that differ along the sum go into the operands, as `dequantize()` puts them."""
     a, b = unpadded(a, b, shape)
-    if isinstance(a, Scaled) and isinstance(b, Scaled) and _scales_outside(signature):
-        pair = codes_of(a), codes_of(b)
-        out = compat.mm_to_float32(*pair) if signature.gpu else torch.mm(*pair).float()
-        for qdata, scale, grid in (a, b):
-            out.mul_(spread(scale, qdata.shape, grid))
-        return (out if bias is None else out.add_(bias)).to(dtype)
-    left = casts.dequantize(a, dtype) if isinstance(a, Scaled) else a
-
-    def part(right: Operand, added: Tensor | None) -> Tensor:
-        values = casts.dequantize(right, dtype) if isinstance(right, Scaled) else right
-        return left @ values if added is None else torch.addmm(added.to(dtype), left, values)
-
-    if signature.gpu or not isinstance(b, Scaled) or b.qdata.numel() <= 4 * SLAB:
-        return part(b, bias)
-    n, step = b.qdata.shape[1], max(2 * SLAB // b.qdata.shape[0], 256)
-    biases = [None] * n if bias is None else bias.split(step)
-    return torch.cat([part(narrow(b, 1, i, step), biases[i // step]) for i in range(0, n, step)], 1)
+    later = _spans_k(signature.a, 1), _spans_k(signature.b, 0)
+    left = _values(a, later[0])
+    if signature.gpu:
+        out = compat.mm_to_float32(left, _values(b, later[1]))
+    else:
+        out = torch.cat([left @ _values(slab, later[1]) for slab in _slabs(b)], 1).float()
+    for x, is_later in zip((a, b), later, strict=True):
+        if isinstance(x, Scaled) and is_later:
+            out.mul_(spread(x.scale, x.qdata.shape, x.grid))
+    return (out if bias is None else out.add_(bias)).to(dtype)
 
 
 def onednn_refusal(signature: ProductSignature) -> str | None:
