@@ -142,7 +142,7 @@ def test_the_extension_rejects_nonsense():
     with pytest.raises(ValueError, match="must be positive"):
         extension.native.cast(*[0] * 17)
     with pytest.raises(ValueError, match="negative"):
-        extension.native.product(*[-1] * 22)
+        extension.native.product(*[-1] * 25)
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
