@@ -338,7 +338,7 @@ def attention():
         cached = [kernels.quantize(x, cast_on(E4M3, grid_of((1, 1, 1, None), 4))) for x in plain]
         works = {
             "bfloat16": partial(F.scaled_dot_product_attention, query, *plain, enable_gqa=True),
-            "float8": partial(attend, query, *cached, None, width**-0.5),
+            "float8": partial(attend, query, *cached, None, width**-0.5, 0.0),
         }
         times = timed({name: graphed(work) for name, work in works.items()})
         row(batch, times.get("float8"), ratio(times, "bfloat16", "float8"))

@@ -1,15 +1,17 @@
 """Converting a model that an `Accelerator` is about to prepare."""
 
+from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from accelerate import Accelerator, DistributedType
+from accelerate.utils import MODEL_NAME, SAFE_MODEL_NAME
 from torch import Tensor
 from torch.nn import Module
 
 from float8_scalar.integrations.training import Conversion, Fuse, Weights, send_float8
 from float8_scalar.nn.walk.layers import Filter
 from float8_scalar.recipe import Recipe
-from float8_scalar.tensor import maybe_dequantize
 
 M = TypeVar("M", bound=Module)
 
@@ -54,16 +56,22 @@ def enable_float8(
     check_accelerator(accelerator, weights)
     Conversion(recipe, filter, weights, fuse).apply(model)
     if weights:
-        accelerator.register_save_state_pre_hook(_as_plain_tensors)
+        accelerator.register_save_state_pre_hook(partial(_save_models, accelerator))
     if accelerator.is_fsdp2:
         send_float8(model, all_gather, reduce_scatter)
     return model
 
 
-def _as_plain_tensors(_: list[Module], states: list[dict[str, Tensor]], folder: str) -> None:
-    """safetensors takes no other. With scales that are powers of two, the values are exact."""
-    for state in states:
-        state.update({name: maybe_dequantize(each) for name, each in state.items()})
+def _save_models(
+    accelerator: Accelerator, _: list[Module], states: list[dict[str, Tensor]], folder: str
+) -> None:
+    """Writes what `safe_serialization=False` would, since safetensors takes only plain tensors."""
+    for index, state in enumerate(states):
+        ending = f"_{index}" if index else ""
+        accelerator.save(state, Path(folder, f"{MODEL_NAME}{ending}.bin"), safe_serialization=False)
+        # `load_state` would prefer one that an earlier run left.
+        Path(folder, f"{SAFE_MODEL_NAME}{ending}.safetensors").unlink(missing_ok=True)
+    states.clear()
 
 
 def check_accelerator(accelerator: Accelerator, weights: Weights) -> None:
