@@ -8,7 +8,7 @@ from torch.nn import Module
 from float8_scalar.nn.fuse.fusing import fuse
 from float8_scalar.nn.trained_weights import Converted
 from float8_scalar.nn.walk.choosing import spared_by
-from float8_scalar.nn.walk.converting import convert
+from float8_scalar.nn.walk.converting import check_weights, convert
 from float8_scalar.nn.walk.layers import Filter, check_filter
 from float8_scalar.optim.residual import is_float8
 from float8_scalar.recipe import Recipe, as_recipe
@@ -26,8 +26,7 @@ class Conversion:
 
     def __post_init__(self) -> None:
         as_recipe(self.recipe), check_filter(self.filter)  # type: ignore[func-returns-value]
-        if self.weights not in (None, "float8"):
-            raise ValueError(f'weights is {self.weights!r}; accepted are None and "float8"')
+        check_weights(self.weights)
         if self.fuse not in (False, True, "compact"):
             raise ValueError(f'fuse is {self.fuse!r}; accepted are False, True and "compact"')
 
@@ -47,7 +46,7 @@ class Conversion:
         for name, layer in model.named_modules():
             if isinstance(layer, Converted):
                 is_stored = any(map(is_float8, layer.parameters(False)))
-                recipe = _as_stored(layer._recipe) if is_stored else layer._recipe
+                recipe = _as_stored(layer.recipe) if is_stored else layer.recipe
                 recipes.setdefault(recipe, set()).add(_bare(name))
         for recipe, names in recipes.items():
             convert(reference, recipe, lambda _, name, names=names: _bare(name) in names)  # type: ignore[misc]

@@ -94,7 +94,7 @@ def save(
 def _check_inputs_are_servable(model: Module) -> None:
     trained = ((n, m) for n, m in named_layers(model) if isinstance(m, Converted) and float8_in(m))
     if names := [
-        n for n, m in trained if not is_servable(m._recipe, not isinstance(m, Float8Layer))
+        n for n, m in trained if not is_servable(m.recipe, not isinstance(m, Float8Layer))
     ]:
         raise ValueError(
             f"{listed(names)}: no served layer rounds its input as their recipe does; call "
@@ -104,7 +104,7 @@ def _check_inputs_are_servable(model: Module) -> None:
 
 def _check_is_served(model: Module) -> None:
     converted = ((name, m) for name, m in named_layers(model) if isinstance(m, Converted))
-    if names := [name for name, m in converted if not float8_in(m) or m._recipe.is_delayed]:
+    if names := [name for name, m in converted if not float8_in(m) or m.recipe.is_delayed]:
         raise ValueError(
             f"{listed(names)}: a training recipe rounds their products, which no export records; "
             'call f8.quantize_ or f8.revert first, or use the format "native"'

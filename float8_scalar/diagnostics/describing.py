@@ -81,8 +81,8 @@ def describe(
             converted += 1
             weight = next(iter(weights.values()))
             explain = _grouped_products if layer.kind == "experts" else _products
-            products = explain(module._recipe, weight, question(weight))
-            rows += [(name, name_of(module._recipe), *product) for product in products]
+            products = explain(module.recipe, weight, question(weight))
+            rows += [(name, name_of(module.recipe), *product) for product in products]
         elif served := {k: w for k, w in weights.items() if isinstance(local(w), Float8Tensor)}:
             frozen += 1
             how = "with activations" if getattr(module, "activations", False) else "weight-only"

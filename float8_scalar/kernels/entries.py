@@ -39,9 +39,8 @@ class Work(Generic[S, R]):
     size_class: Callable[[S], S]  # the signature of the probe that vouches for a signature
     probe: Callable[[S], tuple[object, ...]]  # arguments that have a size class's signature
     agree: Callable[[S, R, R], bool]  # agree(signature, actual, expected)
-    same_bytes: Callable[[S], bool] = lambda signature: (
-        False
-    )  # then on a GPU, all kernels are timed
+    # Whether its kernels give the same bytes. Then on a GPU, all of them are timed.
+    same_bytes: Callable[[S], bool] = lambda signature: False
     timed_size: Callable[[S], S | None] = lambda signature: None  # that of a race among rivals
     compiles: Callable[[S], bool] = lambda signature: True  # Inductor can take it as plain ops
     check: Callable[..., None] | None = None  # raises for bad arguments; once for each signature

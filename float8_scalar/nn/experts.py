@@ -11,7 +11,7 @@ from float8_scalar.nn.classes import derived, forward_owner
 from float8_scalar.nn.trained_weights import Converted, share_residuals
 from float8_scalar.products.checks import check_experts_recipe
 from float8_scalar.products.product import Projection, product
-from float8_scalar.recipe import Recipe, as_recipe
+from float8_scalar.recipe import Recipe
 from float8_scalar.tensor import Float8Tensor
 
 Family = Any  # the module as transformers has it, with attributes that differ by family
@@ -20,16 +20,9 @@ Family = Any  # the module as transformers has it, with attributes that differ b
 class Float8Experts(Converted):
     """It adds no parameter. Each subclass has the forward of one kind of module."""
 
-    _settings = ("_recipe",)
-
-    @property
-    def recipe(self) -> Recipe:
-        return self._recipe
-
-    @recipe.setter
-    def recipe(self, recipe: Recipe | str) -> None:
-        check_experts_recipe(as_recipe(recipe))
-        self._recipe = as_recipe(recipe)
+    def _take_recipe(self, recipe: Recipe) -> None:
+        check_experts_recipe(recipe)
+        super()._take_recipe(recipe)
 
     def _product(self, x: Tensor, weights: Tensor, offsets: Tensor | None = None) -> Tensor:
         if type(weights) is Float8Tensor:

@@ -19,7 +19,7 @@ from float8_scalar.products import delayed
 from float8_scalar.products.plans import plan_of
 from float8_scalar.products.product import Projection, product
 from float8_scalar.products.sharded import check_blocks
-from float8_scalar.recipe import Recipe, as_recipe
+from float8_scalar.recipe import Recipe
 from float8_scalar.tensor import Float8Tensor
 from float8_scalar.tensor.dtensors import from_local, group_names, is_dtensor, local
 
@@ -49,14 +49,9 @@ class Float8Layer(Converted):
     _unsaved = ("_probe", "_amax_groups", "_guesses")
     _settings = (*_unsaved, "amax_history", "_recipe", "_rank_order", "_fusion")
 
-    @property
-    def recipe(self) -> Recipe:
-        return self._recipe
-
-    @recipe.setter
-    def recipe(self, recipe: Recipe | str) -> None:
-        check_shards(self, as_recipe(recipe), self.transposed)
-        self._recipe = as_recipe(recipe)
+    def _take_recipe(self, recipe: Recipe) -> None:
+        check_shards(self, recipe, self.transposed)
+        super()._take_recipe(recipe)
         history = self._buffers.get("amax_history")
         if not self._recipe.is_delayed:
             self._set_history(None)

@@ -11,7 +11,7 @@ from torch.nn import Module
 from float8_scalar.nn.classes import Float8Module, derived
 from float8_scalar.nn.trained_weights import Converted, share_residuals
 from float8_scalar.products.interception import WeightProducts
-from float8_scalar.recipe import Recipe, as_recipe
+from float8_scalar.recipe import Recipe
 from float8_scalar.tensor import Float8Tensor
 
 
@@ -45,17 +45,10 @@ class OwnProducts(WeightProducts):
 class Float8OwnForward(Converted):
     """torch's attention, a linear layer with its own forward, or experts of an unknown kind."""
 
-    _settings = ("_recipe",)
-
-    @property
-    def recipe(self) -> Recipe:
-        return self._recipe
-
-    @recipe.setter
-    def recipe(self, recipe: Recipe | str) -> None:
-        if as_recipe(recipe).is_delayed:
+    def _take_recipe(self, recipe: Recipe) -> None:
+        if recipe.is_delayed:
             raise ValueError(f'{NO_HISTORY}; use "speculative"')
-        self._recipe = as_recipe(recipe)
+        super()._take_recipe(recipe)
 
     def forward(self, *args: object, **kwargs: object) -> object:
         if any(type(p) is Float8Tensor for p in self._parameters.values()):

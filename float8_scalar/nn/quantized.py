@@ -6,6 +6,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from float8_scalar import compat
 from float8_scalar.blocks import WHOLE, Block, Grid, grid_of
@@ -24,6 +25,7 @@ from float8_scalar.nn.linear import Float8Layer
 from float8_scalar.nn.own_forward import run_with
 from float8_scalar.nn.quantized_experts import StackProducts
 from float8_scalar.products.product import Projection, product
+from float8_scalar.ptq.gptq import Moments
 from float8_scalar.ptq.weights import quantize_channels, quantize_weight
 from float8_scalar.recipe import E4M3, Recipe
 from float8_scalar.tensor import Float8Tensor, maybe_dequantize
@@ -87,6 +89,22 @@ def recipe_beside(
     return find(format, grid, transposed, rule, scale)
 
 
+def quantize_for(
+    layer: Module,
+    weight: Tensor,
+    block: Block,
+    dtype: torch.dtype,
+    scale: str,
+    transposed: bool = False,
+    importance: Tensor | None = None,
+    moments: Callable[[int], Moments | None] | None = None,
+) -> Float8Tensor:
+    """`quantize_weight`, but a convolution gets a scale for each output channel."""
+    if isinstance(layer, CONVOLUTIONS):
+        return quantize_channels(weight, int(layer.transposed), dtype, scale)
+    return quantize_weight(weight, block, dtype, scale, transposed, importance, moments)
+
+
 class QuantizedLayer(Float8Module):
     """A convolution gains only this."""
 
@@ -140,11 +158,7 @@ class QuantizedLayer(Float8Module):
             if not p.is_meta and not torch.equal(values, p.detach().dequantize()):
                 rule = self._weight_rule or ("pow2" if p._base_state.pow2 else "amax")
                 block = p.block and p.block[-2:]
-                state[prefix + name] = (
-                    quantize_channels(values, int(self.transposed), p.qdata.dtype, rule)
-                    if isinstance(self, CONVOLUTIONS)
-                    else quantize_weight(values, block, p.qdata.dtype, rule)
-                )
+                state[prefix + name] = quantize_for(self, values, block, p.qdata.dtype, rule)
         super()._load_from_state_dict(state, prefix, *rest)
 
 

@@ -13,7 +13,7 @@ from float8_scalar.cast import Cast
 from float8_scalar.nn.classes import Float8Module, float8_in
 from float8_scalar.nn.input_settings import NOTED, RoundedInput
 from float8_scalar.optim import residual
-from float8_scalar.recipe import E4M3, NAMED, Recipe, name_of
+from float8_scalar.recipe import E4M3, NAMED, Recipe, as_recipe, name_of
 from float8_scalar.tensor import Float8Tensor
 from float8_scalar.tensor.dtensors import from_local, is_dtensor, local
 
@@ -23,6 +23,19 @@ class Converted(Float8Module):
 
     _recipe: Recipe
     _gatherer: compat.OpArgument = None  # set by `enable_float8_all_gather`
+    _settings: tuple[str, ...] = ("_recipe",)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | str) -> None:
+        self._take_recipe(as_recipe(recipe))
+
+    def _take_recipe(self, recipe: Recipe) -> None:
+        """Each kind first refuses a recipe that it cannot follow."""
+        self._recipe = recipe
 
     def _describe(self) -> str:
         if not any(map(residual.is_float8, self.parameters(False))):

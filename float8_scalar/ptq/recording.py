@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from float8_scalar import compat
 from float8_scalar.ptq.gptq import Moments
 
 # Of each 63 tokens, these are held out. No usual length of a sequence shares that period.
@@ -73,7 +74,7 @@ class Recording:
         if key not in self._inputs:
             self._inputs[key] = _Inputs(Path(self._folder.name, str(next(self._numbers))), x)
         try:
-            with torch.autocast(x.device.type, enabled=False):
+            with compat.no_autocast(x.device):
                 self._inputs[key].add(x)
         except OSError as error:
             remedy = "set TMPDIR to a folder with room for the layers' inputs"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from float8_scalar import kernels
+from float8_scalar import compat, kernels
 from float8_scalar.blocks import EACH, WHOLE, Block, Grid, block_of, grid_of, scale_shape
 from float8_scalar.cast import SCALE_RULES, cast_on
 from float8_scalar.formats import check_high_precision, format_of
@@ -73,7 +73,7 @@ def _correct(
     for i, matrix in enumerate(weight if weight.ndim == 3 else [weight]):
         own = Scaled(codes[i], scale[i], grid and grid[1:]) if weight.ndim == 3 else rounded
         matrix, own = (matrix.t(), own.t()) if transposed else (matrix, own)
-        with torch.autocast(weight.device.type, enabled=False):
+        with compat.no_autocast(weight.device):
             if (found := moments(i)) is not None and len(found.fitted) == matrix.shape[1]:
                 own.qdata.copy_(corrected(matrix, own, found))
 

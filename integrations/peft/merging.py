@@ -61,9 +61,8 @@ def merge(model: PeftModel, seed: int = 0) -> Module:
     with torch.inference_mode(False), torch.no_grad():
         for layer in layers.values():
             _merge_layer(layer, noise)
-    with (
-        warnings.catch_warnings()
-    ):  # only this call keeps the copies that `modules_to_save` trained
+    # Only this call keeps the copies that `modules_to_save` trained.
+    with warnings.catch_warnings():
         warnings.filterwarnings(
             "ignore", "All adapters are already merged|Already following adapters"
         )

@@ -45,14 +45,11 @@ def refusal(signature: ProductSignature) -> str | None:
     if gpu is None and not (signature.device.type == "cpu" and cpu_has("avx512_bf16", "bf16")):
         return UNSUITED
     # On a GPU, `dequantize` multiplies beside a plain operand in that operand's dtype already.
-    if (a.scale_dtype or b.scale_dtype) is None or plain - (
-        {torch.bfloat16} if gpu is None else set()
-    ):
+    allowed = {torch.bfloat16} if gpu is None else set()
+    if (a.scale_dtype or b.scale_dtype) is None or not plain <= allowed:
         return UNSUITED
-    if torch.float64 in (signature.dtype, a.scale_dtype, b.scale_dtype) or 0 in (
-        *a.shape,
-        *b.shape,
-    ):
+    is_empty = 0 in (*a.shape, *b.shape)
+    if is_empty or torch.float64 in (signature.dtype, a.scale_dtype, b.scale_dtype):
         return UNSUITED
     if gpu is not None and 0 < gpu.sm < 80:
         return "it needs SM 8.0 or later"

@@ -75,8 +75,7 @@ def convert(
         [True, False, False]
     """
     recipe, found = as_recipe(recipe), [x for x in layers_of(model) if x.kind != "convolution"]
-    if weights not in (None, "float8"):
-        raise ValueError(f'weights is {weights!r}; accepted are None and "float8"')
+    check_weights(weights)
     block = weight_cast(recipe).block if weights else None
     spared = spared_by(model, None) if weights else set()
     # An embedding has no product to speed up.
@@ -86,9 +85,8 @@ def convert(
     left: dict[str | None, list[Layer]] = {}
     for layer in chosen:
         has_no_history = recipe.is_delayed and (_runs_own_forward(layer) or layer.module in inner)
-        left.setdefault(obstacle(layer) or (NO_HISTORY if has_no_history else None), []).append(
-            layer
-        )
+        why = obstacle(layer) or (NO_HISTORY if has_no_history else None)
+        left.setdefault(why, []).append(layer)
     layers = left.pop(None, [])
     for _, module, kind, stacks, _ in layers:
         if kind == "experts":
@@ -126,6 +124,11 @@ def convert(
     known = [layer.module for layer in found if layer.kind != "experts" or layer in chosen]
     warn_of_large_weights(model, [p for each in float8 for p in each.parameters(False)], known)
     return model
+
+
+def check_weights(weights: object) -> None:
+    if weights not in (None, "float8"):
+        raise ValueError(f'weights is {weights!r}; accepted are None and "float8"')
 
 
 def _runs_own_forward(layer: Layer) -> bool:

@@ -15,7 +15,7 @@ from float8_scalar import kernels
 from float8_scalar.blocks import Block, check_block
 from float8_scalar.nn.classes import CONVOLUTIONS, Float8Module
 from float8_scalar.nn.linear import Float8Layer
-from float8_scalar.nn.quantized import QuantizedLayer, input_format, only_multiplies
+from float8_scalar.nn.quantized import QuantizedLayer, input_format, only_multiplies, quantize_for
 from float8_scalar.nn.walk.choosing import Notes, chosen_weights, is_transposed, spared_by, warn_of
 from float8_scalar.nn.walk.coverage import warn_of_large_weights
 from float8_scalar.nn.walk.installing import (
@@ -31,12 +31,7 @@ from float8_scalar.nn.walk.ties import Place
 from float8_scalar.ptq.calibration import TOKENS, Seen, importance, observe, on_text, own_text
 from float8_scalar.ptq.gptq import Moments
 from float8_scalar.ptq.recording import Recording
-from float8_scalar.ptq.weights import (
-    check_options,
-    quantize_channels,
-    quantize_weight,
-    stored_block,
-)
+from float8_scalar.ptq.weights import check_options, stored_block
 from float8_scalar.tensor import Float8Tensor
 
 M = TypeVar("M", bound=Module)
@@ -72,7 +67,7 @@ def quantize_(
         dtype: The float8 format.
         scale: "amax", "pow2" or "mx" as in `quantize`, or "mse" to search for the least error.
         rounding: "gptq" corrects each column for the errors of those rounded before it, which loses
-            far less. The result is stored and served as any other.
+            less. The result is stored and served as any other.
         calibrate: A function that runs the model on typical inputs. "static" needs it, and so does
             "gptq" unless the model can write its own text. With "mse" it makes the search favour
             the weights that meet large inputs.
@@ -210,13 +205,10 @@ def _replace_weight(
 ) -> None:
     layers = [layer for _, layer, _ in group]
     weight, transposed = getattr(*group[0][1:]), any(map(is_transposed, group))
-    if not isinstance(weight, Float8Tensor) and isinstance(layers[0], CONVOLUTIONS):
-        weight = quantize_channels(weight, int(layers[0].transposed), dtype, scale)
-    elif not isinstance(weight, Float8Tensor):
+    if not isinstance(weight, Float8Tensor):
         alike = (seen[each] for each in layers if each in seen and is_conv1d(each) == transposed)
-        weight = quantize_weight(
-            weight, block, dtype, scale, transposed, importance(alike), moments
-        )
+        how = block, dtype, scale, transposed
+        weight = quantize_for(layers[0], weight, *how, importance(alike), moments)
     parameter = torch.nn.Parameter(weight, requires_grad=False)
     for _, layer, attribute in group:
         setattr(layer, attribute, parameter)
