@@ -17,7 +17,7 @@ from float8_scalar.checkpoint.layouts import native, unscaled
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.formats import FORMATS
 from float8_scalar.integrations.options import Options
-from float8_scalar.nn.classes import CONVOLUTIONS
+from float8_scalar.nn.quantized import quantize_for
 from float8_scalar.nn.walk.choosing import (
     Notes,
     chosen_weights,
@@ -29,7 +29,6 @@ from float8_scalar.nn.walk.choosing import (
 from float8_scalar.nn.walk.installing import follow_layers, make_quantized
 from float8_scalar.nn.walk.pretrained import support_save_pretrained
 from float8_scalar.nn.walk.quantizing import quantize_
-from float8_scalar.ptq.weights import quantize_channels, quantize_weight
 from float8_scalar.tensor import Float8Tensor
 
 # How the native layout ends the keys that are no names of a model.
@@ -84,10 +83,7 @@ class Quantizing:
         if options.rounding == "gptq":
             self.waiting.add(layer)
             return Parameter(weight, requires_grad=False)
-        if isinstance(layer, CONVOLUTIONS):
-            t = quantize_channels(weight, int(layer.transposed), options.dtype, options.scale)
-        else:
-            t = quantize_weight(weight, options.block, options.dtype, options.scale, transposed)
+        t = quantize_for(layer, weight, options.block, options.dtype, options.scale, transposed)
         return Parameter(t, requires_grad=False)
 
     def finish(self, model: Module, keep_unloaded: bool) -> None:

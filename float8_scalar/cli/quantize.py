@@ -49,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--scale", choices=WEIGHT_SCALES,
         help="how scales are chosen; mse searches for the least error (default: amax)")  # fmt: skip
     add("--rounding", choices=ROUNDINGS, default="nearest",
-        help="gptq runs the model, and loses far less (default: %(default)s)")  # fmt: skip
+        help="gptq runs the model, and loses less (default: %(default)s)")  # fmt: skip
     add("--calibration", type=Path, metavar="FILE",
         help="a text for gptq (default: the model writes its own)")  # fmt: skip
     add("--activations", action="store_true",

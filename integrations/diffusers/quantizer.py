@@ -36,7 +36,7 @@ class Float8Config(Options, QuantizationConfigMixin):
         dtype: As in `quantize_`.
         scale: As in `quantize_`.
         rounding: As in `quantize_`. With "gptq", the model loads whole before it is rounded.
-        calibrate: As in `quantize_`, but it runs after loading, so it cannot serve `scale="mse"`.
+        calibrate: As in `quantize_`. It runs after loading, so `scale="mse"` needs GPTQ with it.
         modules_to_not_convert: Modules to leave in high precision: their names, the ends of those,
             or patterns such as "blocks.0.*".
 
