@@ -138,8 +138,9 @@ def _variant(work: Work[S, R], kernel: Kernel[S, R], signature: S) -> Variant:
 
 def _matches(work: Work[S, R], kernel: Kernel[S, R], signature: S) -> bool:
     *_, (reference, _) = _refusals(work, signature)
-    actual = kernel.run(signature, *work.probe(signature))
-    return work.agree(signature, actual, reference.run(signature, *work.probe(signature)))
+    # Both come first: a probe's values follow the count of checks, which a kernel's parts raise.
+    given, same = work.probe(signature), work.probe(signature)
+    return work.agree(signature, kernel.run(signature, *given), reference.run(signature, *same))
 
 
 def _fastest(work: Work[S, R], signature: S, kernels: list[Kernel]) -> Kernel:

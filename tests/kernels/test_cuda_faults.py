@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.kernels import compat
-from float8_scalar.kernels.checks import probes
+from float8_scalar.kernels.checks import probes, self_check
 from float8_scalar.kernels.cuda import gpus
 from tests.kernels import contract, cuda_rules
 from tests.kernels.test_tracing import inputs, products_of, targets
@@ -123,4 +123,18 @@ def test_a_comparison_is_hidden_from_selective_checkpointing(monkeypatch, warned
 
     torch.testing.assert_close(step(layer), expected)
     assert seen[False] and all(size <= 64 for shape in seen[False] for size in shape)
+    assert not warned()
+
+
+def test_a_check_inside_a_check_blames_no_kernel(monkeypatch, warned):
+    """As when a product first runs a Triton cast."""
+    cuda_rules.pretend(monkeypatch, gpus.nvidia(90, triton=False))
+    sound = compat.scaled_mm
+
+    def with_a_check(*arguments, **options):
+        self_check.faults[self_check.Variant(None, "part", len(self_check.faults))] = None
+        return sound(*arguments, **options)
+
+    monkeypatch.setattr(compat, "scaled_mm", with_a_check)
+    contract.check_linear(kernels, "tensorwise", (7, 40, 50), torch.bfloat16)
     assert not warned()

@@ -142,6 +142,15 @@ def fused_multiply_add(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def maxima(monkeypatch):
+    """A GPU's `maxnum` and `minnum` pass over a NaN. Triton 3.6's interpreter returns it."""
+    for name, op in (("create_maxnumf", np.fmax), ("create_minnumf", np.fmin)):
+        monkeypatch.setattr(
+            interpreter.InterpreterBuilder, name, lambda self, x, y, op=op: self.binary_op(x, y, op)
+        )
+
+
+@pytest.fixture(autouse=True)
 def launches(monkeypatch):
     assert os.environ.get("TRITON_INTERPRET") == "1"
     cuda_rules.pretend(monkeypatch, gpus.nvidia(80))
