@@ -57,6 +57,14 @@ def test_any_shape_and_grid_match_the_cpu(casts):
         contract.check_cast(*casts, *contract.random_cast(seed))
 
 
+@pytest.mark.parametrize("rule", ["amax", "pow2", "mx"])
+def test_a_block_with_nothing_finite_gets_the_least_scale(casts, rule):
+    x = probes.values((48, 64), torch.float32)
+    x[1] = torch.nan
+    for block in ((1, 1), (1, 32)):
+        contract.check_cast(*casts, x, cast_on(E4M3, grid_of(block, 2), rule))
+
+
 def test_more_than_2_to_the_31_elements(device):
     if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 14 * 2**30:
         pytest.skip("needs 14 GiB of free GPU memory")
@@ -163,3 +171,12 @@ def test_a_step_replays_in_a_cuda_graph(device, recipe):
     replay = captured(step, device)
     x.detach().mul_(37)
     assert_near(replay(), step(), 1e-6)
+
+
+def test_a_repeated_launch_follows_its_arguments_addresses(device):
+    """Triton builds other code for an input that is off a 16-byte boundary."""
+    memory, cast = probes.normal((256 * 256 + 8,)).to(device, torch.bfloat16), cast_on(E4M3, None)
+    for start in (0, 8, 1, 0, 1):
+        x = memory[start : start + 256 * 256].view(256, 256)
+        actual = kernels.prepare(x, cast, cast)
+        assert probes.identical(actual.columns, reference.quantize(x, cast))

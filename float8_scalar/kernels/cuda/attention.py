@@ -56,17 +56,18 @@ def run(
     launching.launch(
         *(launching.triton_kernel("triton_attention", "attend_to_spans"), device, programs * spans),
         *(query.contiguous(), *cached, mask, strides, sums, totals),
-        *(key_heads, tokens, spans, scale, softcap),
+        *(key_heads, tokens, spans, float(scale), float(softcap)),
         GROUP=signature.group,
         QUERIES=queries,
         KEY_WIDTH=key_width,
         WIDTH=width,
         PADDED=widest,
         TILE=max(min(8192 // widest // (query.itemsize // 2) ** 2, 64), 16),
+        ONE_MASK=strides[1] == 0 and (queries == 1 or strides[2] == 0),
         CAPPED=signature.has_softcap,
         PTX=gpu.sm > 0,
         num_warps=4,
-        **({"maxnreg": 255} if gpu.sm else {}),
+        **launching.register_limit(gpu, 255),
     )
     launching.launch(
         *(launching.triton_kernel("triton_attention", "join_spans"), device, len(sums)),

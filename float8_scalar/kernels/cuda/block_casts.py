@@ -74,7 +74,9 @@ def _tiles(signature: OperandSignature, shape: Sequence[int]) -> tuple[Tile, ...
     is_light &= is_row_major and all(gpu.has_native_cast(each.dtype) for each in casts)
     if is_light and tiles and len(casts) == 2 and 1 < blocks_of(casts[1].grid)[0] <= tiles[0].rows:
         # With 64 elements, a thread's share of finding the columns' scales costs half as much.
-        return (tiles[0]._replace(warps=tiles[0].rows * tiles[0].columns // 2048),)
+        warps = tiles[0].rows * tiles[0].columns // 2048
+        fits = warps == 8 and gpu.sm == 90  # in 128 registers, which leave room for two programs
+        return (tiles[0]._replace(warps=warps, registers=128 if fits else 168),)
     return tiles
 
 

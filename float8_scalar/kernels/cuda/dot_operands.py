@@ -7,6 +7,7 @@ from torch import Tensor
 
 from float8_scalar.blocks import EACH, WHOLE, Axis
 from float8_scalar.kernels.cuda.gpus import Gpu
+from float8_scalar.kernels.cuda.launching import register_limit
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.scaled import Operand, Scaled
 from float8_scalar.kernels.signatures import OperandMeta
@@ -103,5 +104,4 @@ def tile_constants(gpu: Gpu, a: OperandMeta, b: OperandMeta, tokens: int) -> dic
     stages = min(_SHARED_MEMORY // stage, 4 if tile_k > 32 else 6) if gpu.sm else 2
     constants |= {"num_warps": tile_n // 16, "num_stages": stages}
     constants["PROMOTE"] = gpu.sm == 89 or gpu.sm >= 120
-    # Left without a limit on registers, ptxas may spill a few to fit more programs.
-    return constants | {"maxnreg": 255} if gpu.sm else constants
+    return constants | register_limit(gpu, 255)

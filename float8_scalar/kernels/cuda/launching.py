@@ -1,11 +1,13 @@
 """Launching Triton kernels over the tiles of a matrix, with the tile that the autotuner finds."""
 
 import importlib
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from float8_scalar.compat import OpArgument
 from float8_scalar.kernels.checks.probes import LARGE
@@ -26,21 +28,56 @@ def triton_refusal(signature: Signature) -> str | None:
     return None if signature.gpu.triton else "it needs Triton, and SM 8.0 or later"
 
 
+def register_limit(gpu: gpus.Gpu | None, registers: int) -> dict[str, int]:
+    """An option of NVIDIA's launches. Without it, ptxas may spill a few to fit more programs."""
+    return {"maxnreg": registers} if gpu is not None and gpu.sm > 0 else {}
+
+
 @cache
 def triton_kernel(module: str, name: str) -> Any:
     """Triton takes a while to import, so the files that hold its kernels load on first use."""
     return getattr(importlib.import_module(f"float8_scalar.kernels.cuda.{module}"), name)
 
 
+_MAX_BUILT = 16384  # a cache that grows gives attention new sizes forever
+# What Triton built for a launch, bound to its programs, and the constants after its arguments.
+_built: dict[Hashable, tuple[Callable[..., None], tuple[object, ...]]] = {}
+
+
+def _kinds(arguments: tuple[OpArgument, ...]) -> Hashable:
+    """All that Triton can specialise a kernel on, on an NVIDIA GPU."""
+    return tuple(
+        [
+            (each.dtype, each.data_ptr() % 16)
+            if isinstance(each, Tensor)
+            else _kinds(each)
+            if type(each) is tuple
+            else each
+            for each in arguments
+        ]
+    )
+
+
 def launch(
     kernel: Any, device: torch.device, programs: int, /, *args: object, **options: object
 ) -> None:
-    """On the current stream of `device`. Triton knows only the current device."""
-    if device.index is None or device.index == torch.cuda.current_device():
+    """On the current stream of `device`. Triton takes several times as long to look a kernel up as
+    to launch it, so a launch like an earlier one goes straight to what that one built."""
+    if device.index is not None and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device.index):  # Triton knows only the current device
+            return launch(kernel, device, programs, *args, **options)
+    if options.get("TMA") or torch.version.hip:  # `_kinds` knows no descriptor, nor AMD's rules
         kernel[(programs,)](*args, **options)
-    else:
-        with torch.cuda.device(device.index):
-            kernel[(programs,)](*args, **options)
+        return None
+    key = kernel.fn, device.index, programs, _kinds(args), *options.items()
+    if found := _built.get(key):
+        return found[0](*args, *found[1])
+    if built := kernel[(programs,)](*args, **options):  # the interpreter builds nothing
+        if len(_built) >= _MAX_BUILT:
+            _built.clear()
+        rest = list(inspect.signature(kernel.fn).parameters.values())[len(args) :]
+        _built[key] = built[programs, 1, 1], tuple(options.get(p.name, p.default) for p in rest)
+    return None
 
 
 def autotune(launcher: "Launcher", arguments: tuple[object, ...]) -> Tile:
@@ -84,14 +121,13 @@ class Launcher:
     ) -> None:
         self.kernel, self.device, self.extent, self.tiles = kernel, signature.device, extent, tiles
         self.max_programs, self.fit, self.constants = max_programs, fit, constants
-        self._is_nvidia = signature.gpu is not None and signature.gpu.sm > 0
+        self._gpu = signature.gpu
         self._key = kernel, signature.device, signature.dtype, tiles, tuple(constants.items())
         self._settled: tuple[int, dict[str, int]] | None = None
 
     def options(self, tile: Tile) -> dict[str, int]:
-        """Left without a limit on registers, ptxas may spill a few to fit more programs."""
         options = {"TILE_R": tile.rows, "TILE_C": tile.columns, "num_warps": tile.warps}
-        return options | {"maxnreg": tile.registers} if self._is_nvidia else options
+        return options | register_limit(self._gpu, tile.registers)
 
     def programs(self, rows: int, columns: int) -> int:
         return min(-(-self.extent[0] // rows) * -(-self.extent[1] // columns), self.max_programs)

@@ -51,7 +51,7 @@ def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
         "TILE_R": 1 if grid else 4,
         "TILE_C": 4096,
         "num_warps": 16,
-    }
+    } | launching.register_limit(signature.gpu, 128)
     kernel = launching.triton_kernel("triton_token_cast", "cast_tokens")
     sizes = *signature.shape, signature.strides[0][0], shape[1]
     scales, device, is_native = scale_shape(shape, grid), signature.device, constants["NATIVE"]

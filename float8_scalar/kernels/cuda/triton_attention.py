@@ -33,9 +33,11 @@ def attend_to_spans(
     mask: tl.tensor, mask_strides: tl.tuple, sums: tl.tensor, totals: tl.tensor,
     key_heads: Int, tokens: Int, spans: Int, scale: tl.tensor, softcap: tl.tensor,
     GROUP: tl.constexpr, QUERIES: tl.constexpr, KEY_WIDTH: tl.constexpr, WIDTH: tl.constexpr,
-    PADDED: tl.constexpr, TILE: tl.constexpr, CAPPED: tl.constexpr, PTX: tl.constexpr,
+    PADDED: tl.constexpr, TILE: tl.constexpr, ONE_MASK: tl.constexpr, CAPPED: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For 16 rows and one span: the largest score, the total weight, and the weighted values."""
+    """For 16 rows and one span: the largest score, the total weight, and the weighted values.
+    With `ONE_MASK`, all rows see the same tokens."""
     ROWS: tl.constexpr = GROUP * QUERIES
     PARTS: tl.constexpr = (ROWS + 15) // 16
     PRECISION: tl.constexpr = "tf32x3" if PTX else "ieee"
@@ -48,11 +50,12 @@ def attend_to_spans(
     has_row = rows[:, None] < ROWS
     places = query + (pair * ROWS + rows[:, None]) * KEY_WIDTH + columns
     q = tl.load(places, has_row & (columns < KEY_WIDTH), other=0.0)
+    has_mask = tl.full((1, 1), True, tl.int1) if ONE_MASK else has_row
     if mask is not None:
-        mask += (
-            batch * mask_strides[0] + (head * GROUP + rows[:, None] // QUERIES) * mask_strides[1]
-        )
-        mask += rows[:, None] % QUERIES * mask_strides[2]
+        mask += batch * mask_strides[0]
+        if not ONE_MASK:
+            mask += (head * GROUP + rows[:, None] // QUERIES) * mask_strides[1]
+            mask += rows[:, None] % QUERIES * mask_strides[2]
     largest, total = tl.full((16,), _LOWEST, tl.float32), tl.zeros((16,), tl.float32)
     weighted = tl.zeros((16, PADDED), tl.float32)
     length = tl.cdiv(tl.cdiv(tokens, spans), TILE) * TILE
@@ -61,18 +64,17 @@ def attend_to_spans(
     ):
         at = (start + tl.arange(0, TILE)).to(tl.int64)
         wanted = at < tokens
-        added = tl.where(has_row & wanted[None, :], 0.0, -float("inf"))
+        added = tl.where(has_mask & wanted[None, :], 0.0, -float("inf"))
         if mask is not None:
             given = tl.load(
-                mask + at[None, :] * mask_strides[3], has_row & wanted[None, :], other=0
+                mask + at[None, :] * mask_strides[3], has_mask & wanted[None, :], other=0
             )
             if mask.dtype.element_ty == tl.int1:
                 added = tl.where(given, added, -float("inf"))
             else:
                 added += given.to(tl.float32)
-            wanted &= tl.max(added, 0) != -float(
-                "inf"
-            )  # a static cache's unused slots are not read
+            # A static cache's unused slots are not read.
+            wanted &= tl.max(added, 0) != -float("inf")
         k, k_scale = _tile(
             keys, key_scales, key_strides, batch, head, at, wanted, KEY_WIDTH, PADDED
         )

@@ -95,7 +95,9 @@ def uses(ptx, instruction):
 
 
 def assert_exact_and_vectorised(ptx, gpu, dtype):
-    assert not uses(ptx, "div.full") and not uses(ptx, ".ftz")
+    # The first guess at a reciprocal is of a normal number, and Newton's steps then make it exact.
+    assert {each for each in ptx if ".ftz" in each} <= {"rcp.approx.ftz.f32"}
+    assert not uses(ptx, "div.full")
     assert uses(ptx, "ld.global.v4") and not uses(ptx, "st.global.b8")
     # A conversion by way of float16 would round twice.
     direct = f"cvt.rn.satfinite.{'e4m3' if dtype == E4M3 else 'e5m2'}x2.f32"
