@@ -33,6 +33,7 @@ from float8_scalar.cast import cast_on
 from float8_scalar.kernels import CastState, Computed
 from float8_scalar.kernels.checks import self_check
 from float8_scalar.kernels.works.attention import attend
+from float8_scalar.tensor import scaled
 
 ON_GPU = torch.cuda.is_available()
 SHRINK = 1 if ON_GPU else 128
@@ -329,13 +330,15 @@ def gate_and_up():
 
 @torch.no_grad()
 def attention():
+    from float8_scalar.integrations.transformers.packed_rows import pack, unpack
+
     length, width = 32000 // SHRINK, 128
     title = f"Llama 3 8B's attention over {length} cached tokens, without the host. Target: 1.7x"
     table(title, "sequences", "ms", "speed-up over bfloat16")
     for batch in (1, 16):
         query = torch.randn(batch, 32, 1, width, **LIKE)
         plain = torch.randn(2, batch, 8, length, width, **LIKE).unbind()
-        cached = [kernels.quantize(x, cast_on(E4M3, grid_of((1, 1, 1, None), 4))) for x in plain]
+        cached = [scaled(unpack(pack(x), x)) for x in plain]  # as a Float8Cache has them
         works = {
             "bfloat16": partial(F.scaled_dot_product_attention, query, *plain, enable_gqa=True),
             "float8": partial(attend, query, *cached, None, width**-0.5, 0.0),

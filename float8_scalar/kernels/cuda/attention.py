@@ -21,7 +21,7 @@ def refusal(signature: AttentionSignature) -> str | None:
 
 
 def _power_of_two(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+    return max(32, 1 << (size - 1).bit_length())
 
 
 def run(
@@ -45,14 +45,16 @@ def run(
         sums.new_empty((*sums.shape[:2], 2)),
         query.new_empty(batch, queries, heads, width),
     )
-    native = gpu.has_native_upcast(keys.qdata.dtype)
     cached = [
         each
         for q, s, _ in (keys, values)
-        for each in (q if native else q.view(torch.uint8), s, (*q.stride()[:3], *s.stride()[:3]))
+        for each in (q.view(torch.uint8), s, (*q.stride()[:2], *s.stride()[:3]))
     ]
     strides = (0,) * 4 if mask is None else mask.expand(batch, heads, queries, tokens).stride()
+    one_mask = strides[1] == 0 and (queries == 1 or strides[2] == 0)
     widest = _power_of_two(max(signature.widths))
+    # A longer tile spreads the softmax's fixed cost, where its registers and stages fit.
+    tile = 16 if query.itemsize == 4 else 32 if widest > 128 else 128 if one_mask else 64
     launching.launch(
         *(launching.triton_kernel("triton_attention", "attend_to_spans"), device, programs * spans),
         *(query.contiguous(), *cached, mask, strides, sums, totals),
@@ -61,10 +63,13 @@ def run(
         QUERIES=queries,
         KEY_WIDTH=key_width,
         WIDTH=width,
+        KEY_STEP=keys.qdata.stride(2),
+        STEP=values.qdata.stride(2),
         PADDED=widest,
-        TILE=max(min(8192 // widest // (query.itemsize // 2) ** 2, 64), 16),
-        ONE_MASK=strides[1] == 0 and (queries == 1 or strides[2] == 0),
+        TILE=tile,
+        ONE_MASK=one_mask,
         CAPPED=signature.has_softcap,
+        NATIVE=gpu.has_native_upcast(keys.qdata.dtype),
         PTX=gpu.sm > 0,
         num_warps=4,
         **launching.register_limit(gpu, 255),

@@ -296,11 +296,17 @@ def test_attention(monkeypatch):
     cuda_rules.assume_sound(monkeypatch)
     with f8.use_kernels() as ran:
         for seed in range(30):
-            arguments = contract.random_attention(
-                seed, (torch.float32, torch.float16), (1, 70, 600)
-            )
+            arguments = contract.random_attention(seed, lengths=(1, 70, 600))
             contract.assert_attention(attend(*arguments), *arguments, roundings=2)
     assert ran == {"attention": {"triton_attention"}}
+
+
+@pytest.mark.parametrize("size", [2.0**-100, 2.0**100])
+def test_attention_takes_bfloat16_queries_that_float16_lacks(monkeypatch, size):
+    cuda_rules.assume_sound(monkeypatch)
+    query, keys, values, mask, scale, cap = contract.random_attention(3, [torch.bfloat16], [70])
+    arguments = query * size, keys, values, mask, scale / size, cap
+    contract.assert_attention(attend(*arguments), *arguments, roundings=2)
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])

@@ -56,6 +56,16 @@ def run_ptx(text, codes):
     return np.stack([registers["$0"], registers["$1"]], 1).view(np.uint16).reshape(codes.shape)
 
 
+def run_unpairing(text, pairs):
+    """The float16 results of assembly that sorts the bytes of $1, and converts one half of them."""
+    words = np.ascontiguousarray(pairs).reshape(-1).view(np.uint32)
+    selectors = [int(re.search(r"prmt.b32 sorted, \$1, 0, (\w+);", text)[1], 0)]
+    halves = permute(words, words * 0, selectors).astype(np.uint32).view(np.uint16).reshape(-1, 2)
+    names = re.search(r"mov.b32 {(.*)}, sorted;", text)[1].split(", ")
+    chosen = halves[:, names.index(re.search(r"cvt.rn.f16x2.e4m3x2 \$0, (\w+);", text)[1])]
+    return chosen.copy().view(ml_dtypes.float8_e4m3fn).astype(np.float16).reshape(pairs.shape)
+
+
 def approximate_reciprocal(x):
     """An ulp to either side, or none, which is as far as PTX allows. It flushes subnormals."""
     tiny = np.finfo(np.float32).tiny
@@ -107,6 +117,8 @@ def inline_assembly(monkeypatch):
             self.dtype = types[0].scalar
             if text.startswith("rcp.approx.ftz"):
                 self.bits = approximate_reciprocal(values[0].data)
+            elif (constraints, pack) == ("=r,r", 2):
+                self.bits = run_unpairing(text, values[0].data)
             else:
                 assert (constraints, pack) == ("=r,=r,r", 4)
                 self.bits = run_ptx(text, values[0].data)
