@@ -86,7 +86,7 @@ CUDA_VENV = .venv-$(CUDA_TORCH)
 CUDA_CHECKS = OMP_NUM_THREADS=1 $(CUDA_VENV)/bin/python -m pytest
 test-cuda-build: $(CUDA_VENV)/.ready-for-cuda-checks
 	$(CUDA_CHECKS) tests/kernels/cuda_build/check_compile.py tests/kernels/cuda_build/check_fake_cuda.py
-	$(CUDA_CHECKS) tests/kernels/cuda_build/check_inductor.py
+	$(CUDA_CHECKS) tests/kernels/cuda_build/check_inductor.py tests/kernels/cuda_build/check_launching.py
 	$(CUDA_CHECKS) tests/kernels/cuda_build/check_instructions.py
 	TRITON_INTERPRET=1 $(CUDA_CHECKS) tests/kernels/cuda_build/check_interpreter*.py
 
