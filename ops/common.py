@@ -107,7 +107,9 @@ def like(
         qdata, scale = qdata.view(torch.uint8) ^ 0, scale.neg().neg()
     if qdata.dtype == torch.uint8:
         qdata = qdata.view(t.qdata.dtype)
-    return new(Scaled(qdata, scale, grid), dtype, pow2 and t._base_state.pow2)
+    result = new(Scaled(qdata, scale, grid), dtype, pow2 and t._base_state.pow2)
+    result._base_state.from_weights = t._base_state.is_parameter or t._base_state.from_weights
+    return result
 
 
 def raw(t: Float8Tensor) -> Tensor:

@@ -26,6 +26,7 @@ def clone(op: OpOverload, t: Float8Tensor, **kwargs: Any) -> Tensor:
 
 def _as_copy_of(t: Float8Tensor, copy: Float8Tensor) -> Float8Tensor:
     copy._base_state.is_parameter = t._base_state.is_parameter
+    copy._base_state.from_weights = t._base_state.from_weights
     copy._base_state.is_trained = t._base_state.is_trained
     return copy
 

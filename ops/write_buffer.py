@@ -67,7 +67,8 @@ class WriteBuffer:
 
     def __init__(self, targets: Sequence[Float8Tensor]) -> None:
         self.base, self.dtype = targets[0]._base_state, targets[0].dtype
-        self.box = _box(base_data(targets[0]), targets)
+        data = base_data(targets[0])
+        self.box = _box(data, targets) if self.base.vet is None else data
         self.values = kernels.dequantize(self.box, self.dtype)
         self.replaced = False  # whether a value that stays the same does so by chance
         self.cropped = self.box is not self.base.data
@@ -92,7 +93,9 @@ class WriteBuffer:
     def rounded(self) -> Scaled:
         """What the box is to hold. This raises if the values do not fit, and stores nothing."""
         result = rounded(self.box, self.values, self.base.pow2, self.replaced)
-        if self.base.is_parameter:
+        if self.base.vet is not None:
+            self.base.vet(self.box, self.values)
+        if self.base.is_parameter or self.base.from_weights:
             refuse_update(self.box, self.values, result, is_partial=True)
             keep_lost(self.base, self.box, self.values, result, is_partial=True)
         return result

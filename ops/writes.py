@@ -41,6 +41,8 @@ def _copied(op: OpOverload, t: Any, source: Any, non_blocking: bool) -> Tensor:
     if isinstance(source, Float8Tensor) and _holds_exactly(t, source):
         scale = refine(source.scale, t.shape, source._grid, t._grid) if t._grid else source.scale
         store(t._base_state, data, source.qdata, scale.reshape(data.scale.shape).clone())
+    elif t._base_state.vet is not None:
+        return run_dequantized(op, (t, source, non_blocking), {})
     elif not (t.is_meta and not source.is_meta):
         values = dequantize_no_grad(source).to(t.device, t.dtype)
         # DDP, for one, copies a tensor's own values back into it. That must not round them again.
@@ -60,6 +62,8 @@ def rescale_(op: OpOverload, t: Any, other: Any) -> Tensor:
     scale = None if found is None else rescaled(apply, t.scale, found[0])
     if data is None or scale is None:
         return run_dequantized(op, (t, other), {})
+    if t._base_state.vet is not None:
+        t._base_state.vet(data, None)
     store(t._base_state, data, None, scale)
     return t
 
@@ -69,7 +73,7 @@ _SIGN_OPS = {sibling(op, "_"): op for op in (aten.neg.default, aten.abs.default,
 
 @rule(*_SIGN_OPS, result="write")
 def change_sign_(op: OpOverload, t: Float8Tensor) -> Tensor:
-    if (data := whole_data(t)) is None:
+    if (data := whole_data(t)) is None or t._base_state.vet is not None:
         return run_dequantized(op, (t,), {})
     result = RULES[_SIGN_OPS[op]].handler(_SIGN_OPS[op], t)
     store(t._base_state, data, result.qdata, result.scale)

@@ -13,6 +13,7 @@ from float8_scalar.checkpoint.layer_inputs import note_loaded
 from float8_scalar.checkpoint.source import Source
 from float8_scalar.checkpoint.wrappers import unwrapped
 from float8_scalar.formats import check_high_precision
+from float8_scalar.tensor import Float8Tensor
 
 
 @collector_paused()
@@ -63,6 +64,9 @@ def load(
         if into is None:
             weights = {name: e for name, e in entries.items() if e.role != "cache_scale"}
             state = _state_dict(_with_tied_head(source, weights), device, dtype)
+            for t in state.values():
+                if isinstance(t, Float8Tensor):
+                    t._base_state.from_weights = True
             note_loaded(state, weights if activations else {})
             return state
         return fill(unwrapped(into), source, entries, device, dtype, activations, strict)

@@ -18,6 +18,7 @@ OpArgument = Any  # its type is in the schema of the op
 
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 with_subclass_overrides = torch._C._EnableTorchFunction
+refuse_address = torch._C._set_throw_on_mutable_data_ptr  # to C++ code, which would crash on it
 swap_contents = torch._C._swap_tensor_impl
 make_wrapper: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl

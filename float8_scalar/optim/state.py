@@ -4,22 +4,16 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from float8_scalar import kernels
 from float8_scalar.blocks import scale_shape
 from float8_scalar.formats import scale_dtype
-from float8_scalar.kernels.generic.adamw_folding import unfold
 from float8_scalar.kernels.generic.adamw_reference import FORMAT, encode_moments, moment_grid
-from float8_scalar.kernels.scales import reduce_blocks, spread
-from float8_scalar.tensor import Float8Tensor, dequantize_no_grad, new
+from float8_scalar.optim import edits
+from float8_scalar.tensor import Float8Tensor, new
 from float8_scalar.tensor.dtensors import from_local, is_dtensor, local, map_local
 
 KEYS = ("exp_avg", "exp_avg_rms", "step")
-
-# By parameter, the scale of `exp_avg_rms` in its last step. A plain copy of that moment, masked or
-# back from the CPU, holds folded values and not the scale that unfolds them.
-_last_scales = WeakIdKeyDictionary()
 
 
 def prepare(param: Tensor, state: dict[str, Tensor], eps: float | Tensor) -> None:
@@ -29,7 +23,9 @@ def prepare(param: Tensor, state: dict[str, Tensor], eps: float | Tensor) -> Non
     elif not _is_ready(param, state):
         state.update(adopted(param, state, eps))
         state.pop("exp_avg_sq", None)
-    _last_scales[param] = local(state["exp_avg_rms"])._scale
+    mean, rms = local(state["exp_avg"]), local(state["exp_avg_rms"])
+    if not edits.are_watched(param, mean, rms):
+        edits.watch(param, mean, rms)
 
 
 def _initial(param: Tensor) -> dict[str, Tensor]:
@@ -46,7 +42,11 @@ def _is_ready(param: Tensor, state: Mapping[str, Tensor]) -> bool:
     if not isinstance(step, Tensor) or "exp_avg_sq" in state or mean is rms:
         return False
     counts = step.dtype == torch.int64 and step.ndim == 0 and step.device == param.device
-    return counts and _is_stored(mean) and _is_stored(rms)
+    if not (counts and _is_stored(mean) and _is_stored(rms)):
+        return False
+    pair = local(mean), local(rms)
+    last = edits.last_scales.get(param)
+    return edits.are_watched(param, *pair) or edits.keep_their_meaning(*pair, last)
 
 
 def adopted(param: Tensor, state: Mapping[str, Tensor], eps: float | Tensor) -> dict[str, Tensor]:
@@ -60,8 +60,11 @@ def adopted(param: Tensor, state: Mapping[str, Tensor], eps: float | Tensor) -> 
     moments = [local(x).detach().to(param.device, wide, copy=True) for x in (mean, second)]
     if "exp_avg_sq" in state:
         moments[1] = moments[1].sqrt()
-    if not all(map(_is_stored, moments)):
-        moments = _encoded(moments[0], moments[1], eps, _last_scales.get(param))
+    last = edits.last_scales.get(param)
+    if not all(map(_is_stored, moments)) or not edits.keep_their_meaning(
+        moments[0], moments[1], last
+    ):
+        moments = _encoded(moments[0], moments[1], eps, last)
     if is_dtensor(param):
         moments = [from_local(moment, param) for moment in moments]
     step = torch.as_tensor(state["step"]).to(param.device, torch.int64, copy=True).reshape(())
@@ -91,17 +94,10 @@ def _is_stored(moment: Tensor | None) -> bool:
     return is_dense and x._grid == moment_grid(x.qdata.shape) and not x._base_state.pow2
 
 
-def _encoded(mean: Tensor, rms: Tensor, eps: float | Tensor, last: Tensor | None) -> list[Tensor]:
-    values, grid = (dequantize_no_grad(mean), dequantize_no_grad(rms)), moment_grid(mean.shape)
-    if isinstance(rms, Float8Tensor):
-        values = unfold(*values, spread(rms.scale, rms.shape, rms._grid))
-    elif last is not None and last.shape == scale_shape(rms.shape, grid):
-        last = last.to(rms)
-        each = spread(last, rms.shape, grid)
-        nearest = (rms / each).to(FORMAT).to(rms.dtype) * each
-        differs = ~torch.isclose(rms, nearest, rtol=torch.finfo(torch.bfloat16).eps / 2, atol=0)
-        kept = torch.where(reduce_blocks(differs.byte(), grid) == 0, last, 1)
-        values = unfold(*values, spread(kept, rms.shape, grid))
+def _encoded(
+    mean: Tensor, rms: Tensor, eps: float | Tensor, last: edits.Scales | None
+) -> list[Tensor]:
+    values, grid = edits.true_moments(mean, rms, last), moment_grid(mean.shape)
     if not rms.is_meta and (values[1] < 0).any():
         raise ValueError(
             "exp_avg_rms has negative entries, which stand for small roots beside a large one, and "

@@ -37,6 +37,7 @@ class Deferred(Tensor):
     ) -> "Deferred":
         self = compat.make_wrapper(cls, shape, dtype=dtype, device=device)
         self.compute = compute
+        compat.refuse_address(self)
         return self
 
     def __init__(self, *_: object) -> None:

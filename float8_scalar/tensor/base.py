@@ -5,6 +5,7 @@ is a copy, which a write to the base would leave stale, so it is read from the b
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class BaseState:
     __slots__ = (
         "__weakref__",
         "data",
+        "from_weights",
         "is_parameter",
         "is_stand_in",
         "is_trained",
@@ -28,6 +30,7 @@ class BaseState:
         "pow2",
         "refusal",
         "traced_views",
+        "vet",
     )
 
     def __init__(self, data: Scaled | None, pow2: bool) -> None:
@@ -37,9 +40,12 @@ class BaseState:
         self.is_stand_in = False  # `data` is a transpose of a base that may yet arrive
         self.pow2 = pow2  # writes keep the scales powers of two
         self.is_parameter = False  # or a copy of one; see `parameters.py`
+        self.from_weights = False  # picked, joined or loaded from a parameter's values
         self.is_trained = False  # then `lost` gets what writes lose; see `parameters.py`
         self.lost: Tensor | None = None
         self.refusal: str | None = None  # why the graph being traced cannot write to it
+        # May refuse a write. It gets `data`, and its new values, or None if only the scales change.
+        self.vet: Callable[[Scaled, Tensor | None], None] | None = None
         # Reading a traced tensor's scale must add nothing to the graph, so writes update these.
         self.traced_views: list[weakref.ref[Any]] = []
 

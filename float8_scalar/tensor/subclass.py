@@ -42,6 +42,7 @@ FIELDS = (
     "_kernel_weights",
     "_last_scale",
 )
+_FROM_WEIGHTS = "_from_weights"  # in a pickle's state
 PICKLE_VERSION = 1
 
 
@@ -206,6 +207,8 @@ class Float8Tensor(ToPython):
         elif self._is_subview:
             view = (*geometry_of(self.qdata), self._grid)
         state = {name: value for name, value in vars(self).items() if name not in FIELDS}
+        if self._base_state.is_parameter or self._base_state.from_weights:
+            state[_FROM_WEIGHTS] = True
         # pickle cannot load a float8 storage, but it can load bytes.
         saved = (base.qdata.view(torch.uint8), base.qdata.dtype, base.scale, base.grid)
         fields = (saved, self._base_state.pow2, view, self.dtype, self.requires_grad, state)
@@ -450,6 +453,7 @@ def restore(version: int, *fields: Any) -> Float8Tensor:
         qdata = base.qdata.as_strided(*view[:3])
         t = view_of(t, Scaled(qdata, read_scale(base, geometry_of(qdata), view[3]), view[3]), True)
     vars(t).update(state)
+    t._base_state.from_weights = vars(t).pop(_FROM_WEIGHTS, False)
     t._base_state.is_parameter = t._is_param
     return t.requires_grad_(requires_grad)  # type: ignore[return-value]
 

@@ -118,8 +118,74 @@ def test_a_moved_plain_copy_of_folded_moments_is_refused():
     def plain(t):
         return value(t).flip(1)
 
-    with pytest.raises(ValueError, match="lost the scale"):
+    with pytest.raises(ValueError, match="clear all of that parameter's state"):
         moved_after(f8.optim.AdamW, plain, plain, spike=1e9)
+
+
+def after_an_edit_of_one(kind, edit, spike):
+    """The next step of 127 elements beside a large one, in units of the learning rate. `edit` gets
+    the state, the key of the second moment, and the true values of both."""
+    p, grad = nn.Parameter(torch.zeros(128)), torch.tensor([spike] + [1e-3] * 127)
+    optimizer = kind([p], lr=1.0, weight_decay=0)
+    steps(optimizer, 20, lambda _: grad)
+    is_ours, square = kind is f8.optim.AdamW, grad**2 * (1 - 0.999**20)
+    key, second = ("exp_avg_rms", square.sqrt()) if is_ours else ("exp_avg_sq", square)
+    p.data.zero_()
+    edit(optimizer.state[p], key, grad * (1 - 0.9**20), second, square)
+    steps(optimizer, 1, lambda _: grad)
+    return -p.detach()[1:]
+
+
+APART = {
+    "assigned square": lambda s, key, m, r, v: s.update(exp_avg_sq=v),
+    "assigned second": lambda s, key, m, r, v: s.update({key: r}),
+    "assigned first": lambda s, key, m, r, v: s.update(exp_avg=m),
+    "second copied in": lambda s, key, m, r, v: s[key].copy_(r),
+    "first copied in": lambda s, key, m, r, v: s["exp_avg"].copy_(m),
+    "a part copied in": lambda s, key, m, r, v: s["exp_avg"][3:].copy_(m[3:]),
+    "second scaled": lambda s, key, m, r, v: s[key].mul_(0.99),
+    "second scaled anew": lambda s, key, m, r, v: s.update({key: s[key] * 0.99}),
+}
+SOUND = {
+    "both assigned": lambda s, key, m, r, v: s.update(exp_avg=m, exp_avg_sq=v),
+    "first scaled": lambda s, key, m, r, v: s["exp_avg"].mul_(0.3),
+    "first scaled anew": lambda s, key, m, r, v: s.update(exp_avg=s["exp_avg"] * 0.3),
+    "first zeroed": lambda s, key, m, r, v: s.update(exp_avg=m * 0, exp_avg_sq=v),
+    "zeroed, then filled": lambda s, key, m, r, v: [
+        s[key].zero_(),
+        s["exp_avg"].copy_(m * (m < 1)),
+        s[key].copy_(r * (r < 0.01)),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_an_edit_of_one_moment_is_right_or_in_a_folded_block_refused(name):
+    assert against_torch(lambda kind: after_an_edit_of_one(kind, APART[name], 0.1)) < NOISE
+    with pytest.raises(ValueError, match="assign new tensors to both"):
+        after_an_edit_of_one(f8.optim.AdamW, APART[name], 1e4)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_edits_that_a_folded_block_takes(name):
+    assert against_torch(lambda kind: after_an_edit_of_one(kind, SOUND[name], 1e4)) < NOISE
+
+
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda s, key, *_: s[key].zero_(),
+        lambda s, key, *_: s[key][1:].zero_(),
+        lambda s, key, *_: s.update({key: torch.zeros_like(s[key])}),
+        lambda s, key, *_: s.update(exp_avg_sq=torch.zeros(128)),
+    ],
+)
+def test_a_folded_mean_goes_with_its_masked_root(clear):
+    def both(s, key, *_):
+        s[key].zero_(), s["exp_avg"].zero_()
+
+    expected = after_an_edit_of_one(torch.optim.AdamW, both, 1e4)
+    assert relative_error(after_an_edit_of_one(f8.optim.AdamW, clear, 1e4), expected) < 1e-3
 
 
 def test_a_compiled_step_notices_replaced_moments():

@@ -52,6 +52,7 @@ def _eager_product(x: Tensor, layer: Projection, recipe: Recipe) -> Tensor:
             with LOCK:
                 x.__class__ = kind if "seal" in vars(x) else type(x)
     if isinstance(x, GatedValue) and x.matrix and x.context == context_of(x.matrix.device):
+        x.check_sources()
         x.is_consumed, x.__class__ = True, Deferred  # type: ignore[assignment]
         try:
             return product(x, layer, recipe)

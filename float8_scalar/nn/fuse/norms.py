@@ -17,6 +17,7 @@ from torch.nn import Module
 from float8_scalar import compat
 from float8_scalar.formats import HIGH_PRECISION, scale_dtype
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.nn.fuse.hidden_calls import watch_hidden_calls
 from float8_scalar.nn.fuse.watched import (
     LOCK,
     MULTIPLY,
@@ -83,6 +84,7 @@ class Tape:
     """The ops so far. Value 0 is the copy of the input, and value `i` the result of op `i`."""
 
     def __init__(self, x: Tensor) -> None:
+        watch_hidden_calls()
         self.source, self.context, self.eps = x.clone(), compat.recording_context(), 0.0
         self.ops: list[Op] = []
         self.steps: list[weakref.ref[Step]] = []

@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from float8_scalar import compat
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.nn.fuse.hidden_calls import watch_hidden_calls
 from float8_scalar.nn.fuse.watched import (
     LOCK,
     MULTIPLY,
@@ -55,6 +56,7 @@ class Seal:
     """One piece of memory. `compact` is None for an input, and else that of a gated MLP."""
 
     def __init__(self, tensors: list[Tensor], owner: object, compact: bool | None) -> None:
+        watch_hidden_calls()
         self.owner = owner
         self.compact, self.context = compact, context_of(tensors[0].device)
         self.members: list[weakref.ref[Tensor]] = []
@@ -103,7 +105,7 @@ def _rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
         return halves
     elif activation := activation_of(func, args, kwargs):
         value, gate = gated.activated(x, activation, seal.compact)
-        return _watched(value, [seal], gate)
+        return _watched(value, [seal], gate, [gate.rows])
     return NotImplemented
 
 
@@ -120,13 +122,18 @@ def _multiplied(value: object, up: object) -> object:
     if not fits or not value.context == up.seal.context == context_of(up.device):
         return NotImplemented
     value.is_consumed = True
-    return _watched(gated.multiplied(value, value.gate, up), [*value.seals, up.seal], None)
+    value.check_sources()
+    sources = [value.gate.rows, up.detach()]
+    return _watched(gated.multiplied(value, value.gate, up), [*value.seals, up.seal], None, sources)
 
 
-def _watched(value: Deferred, seals: list[Seal], gate: gated.Gate | None) -> "GatedValue":
+def _watched(
+    value: Deferred, seals: list[Seal], gate: gated.Gate | None, sources: list[Tensor]
+) -> "GatedValue":
     value.__class__ = GatedValue
     assert isinstance(value, GatedValue)
     value.seals, value.gate, value.context = seals, gate, seals[0].context
+    value.sources = [(x, compat.sharing_state(x)[1]) for x in sources]
     for seal in seals:
         seal.readers.append(weakref.ref(value))
     return value
@@ -174,11 +181,21 @@ class GatedValue(Watched, Deferred):  # type: ignore[misc]
     seals: list[Seal]
     gate: gated.Gate | None  # of an activation
     context: tuple[object, ...]
-    is_consumed = has_memory = False
+    sources: list[tuple[Tensor, int]]  # what it has yet to read, with the version that it needs
+    is_consumed = is_linked = has_memory = False
     rule = staticmethod(_rule)
+
+    def check_sources(self) -> None:
+        if any(compat.sharing_state(x)[1] != version for x, version in self.sources):
+            raise RuntimeError(
+                "TorchScript or an extension wrote to the gate or the up of a fused MLP before its "
+                "activation was computed; write to a clone, or leave the MLP out of f8.fuse"
+            )
 
     def values(self) -> Tensor:
         """A mode that began since must not see this, or a recomputation would show it less."""
+        self.check_sources()
+        self.sources = []
         with compat.without_subclass_overrides(), torch.inference_mode(self.is_inference()):
             is_later = self.context != context_of(self.device)
             with compat.unrecorded() if is_later else compat.NO_CONTEXT:
@@ -188,7 +205,8 @@ class GatedValue(Watched, Deferred):  # type: ignore[misc]
     def as_plain(self) -> Tensor:
         with compat.without_subclass_overrides(), torch.inference_mode(self.is_inference()):
             plain = self.values()
-            if self.requires_grad and not plain.requires_grad:
+            if self.requires_grad and not plain.requires_grad and not self.is_linked:
+                self.is_linked = True
                 with torch.enable_grad():
                     plain = self.known = _Values.apply(self)
             return plain if self.is_consumed else become(self, plain)

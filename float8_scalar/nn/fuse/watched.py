@@ -1,12 +1,15 @@
 """Tensors that see each use of themselves, and turn plain at the first that fusion has no rule for.
 
-Every way to a tensor's memory, be it `.data`, NumPy or an optimizer, is a call that torch shows to
-the tensor's class first. So while a tensor is still watched, nothing can have changed it.
+A way to a tensor's memory, be it `.data`, NumPy or an optimizer, is a call that torch shows to the
+tensor's class first. `hidden_calls.py` has the few that it does not show, and TorchScript's writes
+move the tensor's version. Only code that takes the bare address in C++ goes unseen.
 """
 
+import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +18,7 @@ from torch import Tensor
 from float8_scalar import compat
 from float8_scalar.products.deferred import Deferred
 
+T = TypeVar("T", bound=Tensor)
 Function = Callable[..., object]
 Arguments = Sequence[compat.OpArgument]
 Keywords = Mapping[str, compat.OpArgument]
@@ -42,6 +46,11 @@ class Watched(Tensor):
     def as_plain(self) -> Tensor:
         """Stop watching. The result is this object, unless autograd needs both."""
         raise NotImplementedError
+
+    def as_subclass(self, cls: type[T]) -> T:
+        """Torch shows this call to no class."""
+        with LOCK:
+            return Tensor.as_subclass(self.as_plain(), cls)
 
     @staticmethod
     def rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
@@ -111,7 +120,10 @@ class _Superseded(Watched, Deferred):  # type: ignore[misc]
 
 def become(wrapper: Tensor, plain: Tensor) -> Tensor:
     """Make the object `wrapper`, which has no memory, the tensor `plain`. That one is used up."""
+    kinds = [kind for kind in type(wrapper).__mro__ if issubclass(kind, Watched | Deferred)]
+    ours = {name for kind in kinds for name in (*vars(kind), *inspect.get_annotations(kind))}
+    users = {name: value for name, value in vars(wrapper).items() if name not in ours}
     compat.swap_contents(wrapper, plain)
     plain.__class__, wrapper.__class__ = _Superseded, Tensor
-    plain.__dict__, wrapper.__dict__ = {"known": wrapper}, {}
+    plain.__dict__, wrapper.__dict__ = {"known": wrapper}, users
     return wrapper

@@ -57,7 +57,26 @@ def writing(write, when):
     return middle
 
 
+def assigned(t):
+    other = torch.empty(0)
+    other.data = t
+    return other
+
+
+@torch.no_grad()
+def set_to(t):
+    return torch.empty(0).set_(t)
+
+
+def tagged(self, gate, up):
+    hidden = F.silu(gate) * up
+    hidden.tag = 3.0
+    return hidden.sin() * hidden.tag
+
+
 WRITES = {
+    "through set_": lambda t: set_to(t).mul_(2),
+    "through as_subclass": lambda t: t.as_subclass(torch.Tensor).data.mul_(2),
     "in place": lambda t: t.mul_(2),
     "through .data": lambda t: t.data.mul_(2),
     "through NumPy": lambda t: t.detach().numpy().__imul__(2),
@@ -79,6 +98,7 @@ MIDDLES = {
     "broadcast": lambda _, gate, up: F.silu(gate) * up.chunk(9)[0],
     "used twice": lambda _, gate, up: (a := F.silu(gate)) * up + a,
     "no_grad": frozen_gate,
+    "an attribute": tagged,
     "a function of the product": lambda _, gate, up: Doubled.apply(F.silu(gate) * up),
     "a function of the activation": lambda _, gate, up: Doubled.apply(F.silu(gate)) * up,
     "a function after a write": lambda _, g, u: Doubled.apply([h := F.silu(g) * u, h.mul_(3)][0]),
@@ -90,11 +110,28 @@ MIDDLES = {
     for when in ("gate", "up", "a", "h")
     for how, write in WRITES.items()
 }
+for when in ("gate", "up"):
+    MIDDLES[f"{when} as another's .data"] = writing(lambda t: assigned(t).mul_(2), when)
 
 
 @pytest.mark.parametrize("middle", MIDDLES)
 def test_any_forward(middle):
     assert_alike(*twins(MLP(MIDDLES[middle])), X)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_write_by_torchscript_to_what_is_still_to_be_read_is_refused():
+    double = torch.jit.CompilationUnit("def double(x):\n    return x.mul_(2)\n").double
+    fused, _ = twins(MLP(lambda _, gate, up: [F.silu(gate) * up, double(up)][0]))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="write to a clone"):
+        fused(X)
+
+
+@pytest.mark.parametrize("take", [torch.to_dlpack, assigned])
+def test_the_address_of_a_value_with_no_memory_is_refused(take):
+    fused, _ = twins(MLP(lambda _, gate, up: take(F.silu(gate) * up)))
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"data pointer|value\.detach"):
+        fused(X)
 
 
 @pytest.mark.parametrize("recipe", NAMED)
