@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import float8_scalar as f8
 from float8_scalar.kernels import selection
@@ -160,3 +161,18 @@ def test_what_the_fast_path_leaves_to_torchs_own_ops():
 def test_an_exported_layer_rounds_an_input_of_any_rank_as_eager_does(shape):
     layer, x = f8.quantize_(nn.Linear(64, 8), activations=True), varied(*shape)
     assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+@torch.no_grad()
+def test_a_bias_that_is_no_row_broadcasts_as_in_torch():
+    layer, x = f8.quantize_(nn.Linear(32, 16)), varied(3, 32)
+    for shape in ((), (1,), (3, 16)):
+        layer.bias = nn.Parameter(torch.randn(shape))
+        assert_close(layer(x), x @ layer.weight.dequantize().t() + layer.bias)
+
+
+def test_make_fx_records_a_layer_that_gives_its_inputs_gradient():
+    layer, x = f8.quantize_(nn.Linear(32, 16, bias=False)), varied(3, 32).requires_grad_()
+    graph = make_fx(lambda x: torch.autograd.grad(layer(x).sum(), x)[0])(x)
+    assert not any("float8_scalar" in str(node.target) for node in graph.graph.nodes)
+    assert_close(graph(x), layer.weight.dequantize().sum(0).expand(3, 32))

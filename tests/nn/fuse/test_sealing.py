@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import float8_scalar as f8
+from float8_scalar.kernels.works import operands
 from float8_scalar.recipe import NAMED
 from tests.nn.fuse.support import (
     MLP,
@@ -377,3 +378,18 @@ def test_every_way_to_ask_for_a_values_gradient(how, kept):
             )
             found.append(h.grad)
     torch.testing.assert_close(*(each + 0 for each in found))
+
+
+def test_a_step_casts_each_matrix_once_and_only_as_it_is_read(monkeypatch):
+    (fused, _), made, run = twins(MLP(), "rowwise"), [], operands.run
+
+    def listing(work, fields, x, rows, columns, *states):
+        made.append((getattr(x, "op", None) or tuple(x.shape), bool(rows), bool(columns)))
+        return run(work, fields, x, rows, columns, *states)
+
+    monkeypatch.setattr(operands, "run", listing)
+    fused(X.clone().requires_grad_()).sum().backward()
+    assert made.count(((128, 48), True, False)) == made.count(((128, 48), False, True)) == 2
+    # The staged cast of a computed matrix casts its values, so these are not cast again.
+    assert made.count(("gated", True, True)) == made.count(("gated_backward", True, True)) == 1
+    assert made.count(((9, 128), True, True)) == 3
