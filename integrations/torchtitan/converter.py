@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
+import torch
 from torch.nn import Module
 from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.components.quantization import QuantizationConverter
@@ -69,6 +70,11 @@ class Float8Converter(QuantizationConverter):
             raise ValueError(
                 f'weights="float8" needs our optimizer; set model.name to "{job_config.model.name}'
                 f'{_SUFFIX}"'
+            )
+        if own.weights and torch.__version__ < "2.13":
+            raise ValueError(
+                'weights="float8" needs torch 2.13 here, since earlier ones initialize a weight in '
+                "steps that float8 cannot hold; upgrade torch, or drop the option"
             )
         if own.all_gather and parallel_dims.tp_enabled:
             raise ValueError(

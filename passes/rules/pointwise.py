@@ -106,7 +106,7 @@ _at_result_dtype(torch.special.xlog1py, "special_xlog1py")
 def _comparison(function: Callable[[Any, Any], Any], *names: str) -> None:
     @rule(*names, floats="input other", integers=True, nonfinite=True)
     def compare(op: Op, input: Operand, other: Operand) -> Tensor:
-        tensor = other if op.is_dynamic(input) else input
+        tensor = other if op.is_scalar(input) else input
         inexact = tensor.is_floating_point() or tensor.is_complex()
         dtype = tensor.dtype if inexact else torch.get_default_dtype()
         return function(op.tensor(input, dtype), op.tensor(other, dtype))

@@ -155,7 +155,8 @@ def test_autocast_and_a_frozen_expert():
     with torch.autocast("cpu", torch.bfloat16):
         out, grad_x, grad_weights = results(grouped_mm, x, weights, offsets, grad.bfloat16())
     assert (out.dtype, grad_x.dtype, grad_weights.dtype) == (torch.bfloat16, x.dtype, x.dtype)
-    saved = grouped_mm(x, weights.detach(), offsets).grad_fn.saved_tensors
+    out = grouped_mm(x, weights.detach(), offsets)  # on torch 2.11 its node ends with it
+    saved = out.grad_fn.saved_tensors
     assert [t.shape for t in saved if t is not None] == [weights.shape, offsets.shape]
 
 

@@ -153,6 +153,9 @@ def with_torchtitan(folder):
         "llama3": "all_gather = true\nreduce_scatter = true",
         "llama3_float8_adamw": 'weights = "float8"\nreduce_scatter = true',
     }
+    if torch.__version__ < "2.13":
+        with pytest.raises(ValueError, match=r"needs torch 2\.13"):
+            run(*jobs.popitem())
     for name, options in jobs.items():
         losses, model = run(name, options)
         assert (

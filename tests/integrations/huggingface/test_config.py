@@ -68,14 +68,14 @@ def test_skipped_modules_and_their_ties(tmp_path):
 
 
 def test_one_high_precision_weight_is_alive_at_a_time(tmp_path, monkeypatch):
-    seen, alive, stock = [], [], pretrained.quantize_weight
+    seen, alive, stock = [], [], pretrained.quantize_for
 
-    def watched(weight, *args):
+    def watched(layer, weight, *args):
         alive.append(sum(each() is not None for each in seen))
         seen.append(weakref.ref(weight))
-        return stock(weight, *args)
+        return stock(layer, weight, *args)
 
-    monkeypatch.setattr(pretrained, "quantize_weight", watched)
+    monkeypatch.setattr(pretrained, "quantize_for", watched)
     model = loaded(qwen3_moe(), tmp_path, Float8Config(), dtype=torch.bfloat16)
     assert alive == [0] * len(float8_names(model))
 

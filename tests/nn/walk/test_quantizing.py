@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import float8_scalar as f8
-from float8_scalar.nn.walk import quantizing
+from float8_scalar.nn import quantized as layers
 from float8_scalar.ptq import weights
 from tests.models import TOKENS, decoded, everything, float8_names, gpt2, llama, logits
 from tests.support import E4M3, assert_close, assert_same, relative_error, varied
@@ -114,7 +114,7 @@ def test_each_old_weight_is_freed_before_the_next_is_rounded(monkeypatch):
         alive.append(sum(ref() is not None for ref in old))
         return weights.quantize_weight(*args)
 
-    monkeypatch.setattr(quantizing, "quantize_weight", counting)
+    monkeypatch.setattr(layers, "quantize_weight", counting)
     f8.quantize_(model)
     assert alive == [4, 3, 2, 1]
 
