@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from float8_scalar import compat, kernels
 from float8_scalar.formats import check_high_precision
-from float8_scalar.optim import residual
+from float8_scalar.optim import edits, residual
 from float8_scalar.optim import state as states
 from float8_scalar.optim.in_backward import InBackward
 from float8_scalar.optim.update import update
@@ -180,6 +180,7 @@ class AdamW(torch.optim.Optimizer):
             self.state, self.param_groups = before
             raise
         for param, state in self.state.items():
+            edits.last_scales.pop(param, None)  # the loaded moments owe nothing to those
             if residual.KEY in state:
                 residual.forget(param)
 

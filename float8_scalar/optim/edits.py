@@ -98,6 +98,15 @@ def keep_their_meaning(mean: Tensor, rms: Tensor, last: Scales | None) -> bool:
     return not ((old_rms < 0) & (rms._scale != old_rms) & (mean._scale == old_mean)).any()
 
 
+def refuse_multiple(rms: Float8Tensor, last: Scales | None) -> None:
+    """A multiple of the last roots has its factor in the scale, whose bits describe the fold."""
+    if last is not None and rms._scale.shape == last.rms.shape and last.rms.numel():
+        old = last.rms.to(rms.device)
+        ratios = rms._scale / old
+        is_multiple = torch.isclose(ratios, ratios.max(), rtol=1e-6, atol=0).all() & (ratios > 0)
+        _refuse(is_multiple & (ratios != 1) & (old < 0))
+
+
 def true_moments(mean: Tensor, rms: Tensor, last: Scales | None) -> tuple[Tensor, Tensor]:
     """Of moments in any form. `rms` may also be the root of an assigned `exp_avg_sq`."""
     m, r, grid = dequantize_no_grad(mean), dequantize_no_grad(rms), moment_grid(mean.shape)

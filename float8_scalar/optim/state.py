@@ -46,7 +46,10 @@ def _is_ready(param: Tensor, state: Mapping[str, Tensor]) -> bool:
         return False
     pair = local(mean), local(rms)
     last = edits.last_scales.get(param)
-    return edits.are_watched(param, *pair) or edits.keep_their_meaning(*pair, last)
+    if edits.are_watched(param, *pair):
+        return True
+    edits.refuse_multiple(pair[1], last)
+    return edits.keep_their_meaning(*pair, last)
 
 
 def adopted(param: Tensor, state: Mapping[str, Tensor], eps: float | Tensor) -> dict[str, Tensor]:

@@ -144,6 +144,9 @@ APART = {
     "first copied in": lambda s, key, m, r, v: s["exp_avg"].copy_(m),
     "a part copied in": lambda s, key, m, r, v: s["exp_avg"][3:].copy_(m[3:]),
     "second scaled": lambda s, key, m, r, v: s[key].mul_(0.99),
+    "both scaled anew": lambda s, key, m, r, v: s.update(
+        {k: s[k] * 0.99 for k in ("exp_avg", key)}
+    ),
     "second scaled anew": lambda s, key, m, r, v: s.update({key: s[key] * 0.99}),
 }
 SOUND = {
@@ -186,6 +189,18 @@ def test_a_folded_mean_goes_with_its_masked_root(clear):
 
     expected = after_an_edit_of_one(torch.optim.AdamW, both, 1e4)
     assert relative_error(after_an_edit_of_one(f8.optim.AdamW, clear, 1e4), expected) < 1e-3
+
+
+def test_an_earlier_folded_state_loads_into_a_running_optimizer():
+    p, grad = nn.Parameter(torch.zeros(128)), torch.tensor([1e3] + [1e-4] * 127)
+    optimizer = f8.optim.AdamW([p])
+    steps(optimizer, 1, lambda _: grad)
+    saved, start = copy.deepcopy(optimizer.state_dict()), p.detach().clone()
+    steps(optimizer, 3, lambda _: grad)
+    expected, p.data = p.detach().clone(), start
+    optimizer.load_state_dict(saved)
+    steps(optimizer, 3, lambda _: grad)
+    assert_same(p.detach(), expected)
 
 
 def test_a_compiled_step_notices_replaced_moments():
