@@ -18,7 +18,7 @@ from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.generic.adamw_folding import unfold
 from float8_scalar.kernels.generic.adamw_reference import FORMAT, moment_grid
 from float8_scalar.kernels.scales import reduce_blocks, spread
-from float8_scalar.tensor import Float8Tensor, dequantize_no_grad, scaled
+from float8_scalar.tensor import Float8Tensor, dequantize_no_grad
 
 _APART = (
     "a block of this parameter has one gradient far larger than the rest, so its two moments are "
@@ -112,7 +112,7 @@ def true_moments(mean: Tensor, rms: Tensor, last: Scales | None) -> tuple[Tensor
     m, r, grid = dequantize_no_grad(mean), dequantize_no_grad(rms), moment_grid(mean.shape)
     scale = r.new_ones(())
     if isinstance(rms, Float8Tensor):
-        scale = spread(rms.scale, rms.shape, scaled(rms).grid)
+        scale = spread(rms.scale, rms.shape, rms._grid)
     if last is None or r.is_meta or keep_their_meaning(mean, rms, last):
         return unfold(m, r, scale)
     if last.rms.shape != scale_shape(r.shape, grid):  # where the folded blocks went is unknown

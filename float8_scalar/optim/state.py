@@ -45,9 +45,9 @@ def _is_ready(param: Tensor, state: Mapping[str, Tensor]) -> bool:
     if not (counts and _is_stored(mean) and _is_stored(rms)):
         return False
     pair = local(mean), local(rms)
-    last = edits.last_scales.get(param)
     if edits.are_watched(param, *pair):
         return True
+    last = edits.last_scales.get(param)
     edits.refuse_multiple(pair[1], last)
     return edits.keep_their_meaning(*pair, last)
 

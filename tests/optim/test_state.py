@@ -118,8 +118,14 @@ def test_a_moved_plain_copy_of_folded_moments_is_refused():
     def plain(t):
         return value(t).flip(1)
 
-    with pytest.raises(ValueError, match="clear all of that parameter's state"):
+    with pytest.raises(ValueError, match="a factor that only the pair holds"):
         moved_after(f8.optim.AdamW, plain, plain, spike=1e9)
+
+    def fewer(t):
+        return value(t)[:4]
+
+    with pytest.raises(ValueError, match="lost the scale"):
+        moved_after(f8.optim.AdamW, fewer, fewer, spike=1e9)
 
 
 def after_an_edit_of_one(kind, edit, spike):

@@ -8,6 +8,7 @@ move the tensor's version. Only code that takes the bare address in C++ goes uns
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from types import FunctionType
 from typing import TypeVar
 
@@ -118,10 +119,15 @@ class _Superseded(Watched, Deferred):  # type: ignore[misc]
         return self.values()
 
 
+@cache
+def _own_attributes(kind: type) -> set[str]:
+    bases = [base for base in kind.__mro__ if issubclass(base, Watched | Deferred)]
+    return {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
+
+
 def become(wrapper: Tensor, plain: Tensor) -> Tensor:
     """Make the object `wrapper`, which has no memory, the tensor `plain`. That one is used up."""
-    kinds = [kind for kind in type(wrapper).__mro__ if issubclass(kind, Watched | Deferred)]
-    ours = {name for kind in kinds for name in (*vars(kind), *inspect.get_annotations(kind))}
+    ours = _own_attributes(type(wrapper))  # type: ignore[arg-type]
     users = {name: value for name, value in vars(wrapper).items() if name not in ours}
     compat.swap_contents(wrapper, plain)
     plain.__class__, wrapper.__class__ = _Superseded, Tensor
