@@ -7,6 +7,8 @@ a Triton launch does nothing. torch's float8 product only allocates its result. 
 does multiply, but so few elements that dispatch is most of its time.
 """
 
+import os
+import sys
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
@@ -70,6 +72,19 @@ def training_step(model, x):
     return step
 
 
+def python_calls(work):
+    """How many calls a warm `work` makes in the package, and how many files they lie in."""
+    files, package = [], os.path.dirname(f8.__file__)
+    work()
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
+    )
+    work()
+    sys.setprofile(None)
+    files = [name for name in files if name.startswith(package)]
+    return len(files), len(set(files))
+
+
 def main():
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # its set-up would flatter us
@@ -80,6 +95,9 @@ def main():
     table("Host time of a linear layer, forward and backward", "Variant", "µs", "Over bfloat16's")
     for name, took in times.items():
         row(name, 1e3 * took, ratio(times, name, "bfloat16"))
+    table("The same on the CPU's own kernels", "Variant", "Python calls", "Files")
+    for name in VARIANTS[1:-1]:
+        row(name, *python_calls(training_step(llama.variant(model, name), x)))
     plain = nn.Linear(32, 16, bias=False, dtype=torch.bfloat16)
     works = {"bfloat16": partial(plain, torch.ones(1, 1, 32, dtype=torch.bfloat16))}
     for name, (tokens, options) in SERVING.items():

@@ -12,11 +12,12 @@ from float8_scalar import compat, kernels
 from float8_scalar.cast import cast_on, with_scale
 from float8_scalar.diagnostics.report import Report
 from float8_scalar.diagnostics.statistics import measure
+from float8_scalar.kernels.scaled import as_rows
 from float8_scalar.nn.classes import Float8Module
 from float8_scalar.nn.quantized import WEIGHT_ONLY
 from float8_scalar.nn.walk.layers import Layer, layers_of
 from float8_scalar.products import casting
-from float8_scalar.products.formula import as_rows, with_row_scales_moved
+from float8_scalar.products.formula import with_row_scales_moved
 from float8_scalar.products.plans import Call, plan_of
 from float8_scalar.recipe import Recipe, as_recipe
 from float8_scalar.tensor import Float8Tensor, maybe_dequantize, scaled

@@ -6,13 +6,13 @@ functional tensors and with symbolic sizes. Callers switch autocast off around p
 """
 
 from float8_scalar.kernels import table  # noqa: F401
-from float8_scalar.kernels.bound import Weight, cast_and_linear, cast_rows, linear
 from float8_scalar.kernels.checks.device_checks import Check, check_device
 from float8_scalar.kernels.computed import Computed
 from float8_scalar.kernels.reference import scale_from_amax
 from float8_scalar.kernels.restriction import compile_key, use_kernels
 from float8_scalar.kernels.scaled import CastState, Operand, Scaled
 from float8_scalar.kernels.works.casts import amax, dequantize, quantize
+from float8_scalar.kernels.works.linear import linear
 from float8_scalar.kernels.works.operands import new_guesses, prepare, prepare_each
 from float8_scalar.kernels.works.paired import paired_matmul
 from float8_scalar.kernels.works.product import matmul
@@ -23,10 +23,7 @@ __all__ = [
     "Computed",
     "Operand",
     "Scaled",
-    "Weight",
     "amax",
-    "cast_and_linear",
-    "cast_rows",
     "check_device",
     "compile_key",
     "dequantize",

@@ -1,11 +1,12 @@
 """The private torch names that kernels use. tests/kernels/test_compat.py has their canaries."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -17,7 +18,7 @@ mm_to_float32 = partial(torch.mm, out_dtype=torch.float32)  # which only a GPU h
 spin = torch.cuda._sleep
 add_to_each = torch._foreach_add_
 
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _under_functorch = torch._C._are_functorch_transforms_active
 _under_jit_trace = torch._C._is_tracing
 # What `autograd.grad(is_grads_batched=True)` passes to backward. Its type is `Tensor`.
@@ -35,7 +36,7 @@ def tracer_of(*tensors: Tensor | None) -> str | None:
     """
     if _under_functorch() or _under_jit_trace():
         return "transform"
-    tracer = "graph" if _count_dispatch_modes() else None
+    tracer = "graph" if count_dispatch_modes() else None
     for tensor in tensors:
         if tensor is None:
             continue
@@ -49,6 +50,15 @@ def tracer_of(*tensors: Tensor | None) -> str | None:
 def is_untraced(*tensors: Tensor) -> bool:
     """Whether these are real tensors, with no tracer or mode about."""
     return tracer_of(*tensors) is None
+
+
+def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of whether as many distinct tensors differ from these only in their memory.
+
+    It compares class, dtype, device, shape, strides and dispatch keys, which also show vmap,
+    `jit.trace` and a negated view. It does not see every dispatch mode.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_known(condition: bool) -> bool:

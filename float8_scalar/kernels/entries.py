@@ -23,10 +23,10 @@ class Kernel(Generic[S, R]):
     traceable: bool = False  # it is torch's own ops, which a graph may hold
     delegates: bool = False  # it only calls works that select in turn, so it needs no comparison
     rival: bool = False  # it may beat an earlier kernel, so the two are timed
-    # For a product: bind(signature, result's shape) gives a quicker `run` of (a, b, bias) alone.
-    # That reads a contiguous `a` by its address, so `a` and the result may have any rank.
-    # For an operand cast, bind(signature) gives the cast along rows of `x` alone, in the same way.
-    bind: Callable[..., Callable[..., object]] | None = None
+    # For one signature, a quicker `run`. It reads a contiguous input by its address, so that may
+    # have any rank. An operand cast has bind(signature), which gives a function of the arguments.
+    # A product has bind(signature, the result's shape), which gives a function of (a, b, bias).
+    bind: Callable[..., Callable[..., R]] | None = None
 
 
 @dataclass(eq=False)

@@ -45,6 +45,10 @@ class Prepared(NamedTuple):
     amax: Tensor | None  # of a delayed cast: the largest magnitude, or inf if any is not finite
 
 
+def as_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x.unsqueeze(0)
+
+
 def data_of(operand: Operand) -> Tensor:
     return operand.qdata if isinstance(operand, Scaled) else operand
 

@@ -6,13 +6,14 @@ all give the same bytes, all are rivals.
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from float8_scalar.kernels import restriction
+from float8_scalar.kernels import compat, restriction
 from float8_scalar.kernels.checks import self_check
 from float8_scalar.kernels.checks.self_check import Variant
 from float8_scalar.kernels.cuda import gpus
@@ -20,6 +21,7 @@ from float8_scalar.kernels.entries import KERNELS, Fields, Kernel, R, S, Work
 from float8_scalar.kernels.signatures import UNSUITED
 
 _MAX_SIGNATURES = 16384  # a model whose sizes keep changing would add them forever
+_MAX_BOUND = 8  # for one key
 _MARGIN = 0.9  # of the first kernel's time: a rival must beat it, so that noise seldom decides
 
 
@@ -30,7 +32,7 @@ class Choice(NamedTuple):
     reason: str
 
 
-# The kernel and signature, by work, restriction and fields. `bound.py` adds its bound kernels.
+# The kernel and signature, by work, restriction and fields. `keep` adds bound kernels.
 chosen: dict[Hashable, Any] = {}
 
 
@@ -64,14 +66,41 @@ def run(work: Work[S, R], fields: Fields, *arguments: object) -> R:
     return result
 
 
+def settled(work: Work[S, R], fields: Fields) -> tuple[Kernel[S, R], S] | None:
+    """The kernel that `run` has taken for these fields and will take again, and their signature."""
+    return None if restriction.records else chosen.get((work, restriction.current, fields))
+
+
+def keep(key: Hashable, tensors: Sequence[Tensor], bound: Callable[..., object]) -> None:
+    """Keep a kernel that is bound to one signature, as working that out takes longer than a launch.
+    It must follow from `key` and the layouts of `tensors`, and their number from `key` alone."""
+    if (is_alike := compat.guard_of(tensors))(*tensors):
+        key = restriction.current, key
+        chosen[key] = [(is_alike, bound), *chosen.get(key, ())][:_MAX_BOUND]
+
+
+def recall(key: Hashable, tensors: Sequence[Tensor]) -> Callable[..., Any] | None:
+    """What `keep` has for a call like this one."""
+    if restriction.records or compat.count_dispatch_modes():
+        return None
+    try:
+        kept = chosen.get((restriction.current, key), ())
+    except TypeError:  # a symbolic size has no hash
+        return None
+    for is_alike, bound in kept:
+        if is_alike(*tensors):
+            return bound
+    return None
+
+
 def _select(work: Work[S, R], signature: S) -> tuple[Kernel[S, R], bool]:
     """The kernel for a call, and whether later calls would get the same. Under a tracer, one that
     is not traceable stands for the custom op."""
     able: list[Kernel[S, R]] = []
-    settled = signature.tracer is None
+    is_settled = signature.tracer is None
     all_race = signature.gpu is not None and work.same_bytes(signature)
     rivals_race = not torch.are_deterministic_algorithms_enabled() and work.timed_size(signature)
-    is_timed = settled and signature.device.type != "meta" and (all_race or rivals_race)
+    is_timed = is_settled and signature.device.type != "meta" and (all_race or rivals_race)
     for kernel, refusal in _refusals(work, signature):
         if able and not (kernel.rival or all_race):
             continue
@@ -80,7 +109,7 @@ def _select(work: Work[S, R], signature: S) -> tuple[Kernel[S, R], bool]:
             if variant not in self_check.faults and gpus.is_capturing(signature.device):
                 if not able:
                     self_check.warn_of_capture(variant)
-                settled = False
+                is_settled = False
                 continue
             if variant not in self_check.faults:
                 self_check.compare(
@@ -91,7 +120,7 @@ def _select(work: Work[S, R], signature: S) -> tuple[Kernel[S, R], bool]:
             able.append(kernel)
             if not is_timed:
                 break
-    return _fastest(work, signature, able), settled
+    return _fastest(work, signature, able), is_settled
 
 
 def explain(work: Work[S, R], signature: S) -> Choice:

@@ -3,6 +3,7 @@ nothing. A new kernel needs a file of its own and an entry here."""
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 
 from float8_scalar.kernels import reference
 from float8_scalar.kernels.cpu import adamw as cpu_adamw
@@ -32,7 +33,7 @@ from float8_scalar.kernels.generic import (
     staged,
 )
 from float8_scalar.kernels.restriction import REFERENCE
-from float8_scalar.kernels.signatures import ProductSignature
+from float8_scalar.kernels.signatures import OperandSignature, ProductSignature
 from float8_scalar.kernels.works import operands, paired
 
 Refusal = Callable[[ProductSignature], str | None]
@@ -43,7 +44,8 @@ def _reference(work: str, run: Callable[..., object]) -> Kernel:
 
 
 def _scaled_mm(kind: str, refusal: Refusal, traceable: bool) -> Kernel:
-    return Kernel(f"scaled_mm_{kind}", "product", refusal, partial(scaled_mm.run, kind), traceable)
+    run, bind = partial(scaled_mm.run, kind), partial(scaled_mm.bind, kind)
+    return Kernel(f"scaled_mm_{kind}", "product", refusal, run, traceable, bind=bind)
 
 
 def _cpu_product(name: str, instructions: str, refusal: Refusal) -> Kernel:
@@ -63,6 +65,13 @@ def _few_tokens(name: str, work: str, is_gemv: bool) -> Kernel:
     return Kernel(name, work, refusal, run, bind=bind)
 
 
+def _operand_cast(name: str, module: ModuleType) -> Kernel:
+    def run(signature: OperandSignature, *arguments: object) -> object:
+        return module.bind(signature)(*arguments)
+
+    return Kernel(name, "operand cast", module.refusal, run, bind=module.bind)
+
+
 _staged = partial(staged.run, operands.prepare)
 
 KERNELS[:] = (
@@ -74,21 +83,9 @@ KERNELS[:] = (
     Kernel("cpu_cast", "cast", cpu_casts.refusal, cpu_casts.quantize),
     _reference("cast", lambda _, x, cast: reference.quantize(x, cast)),
     #
-    Kernel(
-        "triton_token_cast",
-        "operand cast",
-        token_cast.refusal,
-        token_cast.run,
-        bind=token_cast.bind,
-    ),
-    Kernel("triton_tensor_cast", "operand cast", tensor_casts.refusal, tensor_casts.run),
-    Kernel(
-        "triton_block_cast",
-        "operand cast",
-        block_casts.refusal,
-        block_casts.run,
-        bind=block_casts.bind,
-    ),
+    _operand_cast("triton_token_cast", token_cast),
+    _operand_cast("triton_tensor_cast", tensor_casts),
+    _operand_cast("triton_block_cast", block_casts),
     Kernel("staged", "operand cast", staged.refusal, _staged, True, delegates=True),
     _reference("operand cast", staged.run_reference),
     #

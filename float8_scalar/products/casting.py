@@ -11,18 +11,24 @@ from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import CastState, Operand, Scaled, reference
 from float8_scalar.kernels.computed import Matrix, evaluate
 from float8_scalar.kernels.generic import staged
-from float8_scalar.kernels.scaled import NO_STATE
+from float8_scalar.kernels.scaled import NO_STATE, Prepared, as_rows
 from float8_scalar.products import groups
 from float8_scalar.products.plans import Call, MatrixCasts
 from float8_scalar.tensor import Float8Tensor, dequantize_no_grad, scaled
 
 
-class Operands(NamedTuple):
-    """A matrix as its two products read it. One that was not asked for may be None."""
+class PartlyCast(NamedTuple):
+    """As `Prepared`, where a product may also read the matrix as it is."""
 
     rows: Operand | None
     columns: Operand | None
     amax: Tensor | None  # for the history
+
+
+# A matrix as its two products read it. One that was not asked for may be None.
+Operands = Prepared | PartlyCast
+
+NOTHING = Prepared(None, None, None)
 
 
 def stored_scale(scale: str | float | Tensor, like: Matrix) -> Tensor:
@@ -60,34 +66,37 @@ def scale_for(call: Call, matrix: MatrixCasts, cast: Cast, amax: Tensor) -> Tens
 
 
 def cast_matrix(call: Call, matrix: MatrixCasts, x: Matrix, rows: bool, columns: bool) -> Operands:
-    """`x` for each of its two products that is asked for."""
+    """`x` for each of its two products that is asked for. With no offsets, `x` is its rows."""
     first = matrix.along_rows if rows else None
     second = matrix.along_columns if columns else None
     if isinstance(x, Float8Tensor):
         # Already rounded: use it as it is wherever the recipe would not round it another way.
-        ready, again = scaled(x), Operands(None, None, None)
+        x = as_rows(x) if call.offsets is None else x
+        ready = scaled(x)  # type: ignore[arg-type]
+        again: Operands = NOTHING
         if second is not None and (second is not matrix.along_rows or call.offsets is not None):
             again = cast_matrix(call, matrix, dequantize_no_grad(x), False, True)
-        return Operands(ready, again.columns or ready, again.amax)
+        return PartlyCast(ready, again.columns or ready, again.amax)
     if matrix.is_given:
         is_one, first = first is second, first and settled(call, matrix, first, x)
         second = first if is_one else second and settled(call, matrix, second, x)
     if call.offsets is not None:
-        return Operands(*groups.cast_matrix(call, _values(x), first, second, columns), None)
-    a = b = amax = None
+        stack = x if isinstance(x, Tensor) else _values(x)
+        return PartlyCast(*groups.cast_matrix(call, stack, first, second, columns), None)
+    made = NOTHING
     if first is not None or second is not None:
-        ((a, b, amax),) = kernels.prepare_each(x, first, second, state_of(call, matrix))
-    if amax is None and matrix.is_delayed:
+        (made,) = kernels.prepare_each(x, first, second, state_of(call, matrix))
+    if made.amax is None and matrix.is_delayed:
         amax = staged.amax_or_inf(values := _values(x), kernels.amax(values, None))
-        amax = compat.all_max(amax, matrix.groups(None))
-    if (rows and a is None) or (columns and b is None):
+        made = made._replace(amax=compat.all_max(amax, matrix.groups(None)))
+    if (rows and first is None) or (columns and second is None):
         unrounded = _values(x)
-        return Operands(a or unrounded, b or unrounded, amax)
-    return Operands(a, b, amax)
+        return PartlyCast(made.rows or unrounded, made.columns or unrounded, made.amax)
+    return made
 
 
 def _values(x: Matrix) -> Tensor:
-    return x if isinstance(x, Tensor) else evaluate(x, x.dtype)[0]
+    return as_rows(x) if isinstance(x, Tensor) else evaluate(x, x.dtype)[0]
 
 
 def weight_for_backward(call: Call, weight: Tensor, scale: Tensor | None = None) -> Operands:
@@ -95,7 +104,7 @@ def weight_for_backward(call: Call, weight: Tensor, scale: Tensor | None = None)
     casts = call.plan.weight
     if scale is not None and casts.along_columns is not None:
         cast = with_scale(casts.along_columns, scale)
-        return Operands(*kernels.prepare_each(weight, None, cast, NO_STATE)[0])
+        return kernels.prepare_each(weight, None, cast, NO_STATE)[0]
     if call.plan.recipe.recast_weight and not isinstance(weight, Float8Tensor):
         used, _, amax = cast_matrix(call, casts, weight, True, False)
         if isinstance(used, Scaled):

@@ -6,6 +6,7 @@ second use of the layer gets the same scales, evaluation changes nothing, and co
 no mutation. `in_flight.py` looks after a forward that is recomputed later.
 """
 
+import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -34,8 +35,8 @@ class Owner(Protocol):
 def report(amaxes: Sequence[Tensor | None], device: torch.device) -> Tensor:
     """The probe's gradient, from the amaxes of the input, weight and gradient. One is inf if its
     matrix was not finite, and None if its cast is not delayed."""
-    zero = torch.zeros((), dtype=torch.float64, device=device)
-    return torch.stack([zero if amax is None else amax for amax in amaxes]).double() ** POWER
+    seen = [torch.zeros((), device=device) if amax is None else amax for amax in amaxes]
+    return torch.stack(seen).double().pow_(POWER)
 
 
 def new_history(length: int, device: torch.device) -> Tensor:
@@ -128,5 +129,6 @@ def _commit(batch: _Reports, groups: tuple[str, ...]) -> None:
     old = torch.stack(histories)
     for row, history in enumerate(histories):
         remember(history, old, row)
-    moved = torch.cat([(seen ** (1 / POWER)).float().unsqueeze(2), old[:, :, :-1]], dim=2)
-    compat.copy_each(histories, torch.where(seen.isfinite().all(), moved, old).unbind())
+    moved = old.roll(1, 2)
+    moved.select(2, 0).copy_(seen.pow(1 / POWER))
+    compat.copy_each(histories, torch.where(seen.max().lt(math.inf), moved, old).unbind())

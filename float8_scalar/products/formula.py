@@ -11,10 +11,11 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.blocks import WHOLE, Grid
 from float8_scalar.kernels import Operand, Scaled
-from float8_scalar.kernels.bound import like_input
 from float8_scalar.kernels.compat import tracer_of
 from float8_scalar.kernels.computed import values_of
+from float8_scalar.kernels.scaled import as_rows
 from float8_scalar.kernels.scales import from_exponents, spread, to_exponents
+from float8_scalar.kernels.works.product import with_shape
 from float8_scalar.products import checks, delayed, differentiable, groups
 from float8_scalar.products.casting import Operands, cast_matrix, weight_for_backward
 from float8_scalar.products.deferred import Deferred
@@ -27,6 +28,7 @@ class Residuals(NamedTuple):
 
     weight: Tensor  # not its cast: this costs no memory, and FSDP can free it meanwhile
     weight_scale: Tensor | None
+    weight_amax: Tensor | None
     input: Tensor | None  # for the weight's gradient: its bytes, unless the recipe leaves it
     input_scale: Tensor | None
     input_amax: Tensor | None
@@ -63,24 +65,24 @@ class Product(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         plan, shape = call.plan, x.shape
         rows, data, scale, amax, grid, is_exponent = _cast_input(call, x, keeps_input, shared)
-        rounded = cast_matrix(call, plan.weight, weight, True, False).rows
+        rounded, _, weight_amax = cast_matrix(call, plan.weight, weight, True, False)
         assert rows is not None and rounded is not None
         bias = bias if bias is None or bias.dtype is call.dtype else bias.to(call.dtype)
-        sizes = math.prod(shape[:-1]), shape[-1], weight.shape[-2]
+        sizes = *shape[:-1], weight.shape[-2]
         right = rounded.t() if isinstance(rounded, Scaled) else rounded.mT
-        output = multiply(call, rows, right, sizes, bias, plan.recipe.fast_accum)
+        output = multiply(call, rows, right, sizes, shape[-1], bias, plan.recipe.fast_accum)
 
         is_kept = plan.keeps_weight_scale and call.offsets is None
         weight_scale = rounded[1] if is_kept and not isinstance(weight, Float8Tensor) else None
         link = None
         if keeps_input and ctx.needs_input_grad[0] and type(output) is Tensor:
             link = output.new_empty_strided(shape, [0] * len(shape))
-        tensors = weight, weight_scale, data, scale, amax, call.offsets, link
+        tensors = weight, weight_scale, weight_amax, data, scale, amax, call.offsets, link
         kept = Residuals(*tensors, call, shape, grid, is_exponent)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept[:_SAVED])
         ctx.call, ctx.rest = call, kept[_SAVED:]
-        return like_input(output, shape), link
+        return output, link
 
     @staticmethod
     @compat.outside_graphs
@@ -119,10 +121,6 @@ class _Linked(torch.autograd.Function):
         return None, grad.reshape(ctx.shape)
 
 
-def as_rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x.unsqueeze(0)
-
-
 class _CastInput(NamedTuple):
     rows: Operand | None
     data: Tensor | None
@@ -140,7 +138,7 @@ def _cast_input(call: Call, x: Tensor, keeps: bool, shared: SharedCasts | None) 
             shared[key] = _cast_input(call, x, keeps, None)
         return shared[key]  # type: ignore[return-value]
     matrix = x.matrix if isinstance(x, Deferred) and x.dtype is call.dtype else None
-    values = matrix or as_rows(x if x.dtype is call.dtype else x.to(call.dtype))
+    values = matrix or (x if x.dtype is call.dtype else x.to(call.dtype))
     rows, columns, amax = cast_matrix(call, casts, values, True, keeps)
     if not keeps or not isinstance(columns, Scaled):
         return _CastInput(rows, columns if keeps else None, None, amax)  # type: ignore[arg-type]
@@ -177,23 +175,19 @@ def _gradients(
         return None if grad_x is None else grad_x.view(shape), grad_weight, grad_bias, None
     checks.refuse_double_backward()
 
-    rounded = Operands(None, None, None)
-    if of_x or (of_probe and plan.weight.is_delayed):
-        rounded = weight_for_backward(call, weight, kept.weight_scale)
-    right = rounded.columns
+    right = weight_for_backward(call, weight, kept.weight_scale).columns if of_x else None
     if cast is None:
-        grad = as_rows(grad)
         if is_frozen and plan.grad.along_rows and isinstance(right, Scaled):
-            grad, right = with_row_scales_moved(grad, right)
+            grad, right = with_row_scales_moved(as_rows(grad), right)
         cast = cast_matrix(call, plan.grad, grad, of_x, of_weight)
     if of_x:
         assert cast.rows is not None and right is not None
-        grad_x = like_input(multiply(call, cast.rows, right, (m, n, k)), shape)
+        grad_x = multiply(call, cast.rows, right, shape, n)
     if of_weight:
         assert cast.columns is not None
-        grad_weight = multiply(call, cast.columns.t(), _saved_input(kept), (n, m, k))
+        grad_weight = multiply(call, cast.columns.t(), _saved_input(kept), (n, k), m)
     if of_probe:
-        report = delayed.report([kept.input_amax, rounded.amax, cast.amax], device)
+        report = delayed.report([kept.input_amax, kept.weight_amax, cast.amax], device)
     return grad_x, grad_weight, grad_bias, report
 
 
@@ -217,17 +211,21 @@ def multiply(
     call: Call,
     a: Operand,
     b: Operand,
-    sizes: tuple[int, int, int],
+    shape: tuple[int, ...],
+    k: int,
     bias: Tensor | None = None,
     fast_accum: bool = False,
 ) -> Tensor:
-    """`a @ b + bias`, where `sizes` are M, K and N without any padding."""
-    m, k, n = sizes
+    """`a @ b + bias`, which has `shape` and sums over `k` terms. Neither counts any padding."""
+    is_watched = compat.count_dispatch_modes() and compat.is_watched_by_a_mode()
+    if not is_watched and call.offsets is None:
+        return kernels.matmul(a, b, call.dtype, bias, shape, fast_accum)
+    m, n = math.prod(shape[:-1]), shape[-1]
     if call.offsets is not None:
         product = partial(groups.multiply, call, a, b, fast_accum)
     else:
         product = partial(kernels.matmul, a, b, call.dtype, bias, (m, n), fast_accum)
-    if not compat.count_dispatch_modes() or not compat.is_watched_by_a_mode():
+    if not is_watched:
         return product()
 
     # Tools that count or keep products know only torch's own, so they are shown one of those.
@@ -242,4 +240,5 @@ def multiply(
 
     left, right = factor(a, m, k), factor(b, k, n)
     right.product = product
-    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+    out = torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+    return with_shape(out, shape)

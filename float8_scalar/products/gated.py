@@ -21,10 +21,11 @@ from float8_scalar.kernels.computed import (
     values_of,
 )
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.scaled import Prepared, as_rows
 from float8_scalar.products import checks
-from float8_scalar.products.casting import Operands, state_of
+from float8_scalar.products.casting import state_of
 from float8_scalar.products.deferred import Deferred
-from float8_scalar.products.formula import Product, as_rows
+from float8_scalar.products.formula import Product
 
 
 class Gate(NamedTuple):
@@ -119,7 +120,7 @@ class _Multiplication(torch.autograd.Function):
         return first, second, None, None
 
 
-def _cast_for(nodes: tuple[compat.Context, compat.Context], both: Computed) -> list[Operands]:
+def _cast_for(nodes: tuple[compat.Context, compat.Context], both: Computed) -> list[Prepared]:
     """The gradients of gate and up as these nodes would cast them, if one cast can do that."""
     if not all(compat.is_node_of(node, Product) for node in nodes) or compat.in_compiled_autograd():
         return []
@@ -137,4 +138,4 @@ def _cast_for(nodes: tuple[compat.Context, compat.Context], both: Computed) -> l
     if not is_alike or needs[:2] != (rows is not None, columns is not None) or not any(needs):
         return []
     states = state_of(first, matrix), state_of(second, matrix)
-    return [Operands(*each) for each in kernels.prepare_each(both, rows, columns, *states)]
+    return kernels.prepare_each(both, rows, columns, *states)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar.blocks import Grid
-from float8_scalar.cast import DYNAMIC_RULES, Cast, cast_on, for_transpose, round_alike
+from float8_scalar.cast import Cast, cast_on, for_transpose, round_alike
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.recipe import Recipe
 
@@ -88,7 +88,7 @@ def plan_for(recipe: Recipe, gpu: gpus.Gpu | None) -> Plan:
 
     x, w, grad_for_x, w_for_x, grad_for_w, x_for_w = recipe.casts
     weight = matrix(1, w, w_for_x)
-    keeps = w is not None and w.block is None and w.scaling in DYNAMIC_RULES
+    keeps = w is not None and w.block is None and w.scaling != "fixed"
     matrices = matrix(0, x, x_for_w), weight, matrix(2, grad_for_x, grad_for_w)
     is_one = weight.along_rows is weight.along_columns
     return Plan(*matrices, copy.copy(recipe), recipe.serves, keeps and is_one)

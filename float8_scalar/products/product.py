@@ -13,13 +13,13 @@ from torch import Tensor
 from float8_scalar import compat, kernels
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Scaled
-from float8_scalar.kernels.bound import like_input
 from float8_scalar.kernels.computed import activate
-from float8_scalar.kernels.scaled import Operand
+from float8_scalar.kernels.scaled import NO_STATE, Operand, as_rows
+from float8_scalar.kernels.works.product import with_shape
 from float8_scalar.products import checks, gated, sharded
 from float8_scalar.products.casting import cast_matrix, settled
 from float8_scalar.products.differentiable import Transformable
-from float8_scalar.products.formula import Product, SharedCasts, as_rows
+from float8_scalar.products.formula import Product, SharedCasts
 from float8_scalar.products.in_flight import past_of
 from float8_scalar.products.plans import Call, Plan, plan_of
 from float8_scalar.products.recipe_args import recipe_args, recipe_from
@@ -148,20 +148,15 @@ def _is_frozen(x: Tensor, layer: Projection) -> bool:
 
 
 def _serve(x: Tensor, layer: Projection, plan: Plan, shared: SharedCasts | None) -> Tensor:
-    """The formula's forward, on kernels that stay bound to the weight: for one token, choosing
-    them would take longer than the product."""
+    """The formula's forward, with no autograd and no view: for one token, those take as long."""
     weight, cast = kernel_weight(layer.weight, layer.transposed), plan.input.along_rows  # type: ignore[arg-type]
-    if cast is None:
-        return kernels.linear(x, weight, layer.bias)
-    if plan.input.is_given:
+    if cast is not None and plan.input.is_given:
         cast = settled(Call(plan, x.dtype), plan.input, cast, x)
-    elif shared is None:
-        return kernels.cast_and_linear(x, weight, layer.bias, cast)
-    if shared is None or plan.input.is_given:
-        return kernels.linear(x, weight, layer.bias, kernels.cast_rows(x, cast))
-    if cast.key not in shared:
-        shared[cast.key] = kernels.cast_rows(x, cast)
-    return kernels.linear(x, weight, layer.bias, shared[cast.key])  # type: ignore[arg-type]
+    elif cast is not None and shared is not None:
+        if cast.key not in shared:
+            shared[cast.key] = kernels.prepare_each(x, cast, None, NO_STATE)[0].rows
+        return kernels.linear(x, weight, layer.bias, cast, shared[cast.key])  # type: ignore[arg-type]
+    return kernels.linear(x, weight, layer.bias, cast)
 
 
 def _kernels_take(x: Tensor, layer: Projection) -> bool:
@@ -223,7 +218,7 @@ def _siblings(
     assert rounded is not None and isinstance(weights[0], Scaled)
     shape = rows.shape[0], weights[0].qdata.shape[1]
     return [
-        like_input(y, x.shape)
+        with_shape(y, (*x.shape[:-1], shape[1]))
         for y in kernels.paired_matmul(rounded, weights, x.dtype, biases, shape)
     ]
 

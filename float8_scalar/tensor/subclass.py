@@ -403,14 +403,14 @@ def scaled(t: Float8Tensor) -> Scaled:
     return Scaled(t.qdata, t.scale, t._grid)
 
 
-def kernel_weight(t: Float8Tensor, transposed: bool) -> kernels.Weight:
+def kernel_weight(t: Float8Tensor, transposed: bool) -> Scaled:
     """The matrix `t` as the weight of `kernels.linear`. It is kept while `t` has the same memory.
     `transposed` says that `t` is (in_features, out_features)."""
     kept, qdata = t._kernel_weights, t.qdata
     if kept and not tracer_of() and kept[0] == (qdata.data_ptr(), t._scale.data_ptr(), qdata.shape):
         return kept[1 + transposed]
-    weights = kernels.Weight(scaled(t).t()), kernels.Weight(scaled(t))
-    if weights[0].kind is not None and not t._scale_is_copy and not qdata.is_meta:
+    weights = scaled(t).t(), scaled(t)
+    if tracer_of(qdata, t._scale) is None and not t._scale_is_copy and not qdata.is_meta:
         t._kernel_weights = (qdata.data_ptr(), t._scale.data_ptr(), qdata.shape), *weights
     return weights[transposed]
 

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from float8_scalar import kernels
 from float8_scalar.kernels import Operand, Scaled
-from float8_scalar.kernels.compat import unsafe_view
+from float8_scalar.kernels.scaled import as_rows
 from float8_scalar.nn.quantized import recipe_beside
 from float8_scalar.products import casting, delayed
-from float8_scalar.products.formula import as_rows
 from float8_scalar.products.plans import Call, plan_of
 from float8_scalar.products.product import rounded_input
 from float8_scalar.products.recipe_args import recipe_from
@@ -57,11 +56,8 @@ def product(
 ) -> Tensor:
     """`a @ b + bias`, viewed as `shape`. `layout` has a "t" for each operand to transpose."""
     left, right = (_operand(x, letter) for x, letter in zip((a, b), layout, strict=True))
-    size = torch.Size(shape[:-1]).numel(), shape[-1]
     bias = None if bias is None else maybe_dequantize(bias).to(dtype)
-    # A write to a view would drop the hook that FSDP puts on it.
-    out = kernels.matmul(left, right, dtype, bias, size, fast_accum)
-    return out if len(shape) == 2 else unsafe_view(out, shape)
+    return kernels.matmul(left, right, dtype, bias, tuple(shape), fast_accum)
 
 
 def quantize_input(

@@ -122,7 +122,7 @@ def test_fused_casts_are_within_one_code(device, recipe, activation):
 def test_weight_only_products(device, rows):
     x = probes.normal((rows, 576)).bfloat16()
     weights = probes.quantized((1000, 576), E4M3, grid_of((128, 128), 2), 1)
-    actual = kernels.linear(x.to(device), kernels.Weight(probes.moved(weights, device).t()))
+    actual = kernels.linear(x.to(device), probes.moved(weights, device).t())
     contract.assert_product(actual, x, weights.t(), x.dtype, sum_error=SUM_ERROR)
 
 

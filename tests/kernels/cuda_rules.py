@@ -174,9 +174,8 @@ def forget(monkeypatch):
     monkeypatch.setattr(self_check, "seconds", {})
     monkeypatch.setattr(selection, "chosen", {})
     folded_casts._launcher.cache_clear()
-    for module in (tensor_casts, block_casts, grouped_product):
-        module._plan.cache_clear()
-    for module in (token_cast, few_tokens):
+    grouped_product._plan.cache_clear()
+    for module in (tensor_casts, block_casts, token_cast, few_tokens):
         module.bind.cache_clear()
 
 

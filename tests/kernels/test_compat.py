@@ -59,6 +59,23 @@ def test_jit_trace_takes_plain_ops():
         torch.jit.trace(lambda t: t + compat.is_known(t.shape[0] == 2), torch.ones(2))
 
 
+def test_a_guard_sees_all_that_a_signature_holds():
+    class Foreign(torch.Tensor):
+        pass
+
+    x = torch.ones(4, 1, 8)
+    is_alike, seen = compat.guard_of([x]), []
+    assert is_alike(torch.zeros(33)[1:].view(4, 1, 8))
+    others = [x.double(), x.to("meta"), x[:3], x[:, 0], x.as_strided(x.shape, (8, 3, 1))]
+    others += [x._neg_view(), x.as_subclass(Foreign), FakeTensorMode().from_tensor(x)]
+    assert not any(map(is_alike, others))
+    torch.vmap(lambda t: seen.append(is_alike(x)) or t)(x)
+    y = torch.ones_like(x, requires_grad=True) * 1
+    y.register_hook(lambda grad: seen.append(is_alike(grad)))
+    torch.autograd.grad(y * 1, y, torch.ones(2, 4, 1, 8), is_grads_batched=True)
+    assert seen == [False, False]
+
+
 def test_is_known_adds_no_guard():
     seen = []
 

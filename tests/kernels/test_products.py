@@ -10,7 +10,7 @@ from float8_scalar import kernels
 from float8_scalar.blocks import grid_of
 from float8_scalar.cast import cast_on
 from float8_scalar.formats import FORMATS
-from float8_scalar.kernels import Scaled, Weight, reference
+from float8_scalar.kernels import Scaled, reference
 from float8_scalar.kernels.checks import probes
 from float8_scalar.kernels.cpu import casts as cpu_casts
 from float8_scalar.kernels.cpu import extension
@@ -147,7 +147,7 @@ def test_large_enough():
 def test_linear_takes_any_rank(leading):
     weight = kernels.quantize(probes.normal((50, 64), 1), cast_on(E4M3, grid_of((1, 32), 2)))
     x, bias = probes.normal((*leading, 128))[..., ::2], probes.normal([50], 2)
-    out = kernels.linear(x, Weight(weight.t()), bias)
+    out = kernels.linear(x, weight.t(), bias)
     assert out.shape == (*leading, 50)
     assert_product(out.view(-1, 50), x.reshape(-1, 64), weight.t(), x.dtype, bias)
 
@@ -155,8 +155,8 @@ def test_linear_takes_any_rank(leading):
 def test_linear_checks_its_arguments():
     x, w = torch.ones(2, 8), Scaled(torch.ones(4, 8).to(E4M3), torch.ones(()), None)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        kernels.linear(x[:, :7], Weight(w.t()))
+        kernels.linear(x[:, :7], w.t())
     with pytest.raises(RuntimeError, match="bias has shape"):
-        kernels.linear(x, Weight(w.t()), torch.ones(3))
+        kernels.linear(x, w.t(), torch.ones(3))
     with pytest.raises(ValueError, match="the scale has shape"):
-        kernels.linear(x, Weight(Scaled(w.qdata, torch.ones(3, 1), grid_of((1, None), 2)).t()))
+        kernels.linear(x, Scaled(w.qdata, torch.ones(3, 1), grid_of((1, None), 2)).t())

@@ -12,7 +12,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import float8_scalar as f8
-from float8_scalar.kernels import selection
+from float8_scalar.kernels.works import product
 from float8_scalar.tensor import scaled
 from tests.kernels.contract import assert_product
 from tests.models import TOKENS, llama, logits
@@ -59,8 +59,8 @@ def test_each_call_sees_the_weight_and_the_input_as_they_are_now(block):
 @torch.no_grad()
 def test_a_repeated_call_selects_nothing_unless_it_is_watched(monkeypatch):
     layer, x, runs = f8.quantize_(nn.Linear(64, 8)), varied(1, 1, 64), []
-    first, run = layer(x), selection.run
-    monkeypatch.setattr(selection, "run", lambda *call: runs.append(call) or run(*call))
+    first, run = layer(x), product.run
+    monkeypatch.setattr(product, "run", lambda *call: runs.append(call) or run(*call))
     assert torch.equal(layer(x), first) and not runs
     with f8.use_kernels("reference") as ran:
         layer(x), layer(x)

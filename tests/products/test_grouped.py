@@ -162,7 +162,7 @@ def test_autocast_and_a_frozen_expert():
 
 def test_the_input_is_kept_as_float8():
     out = grouped_mm(*problem((5, 9))[:3])
-    assert out.grad_fn.saved_tensors[2].dtype == torch.float8_e4m3fn
+    assert out.grad_fn.saved_tensors[3].dtype == torch.float8_e4m3fn
 
 
 def test_bad_arguments():

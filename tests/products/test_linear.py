@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import float8_scalar as f8
 from float8_scalar import kernels
 from float8_scalar.kernels.cuda import gpus
+from float8_scalar.kernels.works import casts, operands, product
 from float8_scalar.recipe import NAMED
 from tests.kernels import cuda_rules
 from tests.products import oracle
@@ -260,3 +262,31 @@ def test_experts_refuse_other_kinds_of_derivative_with_a_remedy():
             transformed(x)
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match=r"forward-mode.*f8\.revert"):
         function(forward_ad.make_dual(x, x))
+
+
+@recipes
+def test_a_bound_kernel_takes_only_calls_like_its_first(name):
+    """A `use_kernels` that restricts nothing makes each call select its kernels."""
+    rng, layer = random.Random(0), layer_for(name, 32, 16)
+    views = [lambda t: t[..., :32].contiguous(), lambda t: t[..., ::2], lambda t: t[..., 1:33]]
+    for step in range(40):
+        layer.to(dtype := rng.choice([torch.float32, torch.float32, torch.float64]))
+        if rng.random() < 0.2:
+            layer.weight.data = layer.weight.data.mT.contiguous().mT
+        shape = rng.choice([(), (6,), (2, 3), (3, 2)])
+        x = rng.choice(views)(varied(*shape, 64, seed=step).to(dtype))
+        grad = rng.choice(views)(varied(*shape, 64, seed=-step).to(dtype))[..., :16]
+        grad = rng.choice([grad, grad.contiguous(), grad[..., :1].expand_as(grad)])
+        with f8.use_kernels():
+            expected = products(layer, layer, x, grad)
+        for _ in range(2):
+            torch.testing.assert_close(products(layer, layer, x, grad), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_a_repeated_step_works_out_no_signature(name, monkeypatch):
+    layer, x, grad = layer_for(name, 32, 16), varied(2, 8, 32), varied(2, 8, 16)
+    expected = products(layer, layer, x, grad)
+    for work in (casts, operands, product):
+        monkeypatch.setattr(work, "run", None)
+    torch.testing.assert_close(products(layer, layer, x, grad), expected, rtol=0, atol=0)

@@ -12,7 +12,6 @@ from float8_scalar.cast import Cast
 from float8_scalar.kernels.computed import Matrix
 from float8_scalar.kernels.cuda.cast_inputs import (
     FUSES_IN_INDUCTOR,
-    as_pointer,
     input_argument,
     input_constants,
     input_refusal,
@@ -124,7 +123,6 @@ class _Plan(NamedTuple):
     round: Launcher
 
 
-@lru_cache(maxsize=1024)
 def _plan(signature: OperandSignature, padded: bool) -> _Plan:
     assert signature.gpu is not None
     shape = padded_shape(signature.shape) if padded else signature.shape
@@ -157,61 +155,69 @@ def _plan(signature: OperandSignature, padded: bool) -> _Plan:
     return _Plan(shape, measured, measure, launcher)
 
 
-def run(
-    signature: OperandSignature,
-    x: Matrix,
-    along_rows: Cast | None,
-    along_columns: Cast | None,
-    *_: CastState,
-    padded: bool = True,
-) -> list[Prepared]:
+class _Layout(NamedTuple):
+    side: int  # 0 for the cast along rows
+    dtype: torch.dtype
+    grid: Grid
+    strides: tuple[int, ...]
+    scales: tuple[int, ...]
+    scale_strides: tuple[int, ...]
+    is_native: bool  # else Triton refuses a pointer to the format
+
+
+@lru_cache(maxsize=1024)
+def bind(signature: OperandSignature, padded: bool = True) -> Callable[..., list[Prepared]]:
     shape, measured, measure, launcher = _plan(signature, padded)
-    device, wide = signature.device, torch.float32
-    layouts = (0, along_rows, (shape[1], 1)), (1, along_columns, (1, shape[0]))
-    results, to_raise, targets = [], [], []
-    for _matrix in range(signature.matrices):
-        maxima = {}
-        for grid, size in measured.items():
-            maxima[grid] = torch.zeros(size, dtype=wide, device=device)
-        made: list[Scaled | None] = [None, None]
-        outputs: list[Tensor | None] = []
-        for side, cast, strides in layouts:
-            if cast is not None:
-                grid = cast.grid
+    device, wide, sizes = signature.device, torch.float32, (*signature.shape, *shape)
+    layouts: list[_Layout] = []
+    for side, each in enumerate((signature.along_rows, signature.along_columns)):
+        if each is not None:
+            strides = (1, shape[0]) if side else (shape[1], 1)
+            scales = scale_shape(shape, each.grid)
+            scale_strides = dense_strides(scales) if scales else ()
+            is_native = bool(launcher.constants[f"NATIVE{len(layouts)}"])
+            layouts.append(
+                _Layout(side, each.dtype, each.grid, strides, scales, scale_strides, is_native)
+            )
+
+    def cast(
+        x: Matrix, rows: Cast | None, columns: Cast | None, *states: CastState
+    ) -> list[Prepared]:
+        results, to_raise, targets = [], [], []
+        for _state in states:
+            maxima = {}
+            for grid, size in measured.items():
+                maxima[grid] = torch.zeros(size, dtype=wide, device=device)
+            made: list[Scaled | None] = [None, None]
+            outputs: tuple[Tensor, ...] = ()
+            for side, dtype, grid, strides, scales, scale_strides, is_native in layouts:
                 if side and signature.same and made[0]:
                     scale = made[0].scale
-                elif isinstance(cast.scale, Tensor):
-                    scale = pad(cast.scale, scale_shape(shape, grid), 1).contiguous()
+                elif (given := columns if side else rows) and isinstance(given.scale, Tensor):
+                    scale = pad(given.scale, scales, 1).contiguous()
                 else:
-                    scale = torch.empty(scale_shape(shape, grid), dtype=wide, device=device)
-                qdata = torch.empty_strided(shape, strides, dtype=cast.dtype, device=device)
+                    scale = torch.empty_strided(scales, scale_strides, dtype=wide, device=device)
+                qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
                 made[side] = Scaled(qdata, scale, grid)
-                outputs += as_pointer(qdata, signature.gpu), scale, maxima.get(grid, scale)
-        results.append(Prepared(made[0], made[1], None))
-        to_raise.append(tuple(maxima.values()))
-        targets.append((*outputs[:3], *outputs[-3:]))
-    source, sizes = input_argument(signature, x), (*signature.shape, *shape)
-    if measure is not None:
-        measure(source, sizes, tuple(to_raise))
-    launcher(source, sizes, tuple(targets))
-    return results
+                codes = qdata if is_native else qdata.view(torch.uint8)
+                outputs += codes, scale, maxima.get(grid, scale)
+            results.append(Prepared(made[0], made[1], None))
+            to_raise.append(tuple(maxima.values()))
+            targets.append(outputs[:3] + outputs[-3:])
+        source = input_argument(signature, x)
+        if measure is not None:
+            measure(source, sizes, tuple(to_raise))
+        launcher(source, sizes, tuple(targets))
+        return results
 
-
-def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
-    cast, (shape, _, measure, launcher) = signature.along_rows, _plan(signature, True)
-    assert cast is not None
-    if measure is not None:
-        return lambda x: run(signature, x, cast, None)[0].rows  # type: ignore[return-value]
-    dtype, grid, device, sizes = cast.dtype, cast.grid, signature.device, (*signature.shape, *shape)
-    scales, (x_strides,) = scale_shape(shape, grid), signature.strides
-    strides, scale_strides = dense_strides(shape), dense_strides(scales)
-    is_native = launcher.constants["NATIVE0"]
-
-    def cast_rows(x: Tensor) -> Scaled:
+    def cast_rows(x: Tensor, *_: object) -> list[Prepared]:
+        """The same for a served layer's input, where the loops would take as long as the rest."""
+        _side, dtype, grid, strides, scales, scale_strides, is_native = layouts[0]
         qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        scale = torch.empty_strided(scales, scale_strides, dtype=torch.float32, device=device)
+        scale = torch.empty_strided(scales, scale_strides, dtype=wide, device=device)
         outputs = qdata if is_native else qdata.view(torch.uint8), scale, scale
-        launcher((x, *x_strides), sizes, (outputs * 2,))
-        return Scaled(qdata, scale, grid)
+        launcher((x, *signature.strides[0]), sizes, (outputs * 2,))
+        return [Prepared(Scaled(qdata, scale, grid), None, None)]
 
-    return cast_rows
+    is_simple = not (signature.along_columns or signature.op or measure)
+    return cast_rows if is_simple and signature.casts[0].scaling != "fixed" else cast

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from float8_scalar.kernels.computed import ACTIVATIONS, Matrix
-from float8_scalar.kernels.cuda.gpus import Gpu
 from float8_scalar.kernels.cuda.launching import triton_refusal
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS, OP_IDS, RULE_IDS
 from float8_scalar.kernels.scaled import Scaled
@@ -52,10 +51,3 @@ def input_argument(signature: OperandSignature, x: Matrix) -> tuple[object, ...]
         tensors = [t for q, s, _ in tensors for t in (q if native else q.view(torch.uint8), s)]
     pairs = zip([*tensors, x.grad], signature.strides, strict=False)
     return tuple(item for tensor, strides in pairs for item in (tensor, strides[0]))
-
-
-def as_pointer(qdata: Tensor | None, gpu: Gpu | None) -> Tensor | None:
-    """Triton refuses a pointer to a format that it lacks. Elsewhere a view only costs time."""
-    if qdata is None or (gpu is not None and gpu.has_native_cast(qdata.dtype)):
-        return qdata
-    return qdata.view(torch.uint8)

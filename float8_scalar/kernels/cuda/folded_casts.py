@@ -12,7 +12,7 @@ from float8_scalar.kernels.cuda.cast_inputs import FUSES_IN_INDUCTOR
 from float8_scalar.kernels.cuda.launching import Launcher, triton_kernel, triton_refusal
 from float8_scalar.kernels.ids import DTYPE_IDS, FORMAT_IDS
 from float8_scalar.kernels.layout import FoldedMatrix, as_matrix, folded_input
-from float8_scalar.kernels.scaled import Scaled
+from float8_scalar.kernels.scaled import NO_STATE, Scaled
 from float8_scalar.kernels.signatures import CastSignature, OperandSignature
 
 
@@ -68,8 +68,8 @@ def quantize(signature: CastSignature, x: Tensor, cast: Cast) -> Scaled:
     as_operand = OperandSignature(
         *signature[:4], described, None, False, False, 0, shape, ((stride, 1),)
     )
-    arguments = folded_input(x, folded), cast_on(dtype, grid, scale), None
-    made = block_casts.run(as_operand, *arguments, padded=False)[0].rows
+    arguments = folded_input(x, folded), cast_on(dtype, grid, scale), None, NO_STATE
+    made = block_casts.bind(as_operand, padded=False)(*arguments)[0].rows
     assert made is not None
     found = cast.scale if isinstance(cast.scale, Tensor) else folded.restored(made.scale)
     # In place, as autograd must not take the result for a view.

@@ -3,7 +3,7 @@
 The right operand is transposed, so that both have K last and one rule prepares either.
 """
 
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -139,7 +139,6 @@ def _with_padded_scales(a: Scaled, b: Scaled, dtype: torch.dtype) -> Tensor:
     return compat.scaled_mm_v2(aligned(a.qdata), aligned(b.qdata).t(), *scales, output_dtype=dtype)
 
 
-@lru_cache(maxsize=1024)
 def _is_ready(signature: ProductSignature) -> bool:
     """Whether the operands have the kernel's layouts already, as those of `prepare` mostly do."""
     a, b, bias = signature.a, signature.b, signature.bias
@@ -158,17 +157,28 @@ def _is_ready(signature: ProductSignature) -> bool:
     )
 
 
+def bind(kind: str, signature: ProductSignature, shape: tuple[int, ...]) -> Callable[..., Tensor]:
+    is_ready = kind in ("tensorwise", "rowwise") and _is_ready(signature)
+    dtype, fast_accum = signature.dtype, signature.fast_accum
+
+    def call(a: Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
+        tensors = a[0], b[0], a[1], b[1]
+        addresses = 0 if bias is None else bias.data_ptr()
+        for tensor in tensors:
+            addresses |= tensor.data_ptr()
+        if is_ready and addresses % 16 == 0:
+            out = compat.scaled_mm(*tensors, bias=bias, out_dtype=dtype, use_fast_accum=fast_accum)
+        else:
+            out = run(kind, signature, a, b, bias, signature.shape, dtype, fast_accum)
+        return out if len(shape) == 2 else out.resize_(shape)
+
+    return call
+
+
 def run(
     kind: str, signature: ProductSignature, a: Scaled, right: Scaled, *arguments: Any
 ) -> Tensor:
     bias, shape, dtype, fast_accum = arguments
-    if kind in ("tensorwise", "rowwise") and not signature.tracer and _is_ready(signature):
-        tensors = a.qdata, right.qdata, a.scale, right.scale
-        addresses = 0 if bias is None else bias.data_ptr()
-        for tensor in tensors:
-            addresses |= tensor.data_ptr()
-        if addresses % 16 == 0:
-            return compat.scaled_mm(*tensors, bias=bias, out_dtype=dtype, use_fast_accum=fast_accum)
     shape = shape or (a.qdata.shape[0], right.qdata.shape[1])
     a, right = at_common_k(a, right)
     b = right.t()

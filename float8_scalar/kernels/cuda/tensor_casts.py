@@ -4,8 +4,8 @@ A scale from the data takes a pass to measure and one to cast. A speculative or 
 one pass that does both, and a second launch that reads nothing unless the first's scale was wrong.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 
@@ -13,7 +13,6 @@ from float8_scalar.cast import Cast
 from float8_scalar.kernels.computed import Matrix
 from float8_scalar.kernels.cuda.cast_inputs import (
     FUSES_IN_INDUCTOR,
-    as_pointer,
     input_argument,
     input_constants,
     input_refusal,
@@ -47,19 +46,9 @@ def _is_one_pass(signature: OperandSignature) -> bool:
     return rule == "delayed" or (rule == "speculative" and signature.has_guess)
 
 
-class _Plan(NamedTuple):
-    format: torch.dtype
-    rule: str
-    shape: tuple[int, int]
-    sizes: tuple[int, ...]
-    stages: tuple[Launcher, ...]
-    is_native: bool
-
-
-@lru_cache(maxsize=1024)
-def _plan(signature: OperandSignature) -> _Plan:
+def _stages(signature: OperandSignature, shape: tuple[int, int]) -> list[Launcher]:
     assert signature.gpu is not None
-    cast, shape = signature.casts[0], padded_shape(signature.shape)
+    cast = signature.casts[0]
     native = signature.gpu.has_native_cast(cast.dtype)
     tiles = _PAIR_TILES if signature.op == "gated_backward" else _TILES
     is_row_major = signature.strides[0][1] == 1
@@ -68,7 +57,7 @@ def _plan(signature: OperandSignature) -> _Plan:
         stages = [(CAST, tiles)]
     elif _is_one_pass(signature):
         stages = [(CAST_AND_MEASURE, tiles), (RECAST, tiles[:1])]
-    launchers = tuple(
+    return [
         Launcher(
             triton_kernel("triton_tensor_casts", "cast_tensor"),
             signature,
@@ -85,46 +74,49 @@ def _plan(signature: OperandSignature) -> _Plan:
             COLUMNS=signature.along_columns is not None,
         )
         for stage, choices in stages
-    )
-    return _Plan(cast.dtype, cast.scaling, shape, (*signature.shape, *shape), launchers, native)
+    ]
 
 
-def run(
-    signature: OperandSignature,
-    x: Matrix,
-    along_rows: Cast | None,
-    along_columns: Cast | None,
-    *states: CastState,
-) -> list[Prepared]:
-    format, rule, shape, sizes, stages, is_native = _plan(signature)
-    device, wide, made, targets = signature.device, torch.float32, [], []
-    for state in states:
-        rows = columns = amax = known = None
-        if along_rows is not None:
-            rows = torch.empty_strided(shape, (shape[1], 1), dtype=format, device=device)
-        if along_columns is not None:
-            columns = torch.empty_strided(shape, (1, shape[0]), dtype=format, device=device)
-        if rule == "fixed":
-            work = scale = tensors_of(along_rows or along_columns)[0]
-        else:
-            scale = torch.empty_strided((), (), dtype=wide, device=device)
-            if rule == "speculative" and (known := state.guess) is not None:
-                work = known.clone()  # which a cast on another stream cannot change meanwhile
+@lru_cache(maxsize=1024)
+def bind(signature: OperandSignature) -> Callable[..., list[Prepared]]:
+    format, rule = signature.casts[0].dtype, signature.casts[0].scaling
+    shape, device = padded_shape(signature.shape), signature.device
+    stages, sizes = _stages(signature, shape), (*signature.shape, *shape)
+    is_native, wide = stages[0].constants["NATIVE"], torch.float32
+    row_major, column_major = (shape[1], 1), (1, shape[0])
+
+    def cast(
+        x: Matrix, along_rows: Cast | None, along_columns: Cast | None, *states: CastState
+    ) -> list[Prepared]:
+        made, targets = [], []
+        for guess, past, _ in states:
+            if rule == "fixed":
+                (scale,) = tensors_of(along_rows or along_columns)
             else:
+                scale = torch.empty_strided((), (), dtype=wide, device=device)
+            # Triton cannot take None inside a nested tuple, so `scale` stands for what is not used.
+            rows = columns = work = known = amax = scale
+            first = second = None
+            if along_rows is not None:
+                rows = torch.empty_strided(shape, row_major, dtype=format, device=device)
+                first = Scaled(rows, scale, None)
+            if along_columns is not None:
+                columns = torch.empty_strided(shape, column_major, dtype=format, device=device)
+                second = Scaled(columns, scale, None)
+            if rule == "speculative" and guess is not None:
+                known, work = guess, guess.clone()  # which no other stream changes meanwhile
+            elif rule != "fixed":
                 work = torch.zeros(2, dtype=wide, device=device)
             if rule == "delayed":
-                known = work.new_zeros(()) if state.past is None else state.past
+                known = work.new_zeros(()) if past is None else past
                 amax = torch.empty_strided((), (), dtype=wide, device=device)
-        first = None if rows is None else Scaled(rows, scale, None)
-        made.append(
-            Prepared(first, None if columns is None else Scaled(columns, scale, None), amax)
-        )
-        if not is_native:
-            rows, columns = as_pointer(rows, signature.gpu), as_pointer(columns, signature.gpu)
-        # Triton cannot take None inside a nested tuple, so `scale` stands in for what is not used.
-        target = rows, columns, scale, work, known, amax
-        targets.append(tuple([scale if each is None else each for each in target]))
-    source = input_argument(signature, x)
-    for stage in stages:
-        stage(source, sizes, tuple(targets))
-    return made
+            made.append(Prepared(first, second, None if amax is scale else amax))
+            if not is_native:  # Triton refuses a pointer to a format that it lacks
+                rows, columns = (t if t is scale else t.view(torch.uint8) for t in (rows, columns))
+            targets.append((rows, columns, scale, work, known, amax))
+        arguments = input_argument(signature, x), sizes, tuple(targets)
+        for stage in stages:
+            stage(*arguments)
+        return made
+
+    return cast

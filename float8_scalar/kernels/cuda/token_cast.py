@@ -39,7 +39,7 @@ def refusal(signature: OperandSignature) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
+def bind(signature: OperandSignature) -> Callable[..., list[Prepared]]:
     assert signature.gpu is not None and signature.along_rows is not None
     dtype, grid = signature.along_rows.dtype, signature.along_rows.grid
     shape = padded_shape(signature.shape)
@@ -57,15 +57,11 @@ def bind(signature: OperandSignature) -> Callable[[Tensor], Scaled]:
     scales, device, is_native = scale_shape(shape, grid), signature.device, constants["NATIVE"]
     strides, scale_strides = (shape[1], 1), (1,) * len(scales)
 
-    def cast(x: Tensor) -> Scaled:
+    def cast(x: Tensor, *_: object) -> list[Prepared]:
         qdata = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         scale = torch.empty_strided(scales, scale_strides, dtype=torch.float32, device=device)
         codes = qdata if is_native else qdata.view(torch.uint8)
         launching.launch(kernel, device, shape[0], x, codes, scale, *sizes, **constants)
-        return Scaled(qdata, scale, grid)
+        return [Prepared(Scaled(qdata, scale, grid), None, None)]
 
     return cast
-
-
-def run(signature: OperandSignature, x: Tensor, *_: object) -> list[Prepared]:
-    return [Prepared(bind(signature)(x), None, None)]

@@ -1,6 +1,7 @@
 """Three works on tensors of any rank: measuring, casting and dequantizing."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from float8_scalar.kernels.entries import Fields, Work
 from float8_scalar.kernels.layout import as_matrix
 from float8_scalar.kernels.scaled import Scaled
 from float8_scalar.kernels.scales import with_float_scale
-from float8_scalar.kernels.selection import run
+from float8_scalar.kernels.selection import keep, recall, run, settled
 from float8_scalar.kernels.signatures import CastSignature, dense_strides
 from float8_scalar.kernels.works import argument_checks
 from float8_scalar.kernels.works.custom_ops import (
@@ -32,12 +33,12 @@ R = TypeVar("R", Tensor, Scaled)
 
 def amax(x: Tensor, grid: Grid) -> Tensor:
     """Each block's largest finite magnitude, in the shape and dtype of a scale."""
-    return run(AMAX, _fields_of(x, x.dtype, torch.float8_e5m2, grid, "amax"), x, grid)
+    return _run(AMAX, x, x.dtype, torch.float8_e5m2, grid, "amax", x, grid)
 
 
 def quantize(x: Tensor, cast: Cast) -> Scaled:
     """Cast `x`, of any rank and strides. The bytes are laid out as `torch.empty_like(x)` is."""
-    return run(CAST, _fields_of(x, x.dtype, cast.dtype, cast.grid, cast.scale), x, cast)
+    return _run(CAST, x, x.dtype, cast.dtype, cast.grid, cast.scale, x, cast)
 
 
 def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
@@ -45,7 +46,27 @@ def dequantize(scaled: Scaled, dtype: torch.dtype) -> Tensor:
     if scaled.scale.dtype is torch.uint8:
         scaled = with_float_scale(scaled)
     qdata, scale, grid = scaled
-    return run(DEQUANTIZE, _fields_of(qdata, dtype, qdata.dtype, grid, scale), scaled, dtype)
+    return _run(DEQUANTIZE, qdata, dtype, qdata.dtype, grid, scale, scaled, dtype)
+
+
+def _run(
+    work: Work[CastSignature, R],
+    x: Tensor,
+    dtype: torch.dtype,
+    format: torch.dtype,
+    grid: Grid,
+    scale: str | float | Tensor,
+    *arguments: object,
+) -> R:
+    tensors, rule = ((x, scale), None) if isinstance(scale, Tensor) else ((x,), scale)
+    key = work, x.shape, dtype, format, grid, rule
+    if bound := recall(key, tensors):
+        return bound(*arguments)
+    fields = _fields_of(x, dtype, format, grid, scale)
+    result = run(work, fields, *arguments)
+    if found := settled(work, fields):
+        keep(key, tensors, partial(found[0].run, found[1]))
+    return result
 
 
 def _fields_of(

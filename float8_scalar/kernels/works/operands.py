@@ -20,9 +20,17 @@ from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.entries import Fields, Work
 from float8_scalar.kernels.generic import staged
 from float8_scalar.kernels.padding import pad, padded_shape
-from float8_scalar.kernels.scaled import NO_STATE, CastState, Prepared, Scaled, data_of, tensors_of
+from float8_scalar.kernels.scaled import (
+    NO_STATE,
+    CastState,
+    Prepared,
+    Scaled,
+    as_rows,
+    data_of,
+    tensors_of,
+)
 from float8_scalar.kernels.scales import with_exponent_scale
-from float8_scalar.kernels.selection import run
+from float8_scalar.kernels.selection import keep, recall, run, settled
 from float8_scalar.kernels.signatures import OperandSignature, static
 from float8_scalar.kernels.works import argument_checks
 from float8_scalar.kernels.works.custom_ops import define_with_results
@@ -32,7 +40,7 @@ def prepare(
     x: Matrix, along_rows: Cast | None, along_columns: Cast | None, state: CastState = NO_STATE
 ) -> Prepared:
     """Cast a matrix for a product that sums along its rows, one that sums along its columns,
-    or both at once.
+    or both at once. A tensor of another rank stands for its rows.
 
     Both results are oriented as `x` is, in the layout that `matmul` is fastest with on this
     device. They may be padded with zeros, at the end of either dimension, and may be one object.
@@ -48,13 +56,52 @@ def prepare_each(
     x: Matrix, rows: Cast | None, columns: Cast | None, *states: CastState
 ) -> list[Prepared]:
     """`prepare` of each matrix that `x` stands for, from one read of its inputs."""
-    fields = fields_of(x, rows, columns, *states)
-    made = run(OPERAND_CAST, fields, x, rows, columns, *states)
-    if (gpu := gpus.gpu_at(x.device)) is not None and gpu.sm >= 100:
-        for side, cast, is_columns in (("rows", rows, False), ("columns", columns, True)):
-            if gpus.takes_exponent_scales(gpu, x.dtype, cast, is_columns):
-                made = [m._replace(**{side: with_exponent_scale(m[is_columns])}) for m in made]  # type: ignore[arg-type]
+    guess, past, margin = states[0]
+    if isinstance(x, Computed):
+        tensors, activation = tensors_of(x.gate, x.up, x.grad), x.activation
+    else:
+        tensors, activation = [x], None
+    if rows is not None and not isinstance(rows.scale, (str, float)):
+        tensors.append(rows.scale)
+    if columns is not None and columns is not rows and not isinstance(columns.scale, (str, float)):
+        tensors.append(columns.scale)
+    if guess is not None:
+        tensors.append(guess)
+    if past is not None:
+        tensors.append(past)
+    first, second = rows and rows.key, columns and columns.key
+    key = x.shape, activation, first, second, rows is columns, guess is None, len(tensors), margin
+    if bound := recall(key, tensors):
+        return bound(x, rows, columns, *states)
+    matrix = as_rows(x) if isinstance(x, Tensor) else x
+    fields = fields_of(matrix, rows, columns, *states)
+    made = run(OPERAND_CAST, fields, matrix, rows, columns, *states)
+    for i in _with_exponent_scales(x, rows, columns):
+        made = [m._replace(**{m._fields[i]: with_exponent_scale(m[i])}) for m in made]  # type: ignore[arg-type]
+    if compat.is_untraced(*tensors) and (bound := bound_cast(x, rows, columns, *states)):
+        keep(key, tensors, bound)
     return made
+
+
+def _with_exponent_scales(x: Matrix, *casts: Cast | None) -> list[int]:
+    gpu = gpus.gpu_at(x.device)
+    return [i for i in (0, 1) if gpus.takes_exponent_scales(gpu, x.dtype, casts[i], i == 1)]
+
+
+def bound_cast(
+    x: Matrix, rows: Cast | None, columns: Cast | None, *states: CastState
+) -> Callable[..., list[Prepared]] | None:
+    """The kernel that this `prepare_each` has settled on, as a function of its arguments."""
+    matrix = as_rows(x) if isinstance(x, Tensor) else x
+    if _with_exponent_scales(x, rows, columns) or not (matrix is x or x.is_contiguous()):  # type: ignore[union-attr]
+        return None
+    if (found := settled(OPERAND_CAST, fields_of(matrix, rows, columns, *states))) is None:
+        return None
+    kernel, signature = found
+    if kernel.bind is not None:
+        return kernel.bind(signature)
+    cast = partial(kernel.run, signature)
+    return cast if matrix is x else lambda x, *rest: cast(as_rows(x), *rest)
 
 
 def fields_of(x: Matrix, rows: Cast | None, columns: Cast | None, *states: CastState) -> Fields:

@@ -1,5 +1,8 @@
 """The work of multiplying two matrices, either of which may be float8."""
 
+import math
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,8 +15,8 @@ from float8_scalar.kernels.cuda import few_tokens, gpus
 from float8_scalar.kernels.entries import Fields, Work
 from float8_scalar.kernels.generic import dequantized_product
 from float8_scalar.kernels.padding import padded_shape
-from float8_scalar.kernels.scaled import Operand, Scaled, data_of
-from float8_scalar.kernels.selection import Choice, explain, run
+from float8_scalar.kernels.scaled import Operand, Scaled, as_rows, data_of, tensors_of
+from float8_scalar.kernels.selection import Choice, explain, keep, recall, run, settled
 from float8_scalar.kernels.signatures import (
     UNKNOWN,
     OperandMeta,
@@ -30,17 +33,71 @@ def matmul(
     b: Operand,
     dtype: torch.dtype,
     bias: Tensor | None = None,
-    shape: tuple[int, int] | None = None,
+    shape: tuple[int, ...] | None = None,
     fast_accum: bool = False,
 ) -> Tensor:
     """`a @ b + bias` as a contiguous matrix of `dtype`, for any sizes, strides, formats and grids.
 
     Either operand may be a plain matrix. Scales may be zero, negative or expanded. `bias` is a
     vector. `shape` is the result's, given when the operands come from `prepare` and so may be
-    padded. `fast_accum` allows the faster, less exact accumulation of some GPU kernels.
+    padded. It may split the rows over several dimensions, as then may a plain `a`. `fast_accum`
+    allows the faster, less exact accumulation of some GPU kernels.
     """
-    arguments = a, b, bias, shape, dtype, fast_accum
-    return run(PRODUCT, fields_of(*arguments), *arguments)
+    left = a[:2] if isinstance(a, Scaled) else (a,)
+    right = b[:2] if isinstance(b, Scaled) else (b,)
+    grids = isinstance(a, Scaled) and a.grid, isinstance(b, Scaled) and b.grid
+    tensors = left + right if bias is None else (*left, *right, bias)
+    key = grids, bias is None, shape or (left[0].shape, right[0].shape), dtype, fast_accum
+    if bound := recall(key, tensors):
+        return bound(a, b, bias)
+    arguments = *_as_matrices(a, b, bias, shape), dtype, fast_accum
+    out = run(PRODUCT, fields_of(*arguments), *arguments)
+    if bound := bound_product(a, b, dtype, bias, shape, fast_accum):
+        keep(key, tensors, bound)
+    return with_shape(out, shape) if shape else out
+
+
+def _as_matrices(
+    a: Operand, b: Operand, bias: Tensor | None, shape: tuple[int, ...] | None
+) -> tuple[Operand, Operand, Tensor | None, tuple[int, int] | None]:
+    if shape is None:
+        return a, b, bias, None
+    return as_rows(a) if isinstance(a, Tensor) else a, b, bias, (math.prod(shape[:-1]), shape[-1])
+
+
+def with_shape(out: Tensor, shape: Sequence[int]) -> Tensor:
+    """A fresh product, with its rows split. Autograd must not take it for a view."""
+    if len(shape) == 2:
+        return out
+    return compat.unsafe_view(out, shape) if compat.tracer_of(out) else out.resize_(shape)
+
+
+def bound_product(
+    a: Operand,
+    b: Operand,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    shape: tuple[int, ...] | None,
+    fast_accum: bool = False,
+) -> Callable[..., Tensor] | None:
+    """The kernel that this `matmul` has settled on, as a function of (a, b, bias)."""
+    data = data_of(a)
+    if compat.tracer_of(*tensors_of(a, b, bias)) or not (data.ndim == 2 or data.is_contiguous()):
+        return None
+    found = settled(PRODUCT, fields_of(*_as_matrices(a, b, bias, shape), dtype, fast_accum))
+    if found is None:
+        return None
+    kernel, signature = found
+    sizes = tuple(shape or (signature.a.shape[0], signature.b.shape[1]))
+    if kernel.bind is not None:
+        return kernel.bind(signature, sizes)
+
+    def call(a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
+        a = as_rows(a) if isinstance(a, Tensor) else a
+        out = kernel.run(signature, a, b, bias, signature.shape, dtype, fast_accum)
+        return out if len(sizes) == 2 else out.resize_(sizes)
+
+    return call
 
 
 def fields_of(

@@ -168,9 +168,9 @@ def test_a_bound_block_cast_matches_the_reference(block, k, monkeypatch):
     x, cast = probes.values((3, k), torch.float32), cast_on(E4M3, grid_of(block, 2))
     with f8.use_kernels("reference"):
         expected = kernels.prepare(x, cast, None).rows
-    kernels.cast_rows(torch.ones(1, 3, k), cast)
-    monkeypatch.setattr(kernels.works.operands, "prepare", None)
-    assert probes.identical(kernels.cast_rows(x[None], cast), expected)
+    kernels.prepare(torch.ones(1, 3, k), cast, None)
+    monkeypatch.setattr(kernels.works.operands, "run", None)
+    assert probes.identical(kernels.prepare(x[None], cast, None).rows, expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import float8_scalar as f8
-from float8_scalar.kernels import bound
+from float8_scalar.kernels import restriction
 from float8_scalar.kernels.works import operands
 from tests.support import varied
 
@@ -80,7 +80,7 @@ def count_casts(monkeypatch):
         return run(work, fields, x, *rest)
 
     monkeypatch.setattr(operands, "run", counting)
-    monkeypatch.setattr(bound, "_cast_key", lambda *_: None)  # or a served layer would bind one
+    monkeypatch.setattr(restriction, "records", [{}])  # or a repeated cast would be bound
     return counts
 
 
