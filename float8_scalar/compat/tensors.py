@@ -1,6 +1,6 @@
 """Wrapper subclasses, storage and op schemas."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -42,6 +42,20 @@ def sharing_state(x: Tensor) -> tuple[int, int]:
     """How many tensors have the memory of `x`, itself included, and how many writes it counted."""
     users = torch._C._storage_Use_Count(x.untyped_storage()._cdata) - 1
     return users, 0 if x.is_inference() else x._version
+
+
+def lazy_copy(x: Tensor) -> Tensor | None:
+    """A copy that shares the memory of `x` until any code, also in C++, asks for an address that it
+    may write to. Only then, and only if both are alive, is anything copied. No mode sees this."""
+    with torch._C._DisableTorchDispatch():
+        try:
+            return torch._lazy_clone(x.detach() if x.requires_grad else x)
+        except RuntimeError:  # memory that is shared or pinned
+            return None
+
+
+# Whether nothing has asked for that address since. `data_ptr()` is one way to ask.
+is_untouched: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def holders(x: Tensor) -> int:

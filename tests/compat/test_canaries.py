@@ -282,6 +282,18 @@ def test_other_ways_to_a_tensor_and_writes_are_counted():
     assert compat.holders(x) == 2
 
 
+def test_a_lazy_copy_shows_that_an_address_was_taken_and_copies_only_for_a_living_copy():
+    x = torch.ones(2)
+    address = x.data_ptr()
+    compat.lazy_copy(x)
+    assert (x + 1).sum() == 4 and compat.is_untouched(x)
+    assert x.data_ptr() == address and not compat.is_untouched(x)
+    copy = compat.lazy_copy(x)
+    torch.from_dlpack(torch.to_dlpack(x)).mul_(2)
+    assert (x.tolist(), copy.tolist()) == ([2, 2], [1, 1])
+    assert compat.lazy_copy(x.share_memory_()) is None
+
+
 def test_named_hooks_get_keywords_and_run_after_an_error():
     module, seen = torch.nn.Flatten(), []
     compat.add_hooks(module, "key", *(lambda *given: seen.append(given[2]),) * 2)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from float8_scalar import compat
-from float8_scalar.nn.fuse.watched import Watched
+from float8_scalar.nn.fuse.watched import LOCK, Watched
 from float8_scalar.products.deferred import Deferred
 
 _SET = torch.ops.aten.set_
@@ -16,8 +16,13 @@ _OPS = (compat.MAY_SET_DATA, _SET.source_Tensor, _SET.source_Tensor_storage_offs
 _AUTOGRAD = ("AutogradCPU", "AutogradCUDA")
 
 
+def watch_hidden_calls() -> None:
+    with LOCK:
+        _overrides()
+
+
 @cache
-def watch_hidden_calls() -> torch.library.Library:
+def _overrides() -> torch.library.Library:
     """Other tensors get torch's own answer. The result keeps the overrides alive."""
     library = torch.library.Library("aten", "IMPL")
     for op in _OPS:

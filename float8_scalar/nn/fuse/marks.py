@@ -7,7 +7,7 @@ from torch import Tensor
 
 from float8_scalar import compat
 from float8_scalar.nn.fuse import graph
-from float8_scalar.nn.fuse.sealing import GatedValue, Seal, Sealed, context_of
+from float8_scalar.nn.fuse.sealing import GatedValue, Seal, Sealed, context_of, reading
 from float8_scalar.nn.fuse.watched import LOCK, is_worth_watching
 from float8_scalar.products.deferred import Deferred
 from float8_scalar.products.product import Projection, product
@@ -33,29 +33,30 @@ class Fusion:
         return y
 
 
+def _alias(x: Tensor) -> Tensor:
+    with compat.without_subclass_overrides():
+        return x[...]
+
+
 @compat.never_traced
 def _eager_product(x: Tensor, layer: Projection, recipe: Recipe) -> Tensor:
-    """The product only reads `x`, so it gets it unwatched."""
+    """The product only reads `x`, so it gets it unwatched. Other threads still find it sealed."""
     with LOCK:
-        kind, seal = type(x), x.seal if isinstance(x, Sealed) and x.seal.compact is None else None
-        if seal is not None:
-            x.__class__ = Tensor
-            if not seal.holds(x):
-                seal.lift()
-                seal = None
+        seal = x.seal if isinstance(x, Sealed) and x.seal.compact is None else None
+        if seal is not None and not seal.holds():
+            seal.lift()
+            seal = None
     if seal is not None:
         try:
-            y = product(x, layer, recipe, None, seal.casts)
-            seal.state = compat.sharing_state(x)
-            return y
+            return product(_alias(x), layer, recipe, None, seal.casts)
         finally:
             with LOCK:
-                x.__class__ = kind if "seal" in vars(x) else type(x)
+                seal.arm()
     if isinstance(x, GatedValue) and x.matrix and x.context == context_of(x.matrix.device):
-        x.check_sources()
-        x.is_consumed, x.__class__ = True, Deferred  # type: ignore[assignment]
-        try:
-            return product(x, layer, recipe)
-        finally:
-            x.__class__ = kind  # type: ignore[assignment]
+        with reading(x.seals):
+            x.is_consumed, x.__class__ = True, Deferred  # type: ignore[assignment]
+            try:
+                return product(x, layer, recipe)
+            finally:
+                x.__class__ = GatedValue
     return product(x, layer, recipe)

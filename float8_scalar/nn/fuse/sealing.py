@@ -5,6 +5,8 @@ one cast, and its activation can wait for the cast of the next product.
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -53,36 +55,97 @@ def context_of(device: torch.device) -> tuple[object, ...]:
 
 
 class Seal:
-    """One piece of memory. `compact` is None for an input, and else that of a gated MLP."""
+    """One piece of memory. `compact` is None for an input, and else that of a gated MLP.
+
+    C++ code and DLPack take an address with no word to a tensor's class. So while anything depends
+    on the values, the memory is *armed*: it is copy-on-write, which taking an address undoes.
+    """
 
     def __init__(self, tensors: list[Tensor], owner: object, compact: bool | None) -> None:
         watch_hidden_calls()
-        self.owner = owner
+        self.owner, self.memory = owner, tensors[0].detach()
         self.compact, self.context = compact, context_of(tensors[0].device)
         self.members: list[weakref.ref[Tensor]] = []
-        self.readers: list[weakref.ref[GatedValue]] = []  # that have yet to read it
+        self.readers: list[weakref.ref[GatedValue]] = []
         self.casts: SharedCasts = {}
+        self.copy: Tensor | None = None  # of gate or up, to tell a write from a read
+        self.is_armed = self.is_lifted = self.was_written = False
         self.adopt(tensors)
 
+    def __del__(self) -> None:
+        """Autograd may keep the memory, and `record_stream` ignores it while it is armed."""
+        if self.is_armed:
+            self.copy = None
+            self.memory.data_ptr()
+
     def adopt(self, tensors: list[Tensor]) -> None:
-        self.state = compat.sharing_state(tensors[0])
+        self.state = compat.sharing_state(self.memory)
         for x in tensors:
             x.__class__, vars(x)["seal"] = Sealed, self
             self.members.append(weakref.ref(x))
 
-    def holds(self, x: Tensor) -> bool:
-        """Whether `x`, which is plain for the moment, was not reached by C++ code either."""
-        users, version = compat.sharing_state(x)
-        is_alone = users <= self.state[0] and version == self.state[1]
-        return is_alone and self.context == context_of(x.device)
+    def waiting(self) -> list["GatedValue"]:
+        """The values that have yet to read it."""
+        values = (each() for each in self.readers)
+        return [x for x in values if isinstance(x, GatedValue) and x.seals]
+
+    def arm(self) -> None:
+        """Take the memory as it is now for what the casts or the readers stand for."""
+        self.state = compat.sharing_state(self.memory)
+        if self.is_lifted or not (self.casts or self.waiting()):
+            return None
+        if (copy := compat.lazy_copy(self.memory)) is None:
+            return self.lift()
+        self.is_armed, self.copy = True, None if self.compact is None else copy
+
+    def disarm(self) -> None:
+        """Before any read of ours, which would count as a write, and copy gate or up."""
+        if self.is_armed:
+            if not compat.is_untouched(self.memory):
+                self.was_written |= self.copy is None or not _same_bits(self.memory, self.copy)
+            self.is_armed, self.copy = False, None
+            self.memory.data_ptr()
+
+    def holds(self) -> bool:
+        """Whether the casts of an input still stand for it. This disarms it."""
+        self.disarm()
+        users, version = compat.sharing_state(self.memory)
+        is_alone = users <= self.state[0] and version == self.state[1] and not self.was_written
+        return is_alone and self.context == context_of(self.memory.device)
 
     def lift(self) -> None:
         note_end(self.owner)
-        for value in filter(lambda x: isinstance(x, GatedValue), (each() for each in self.readers)):
-            value.values()  # type: ignore[union-attr]
+        self.is_lifted = True
+        self.disarm()
+        for value in self.waiting():
+            value.values()
         for x in (each() for each in self.members):
             if x is not None and vars(x).pop("seal", None) is self:
                 x.__class__ = Tensor
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    with compat.without_dispatch_modes():
+        return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+
+
+@contextmanager
+def reading(seals: list[Seal]) -> Iterator[None]:
+    """Inside, gate and up are as they were when their readers were made."""
+    seals = [*dict.fromkeys(seals)]
+    for seal in seals:
+        seal.disarm()
+        seal.was_written = seal.was_written and bool(seal.waiting())
+    if any(seal.was_written for seal in seals):
+        raise RuntimeError(
+            "TorchScript or an extension wrote to the gate or the up of a fused MLP before its "
+            "activation was computed; write to a clone, or leave the MLP out of f8.fuse"
+        )
+    try:
+        yield
+    finally:
+        for seal in seals:
+            seal.arm()
 
 
 def _rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
@@ -96,16 +159,18 @@ def _rule(func: Function, args: Arguments, kwargs: Keywords) -> object:
     seal = x.seal
     if seal.compact is None:
         others = (*args[1:], *kwargs.values())
-        if func in READERS and not kwargs.get("inplace") and all(map(_is_ordinary, others)):
+        is_read = func in READERS and not kwargs.get("inplace") and all(map(_is_ordinary, others))
+        if is_read and seal.holds():
             result = func(*args, **kwargs)
-            seal.state = compat.sharing_state(x)  # autograd may keep a view
+            seal.arm()  # autograd may keep a view
             return result
     elif func in (Tensor.chunk, torch.chunk):  # of a layer that holds gate above up
         seal.adopt(list(halves := func(*args, **kwargs)))  # type: ignore[call-overload]
         return halves
     elif activation := activation_of(func, args, kwargs):
-        value, gate = gated.activated(x, activation, seal.compact)
-        return _watched(value, [seal], gate, [gate.rows])
+        with reading([seal]):
+            value, gate = gated.activated(x, activation, seal.compact)
+            return _watched(value, [seal], gate)
     return NotImplemented
 
 
@@ -122,18 +187,14 @@ def _multiplied(value: object, up: object) -> object:
     if not fits or not value.context == up.seal.context == context_of(up.device):
         return NotImplemented
     value.is_consumed = True
-    value.check_sources()
-    sources = [value.gate.rows, up.detach()]
-    return _watched(gated.multiplied(value, value.gate, up), [*value.seals, up.seal], None, sources)
+    with reading(seals := [*value.seals, up.seal]):
+        return _watched(gated.multiplied(value, value.gate, up), seals, None)
 
 
-def _watched(
-    value: Deferred, seals: list[Seal], gate: gated.Gate | None, sources: list[Tensor]
-) -> "GatedValue":
+def _watched(value: Deferred, seals: list[Seal], gate: gated.Gate | None) -> "GatedValue":
     value.__class__ = GatedValue
     assert isinstance(value, GatedValue)
     value.seals, value.gate, value.context = seals, gate, seals[0].context
-    value.sources = [(x, compat.sharing_state(x)[1]) for x in sources]
     for seal in seals:
         seal.readers.append(weakref.ref(value))
     return value
@@ -178,28 +239,19 @@ class Sealed(Watched):
 class GatedValue(Watched, Deferred):  # type: ignore[misc]
     """The activation of a sealed gate, or that times a sealed up."""
 
-    seals: list[Seal]
+    seals: list[Seal]  # of what it has yet to read
     gate: gated.Gate | None  # of an activation
     context: tuple[object, ...]
-    sources: list[tuple[Tensor, int]]  # what it has yet to read, with the version that it needs
     is_consumed = is_linked = has_memory = False
     rule = staticmethod(_rule)
 
-    def check_sources(self) -> None:
-        if any(compat.sharing_state(x)[1] != version for x, version in self.sources):
-            raise RuntimeError(
-                "TorchScript or an extension wrote to the gate or the up of a fused MLP before its "
-                "activation was computed; write to a clone, or leave the MLP out of f8.fuse"
-            )
-
     def values(self) -> Tensor:
         """A mode that began since must not see this, or a recomputation would show it less."""
-        self.check_sources()
-        self.sources = []
         with compat.without_subclass_overrides(), torch.inference_mode(self.is_inference()):
             is_later = self.context != context_of(self.device)
-            with compat.unrecorded() if is_later else compat.NO_CONTEXT:
-                return super().values()
+            with reading(self.seals), compat.unrecorded() if is_later else compat.NO_CONTEXT:
+                values, self.seals = super().values(), []
+                return values
 
     @compat.outside_graphs
     def as_plain(self) -> Tensor:

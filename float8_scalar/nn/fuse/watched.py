@@ -1,8 +1,8 @@
 """Tensors that see each use of themselves, and turn plain at the first that fusion has no rule for.
 
 A way to a tensor's memory, be it `.data`, NumPy or an optimizer, is a call that torch shows to the
-tensor's class first. `hidden_calls.py` has the few that it does not show, and TorchScript's writes
-move the tensor's version. Only code that takes the bare address in C++ goes unseen.
+tensor's class first. `hidden_calls.py` has the few that it does not show, and a `Seal` notices
+TorchScript and C++ by their asking for the address.
 """
 
 import inspect
@@ -106,8 +106,7 @@ def can_watch(x: object) -> bool:
     """Whether `x` is an ordinary floating-point tensor, under no transform."""
     if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested or x.ndim == 0:
         return False
-    is_read = "seal" in vars(x)  # by a product in another thread
-    return x.is_floating_point() and not is_read and not compat.is_transformed()
+    return x.is_floating_point() and not compat.is_transformed()
 
 
 class _Superseded(Watched, Deferred):  # type: ignore[misc]

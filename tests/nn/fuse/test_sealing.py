@@ -1,6 +1,7 @@
 """A fused model gives what the unfused one gives, whatever its forward does or changes later."""
 
 import copy
+import ctypes
 import gc
 import pickle
 import weakref
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import float8_scalar as f8
+from float8_scalar import compat
 from float8_scalar.kernels.works import operands
 from float8_scalar.recipe import NAMED
 from tests.nn.fuse.support import (
@@ -75,6 +77,18 @@ def tagged(self, gate, up):
     return hidden.sin() * hidden.tag
 
 
+def by_address(t):
+    """As an extension gets a tensor: its class is not asked, and its version does not move."""
+    with torch._C.DisableTorchFunction():
+        floats = (ctypes.c_float * t.numel()).from_address(t.data_ptr())
+    return torch.frombuffer(floats, dtype=torch.float32)
+
+
+def by_capsule(t):
+    with torch._C.DisableTorchFunction():
+        return torch.from_dlpack(torch.to_dlpack(t))
+
+
 WRITES = {
     "through set_": lambda t: set_to(t).mul_(2),
     "through as_subclass": lambda t: t.as_subclass(torch.Tensor).data.mul_(2),
@@ -126,6 +140,66 @@ def test_a_write_by_torchscript_to_what_is_still_to_be_read_is_refused():
     fused, _ = twins(MLP(lambda _, gate, up: [F.silu(gate) * up, double(up)][0]))
     with torch.no_grad(), pytest.raises(RuntimeError, match="write to a clone"):
         fused(X)
+
+
+@pytest.mark.parametrize("reach", [by_address, by_capsule])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+class TestCodeThatTakesTheAddress:
+    def test_a_sibling_sees_its_write(self, reach, mode):
+        def between(x):
+            reach(x).detach().mul_(2)
+            return x
+
+        with mode():
+            assert_same(*(model(varied(7, 16)) for model in twins(Siblings(between))))
+
+    @pytest.mark.parametrize("which", [0, 1])
+    def test_its_write_to_what_is_still_to_be_read_is_refused(self, reach, mode, which):
+        def middle(_, *pair):
+            hidden = swiglu(_, *pair)
+            reach(pair[which]).mul_(2)
+            return hidden
+
+        fused = twins(MLP(middle).requires_grad_(False))[0]
+        with mode(), pytest.raises(RuntimeError, match="write to a clone"):
+            fused(X)
+
+    def test_it_may_read_at_any_time_and_write_when_nothing_waits(self, reach, mode):
+        def middle(_, gate, up):
+            F.silu(gate)
+            reach(gate).mul_(2)
+            activation = F.silu(gate)
+            reach(up).mul_(3)
+            hidden = activation * up
+            assert reach(gate).isfinite().all() and reach(up).isfinite().all()
+            return hidden
+
+        models = twins(MLP(middle).requires_grad_(False))
+        with mode():
+            assert_same(*(model(X) for model in models))
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Phi3"])
+@pytest.mark.parametrize("compact", [False, True])
+def test_watching_for_addresses_copies_nothing_and_ends_with_the_call(kind, compact):
+    model, saved = f8.fuse(f8.convert(hf(kind)), compact=compact), []
+
+    def pack(t):
+        saved.append((t.detach(), t.data_ptr()))
+        return saved[-1][0]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+        loss = model(torch.arange(9)[None]).logits.sum()
+    assert not any(compat.is_untouched(t) for t, _ in saved)
+    loss.backward()
+    assert all(t.data_ptr() == before for t, before in saved)
+
+
+def test_memory_that_other_processes_share_is_cast_by_each_sibling(monkeypatch):
+    (fused, unfused), x = twins(Siblings()), varied(7, 16).share_memory_()
+    expected, casts = unfused(x), count_casts(monkeypatch)
+    assert_same(fused(x), expected)
+    assert casts[7, 16] == 3
 
 
 @pytest.mark.parametrize("take", [torch.to_dlpack, assigned])
@@ -388,7 +462,8 @@ def test_a_step_casts_each_matrix_once_and_only_as_it_is_read(monkeypatch):
         return run(work, fields, x, rows, columns, *states)
 
     monkeypatch.setattr(operands, "run", listing)
-    fused(X.clone().requires_grad_()).sum().backward()
+    with f8.use_kernels():  # or a repeated cast would be bound
+        fused(X.clone().requires_grad_()).sum().backward()
     assert made.count(((128, 48), True, False)) == made.count(((128, 48), False, True)) == 2
     # The staged cast of a computed matrix casts its values, so these are not cast again.
     assert made.count(("gated", True, True)) == made.count(("gated_backward", True, True)) == 1
