@@ -13,7 +13,7 @@ from float8_scalar import compat, kernels
 from float8_scalar.cast import Cast
 from float8_scalar.kernels.reference import delayed_scale
 from float8_scalar.nn.classes import derived
-from float8_scalar.nn.fuse.marks import Fusion
+from float8_scalar.nn.fuse.marks import Fusion, fusion_in_graphs
 from float8_scalar.nn.trained_weights import Converted, share_residuals
 from float8_scalar.products import delayed
 from float8_scalar.products.plans import plan_of
@@ -103,8 +103,10 @@ class Float8Layer(Converted):
         if type(weight) is Float8Tensor:
             share_residuals()
         layer = Projection(weight, bias, history, probe, self._guesses, self.transposed)
-        multiply = product if self._fusion is None else self._fusion.product
-        return multiply(input, layer, self._recipe)
+        fusion = self._fusion
+        if fusion is None and torch.compiler.is_dynamo_compiling():
+            fusion = fusion_in_graphs(self._recipe)
+        return (product if fusion is None else fusion.product)(input, layer, self._recipe)
 
     def _input_scale(self, cast: Cast) -> Tensor | None:
         if self.amax_history is None or self.amax_history.is_meta or cast.scaling != "delayed":

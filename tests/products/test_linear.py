@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import float8_scalar as f8
-from float8_scalar import kernels
+from float8_scalar import compat, kernels
 from float8_scalar.kernels.cuda import gpus
 from float8_scalar.kernels.works import casts, operands, product
 from float8_scalar.recipe import NAMED
@@ -170,7 +170,12 @@ def test_a_non_finite_value_reaches_only_its_own_results(name, bad):
 
 @pytest.mark.parametrize("name", [name for name in NAMED if NAMED[name].grad_weight])
 @pytest.mark.parametrize("backend", [None, "aot_eager_decomp_partition"])
-def test_the_input_is_kept_as_float8(name, backend):
+def test_the_input_is_kept_as_float8(name, backend, monkeypatch):
+    def scaled_mm(a, *rest, checked=kernels.compat.scaled_mm, **options):
+        """The partitioner would take the checker's ops for some that it can fuse a cast into."""
+        return (torch._scaled_mm if compat.is_traced(a) else checked)(a, *rest, **options)
+
+    monkeypatch.setattr(kernels.compat, "scaled_mm", scaled_mm)
     layer, saved = layer_for(name, 256, 16, bias=False, dtype=torch.bfloat16), {}
     x = varied(1024, 256, dtype=torch.bfloat16).requires_grad_()
     function = layer if backend is None else f8.compile(layer, backend=backend)

@@ -33,6 +33,19 @@ class Fusion:
         return y
 
 
+_UNMARKED = Fusion()
+
+
+def fusion_in_graphs(recipe: Recipe) -> Fusion | None:
+    """For a layer that `fuse` has not marked. Inductor computes an activation inside a cast that
+    is torch's own ops, and would store it for one that is a kernel of ours."""
+    cast = recipe.casts[0]
+    if cast is None:
+        return None
+    has_blocks = any(extent not in (None, 1) for extent in cast.block or ())
+    return _UNMARKED if has_blocks or cast.scaling in ("delayed", "speculative") else None
+
+
 def _alias(x: Tensor) -> Tensor:
     with compat.without_subclass_overrides():
         return x[...]

@@ -1,6 +1,7 @@
 """The rewrite of Dynamo's graph, and graphs that start inside a fused module."""
 
 import contextlib
+import copy
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import float8_scalar as f8
+from float8_scalar.recipe import NAMED
 from tests.nn.fuse.support import MLP, Siblings, assert_alike, compiled, hf, results, twins
 from tests.support import assert_close, assert_same, varied
 
@@ -72,7 +74,7 @@ def test_a_hook_that_comes_after_the_product_is_called():
     ("between", "weights"),
     [
         (lambda x: x, [3]),
-        (lambda x: [F.dropout(x, 0.0).sum(), x][1], [3]),
+        (lambda x: [F.linear(F.dropout(x, 0.0), torch.ones(1, 16)), x][1], [3]),
         (lambda x: [F.linear(x, torch.ones(1, 16)), x][1], [3]),
         (lambda x: x * 2, [1, 2]),
         (lambda x: [x.mul_(2), x][1], [1, 2]),
@@ -130,3 +132,13 @@ def test_a_whole_graph_that_starts_at_the_activation_is_refused_with_a_remedy():
     fused.w2 = compiled(fused.w2)[0]
     with pytest.raises(Exception, match="compile all of it"):
         fused(X)
+
+
+@pytest.mark.parametrize("recipe", NAMED)
+def test_an_unmarked_mlp_is_fused_where_inductor_would_store_its_activation(recipe):
+    model, twin = (f8.convert(copy.deepcopy(each), recipe) for each in [MLP()] * 2)
+    call, products = compiled(model)
+    for _ in range(2):
+        assert_alike(model, twin, X, call)
+    is_fused = recipe in ("delayed", "speculative", "blockwise", "mxfp8")
+    assert products == ([("", 2), ("silu", 1)] if is_fused else [("", 1)] * 3)
