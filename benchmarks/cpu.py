@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,8 @@ from torch import Tensor
 
 import float8_scalar as f8
 from float8_scalar import kernels
+from float8_scalar.kernels import selection
+from float8_scalar.kernels.generic import bfloat16_product
 
 E4M3 = torch.float8_e4m3fn
 BLOCKS = (None, (1, None), (None, 1), (1, 128), (128, 128), (1, 32))
@@ -126,6 +129,38 @@ def serving(size: int, compiled: bool) -> None:
         row(name, str(block), *(ratio(t, name, "float8") for t in times))
 
 
+def around(size: int, compiled: bool) -> None:
+    """What a processor with bfloat16 instructions adds to torch's bfloat16 products, which are
+    stubbed, so that any processor can time it."""
+
+    def stub(a: Tensor, b: Tensor) -> Tensor:
+        return a.new_ones(len(a), b.shape[1])
+
+    table("Time outside torch's bfloat16 products", "work", "ms", "over all of float32's")
+    plain, tokens = layers(1, size, torch.float32), size // 2
+    x = torch.randn(size // 4, size)
+    served = f8.quantize_(layers(1, size, torch.bfloat16)).requires_grad_(False)
+    works = {
+        "training": training_step(plain, plain[0].weight, tokens),
+        "serving": partial(F.linear, x, plain[0].weight.detach()),
+        f"serving {len(x)} tokens": partial(served, x.bfloat16()),
+    }
+    for recipe in ("tensorwise", "rowwise"):
+        model = f8.convert(layers(1, size, torch.bfloat16), recipe)
+        works[f"training {recipe}"] = training_step(model, model[0].weight, tokens)
+    with (
+        patch.object(bfloat16_product, "cpu_has", lambda *names: "bf16" in names),
+        patch.object(selection, "_is_checked", lambda kernel, signature: False),
+        patch.object(selection, "_fastest", lambda work, signature, kernels: kernels[0]),
+        patch.object(selection, "chosen", {}),
+        patch.object(Tensor, "__matmul__", stub),
+        f8.use_kernels("bfloat16", "staged", "cpu_cast", "cpu_dequantize"),
+    ):
+        t = race(works)
+    for name in list(works)[2:]:
+        row(name, t[name], ratio(t, name, name.split()[0]))
+
+
 def each_of(stack: torch.nn.Sequential, x: Tensor) -> list[Tensor]:
     """With many tokens, reading the weights takes no time to speak of, and two layers do."""
     return [layer(x) for layer in (stack if len(x) <= 32 else stack[:2])]
@@ -163,7 +198,9 @@ def optimizer(size: int, compiled: bool) -> None:
         row(name, kind, t["ours"], ratio(t, "ours", "torch"))
 
 
-PARTS = {part.__name__: part for part in (casts, linear, training, serving, growth, optimizer)}
+PARTS = {
+    part.__name__: part for part in (casts, linear, training, serving, around, growth, optimizer)
+}
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ def run(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("command", "tables"), [("cpu.py --size=32", 6), ("host.py", 3), ("gpu.py --jobs=0", 24)]
+    ("command", "tables"), [("cpu.py --size=32", 7), ("host.py", 3), ("gpu.py --jobs=0", 24)]
 )
 def test_prints_its_tables(command, tables, run):
     assert run(*command.split()).count("\n| ---") == tables

@@ -155,6 +155,27 @@ def test_torchs_bfloat16_kernel_takes_only_exact_terms(sm, monkeypatch):
 
 
 @pytest.mark.usefixtures("has_instructions")
+@pytest.mark.parametrize("instructions", [0, 1])
+def test_the_extension_scales_bfloat16_sums_as_torchs_ops_do(instructions, monkeypatch):
+    rng, found, calls, native = random.Random(0), [], [], extension.native
+    for n in (1, 7, 16, 45):
+        for blocks in ((None, None), ((1, None), (1, None)), ((3, None), (4, None))):
+            a, b = operand(rng, (9, 20), blocks[0]), operand(rng, (n, 20), blocks[1]).t()
+            a.qdata.view(torch.uint8)[2, 3] = 0xFF
+            bias = probes.values((1, 2 * n), BF16)[0, ::2]
+            calls += [(a, b, BF16, bias), (a, b._replace(scale=b.scale * 1e37), BF16)]
+    native.limit_instructions(instructions)
+    try:
+        for built in (native, None):
+            monkeypatch.setattr(extension, "native", built)
+            with f8.use_kernels("bfloat16"):
+                found.append([kernels.matmul(*call) for call in calls])
+    finally:
+        native.limit_instructions(len(extension.INSTRUCTION_SETS))
+    torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("has_instructions")
 def test_a_float32_result_gets_no_bfloat16_rounding():
     rng = random.Random(0)
     a, b = operand(rng, (40, 70), None), operand(rng, (30, 70), (1, None)).t()

@@ -4,7 +4,7 @@ import importlib
 import warnings
 from typing import Any
 
-INTERFACE = 5
+INTERFACE = 6
 NOT_BUILT = "the C extension is not built; reinstall with a C compiler present"
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "bf16", "amx")  # as in csrc/kernels.h
 AMAX, QUANTIZE, DEQUANTIZE = range(3)  # the kinds of cast in csrc/module.c

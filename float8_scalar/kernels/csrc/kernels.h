@@ -142,6 +142,15 @@ typedef struct {
 
 bool adamw_step(const AdamW *, Instructions); /* false when out of memory */
 
+/* Dense bfloat16 sums, with a scale for each row and column and a bias. Every field has 64 bits. */
+typedef struct {
+    uint16_t *sums;
+    const float *of_rows, *of_columns, *bias;
+    int64_t rows, columns, threads;
+} Rescale;
+
+void rescale_sums(const Rescale *, Instructions);
+
 extern const Runs portable_runs;
 #if defined(__x86_64__)
 extern const Runs avx2_runs;

@@ -8,7 +8,7 @@
 
 #include "kernels.h"
 
-#define INTERFACE 5 /* kernels/cpu/extension.py refuses a build with another number */
+#define INTERFACE 6 /* kernels/cpu/extension.py refuses a build with another number */
 #define ADDRESS(value) ((void *)(intptr_t)(value))
 
 static const char *const INSTRUCTION_NAMES[] = {"portable", "avx2", "avx512", "bf16", "amx"};
@@ -133,6 +133,18 @@ static PyObject *product(PyObject *self, PyObject *const *args, Py_ssize_t count
     Py_RETURN_NONE;
 }
 
+static PyObject *rescale(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    int64_t integers[sizeof(Rescale) / sizeof(int64_t)];
+    Rescale r;
+    if (!read_integers(args, count, integers, sizeof integers / sizeof *integers)) return NULL;
+    memcpy(&r, integers, sizeof r);
+    if (!check_memory(r.sums && r.of_rows && r.of_columns && r.bias)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    rescale_sums(&r, instructions);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static bool check_rows(const CacheRows *rows) {
     return check_memory(rows->codes && rows->scale) &&
            require(rows->width > 0 && rows->width % 16 == 0 && rows->width <= ATTENTION_MAX_WIDTH, "unknown width");
@@ -195,6 +207,7 @@ static PyObject *limit_instructions(PyObject *self, PyObject *level) {
 static PyMethodDef methods[] = {
     {"cast", (PyCFunction)(void (*)(void))cast, METH_FASTCALL, "Measure, encode or dequantize."},
     {"product", (PyCFunction)(void (*)(void))product, METH_FASTCALL, "Multiply by float8 weights."},
+    {"rescale", (PyCFunction)(void (*)(void))rescale, METH_FASTCALL, "Scale bfloat16 sums."},
     {"attention", (PyCFunction)(void (*)(void))attention, METH_FASTCALL, "Attend to a float8 cache."},
     {"adamw", (PyCFunction)(void (*)(void))adamw, METH_FASTCALL, "Update parameters and moments."},
     {"limit_instructions", limit_instructions, METH_O, "Work as lesser processors do; for tests."},

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from float8_scalar.blocks import WHOLE
 from float8_scalar.kernels import compat
+from float8_scalar.kernels.cpu import extension
 from float8_scalar.kernels.generic.dequantized_product import SLAB, narrow
 from float8_scalar.kernels.padding import unpadded
 from float8_scalar.kernels.scaled import Operand, Scaled
@@ -90,14 +91,37 @@ def run(
     a, b = unpadded(a, b, shape)
     later = _spans_k(signature.a, 1), _spans_k(signature.b, 0)
     left = _values(a, later[0])
+    first, second = (
+        spread(x.scale, x.qdata.shape, x.grid) if isinstance(x, Scaled) and is_later else None
+        for x, is_later in zip((a, b), later, strict=True)
+    )
     if signature.gpu:
         out = compat.mm_to_float32(left, _values(b, later[1]))
     else:
-        out = torch.cat([left @ _values(slab, later[1]) for slab in _slabs(b)], 1).float()
-    for x, is_later in zip((a, b), later, strict=True):
-        if isinstance(x, Scaled) and is_later:
-            out.mul_(spread(x.scale, x.qdata.shape, x.grid))
+        parts = [left @ _values(slab, later[1]) for slab in _slabs(b)]
+        out = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        if extension.native is not None:
+            return _rescaled(out.contiguous(), first, second, bias)
+        out = out.float()
+    for scale in (first, second):
+        out = out if scale is None else out.mul_(scale)
     return (out if bias is None else out.add_(bias)).to(dtype)
+
+
+def _rescaled(
+    sums: Tensor, of_rows: Tensor | None, of_columns: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """Torch's five passes over the sums would take as long as all the casts."""
+    m, n = sums.shape
+    vectors = [
+        sums.new_full((size,), neutral, dtype=torch.float32)
+        if given is None
+        else given.reshape(-1).float().expand(size).contiguous()
+        for given, size, neutral in ((of_rows, m, 1), (of_columns, n, 1), (bias, n, -0.0))
+    ]
+    addresses = (each.data_ptr() for each in (sums, *vectors))
+    extension.native.rescale(*addresses, m, n, torch.get_num_threads())
+    return sums
 
 
 def onednn_refusal(signature: ProductSignature) -> str | None:
