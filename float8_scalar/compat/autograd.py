@@ -128,6 +128,12 @@ def is_watched_by_a_mode() -> bool:
     return not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
 
 
+def is_traced_by_a_mode() -> bool:
+    """Whether there is one of those."""
+    modes = _get_current_dispatch_mode_stack() if count_dispatch_modes() else ()
+    return any(mode.is_infra_mode() for mode in modes)
+
+
 def recording_context() -> tuple[object, ...]:
     """Equal for two ops only if they are recorded alike: in one thread, for autograd, by the hooks
     of one activation checkpoint, and by one dispatch mode."""

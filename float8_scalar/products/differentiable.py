@@ -72,6 +72,7 @@ class Transformable(torch.autograd.Function):
         ctx.call = inputs[2]()
 
     @staticmethod
+    @compat.never_traced
     def backward(ctx: compat.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), casts = ctx.saved_tensors, ctx.call.plan.input
         of_input, of_weight = ctx.needs_input_grad[:2]

@@ -69,12 +69,21 @@ def product(
         return _product(x, layer, plan_of(recipe, x.device), offsets, shared)
     if recipe.serves and offsets is None and (compat.is_exporting() or x.is_nested):
         return _by_torch_ops(x, layer, recipe)
+    if compat.in_func_transform():
+        return _transformed(x, layer, recipe, offsets)
     # Dynamo and export record one op, and AOTAutograd then traces through it.
     layers = [[each] for each in layer]
     rest = offsets, *recipe_args(recipe, x.device), kernels.compile_key()
     return PRODUCT_OP(x, None, "", False, *layers, *rest)[0]
 
 
+@compat.outside_graphs
+def _transformed(x: Tensor, layer: Projection, recipe: Recipe, offsets: Tensor | None) -> Tensor:
+    """A float8 layer under torch.func runs eagerly; compile without fullgraph=True."""
+    return _product(x, layer, plan_of(recipe, x.device), offsets, None)
+
+
+@compat.never_traced
 def _product(
     x: Tensor, layer: Projection, plan: Plan, offsets: Tensor | None, shared: SharedCasts | None
 ) -> Tensor:
@@ -231,7 +240,9 @@ def _op(
     the code that was traced."""
     *fields, offsets, recipe, scales, _ = rest
     plan = plan_of(recipe_from(recipe, scales), x.device)
-    if up is not None and plan.serves:  # it keeps nothing for backward, and Inductor fuses the rest
+    # A served layer keeps nothing for backward, and Inductor fuses the rest. A back end that
+    # traces no further may be asked for second derivatives, which the fused form lacks.
+    if up is not None and (plan.serves or not (compact or compat.is_traced(x))):
         x = activate(x, activation) * up
     elif up is not None:
         x = gated.multiplied(*gated.activated(x, activation, compact), up)

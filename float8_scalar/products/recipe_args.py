@@ -13,10 +13,7 @@ from torch import Tensor
 
 from float8_scalar.blocks import Block, grid_of
 from float8_scalar.cast import Cast, cast_on
-from float8_scalar.formats import FORMATS
 from float8_scalar.recipe import Recipe
-
-_FORMAT_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FORMATS}
 
 
 def fixed_casts(recipe: Recipe) -> list[Cast]:
@@ -33,7 +30,7 @@ def recipe_text(recipe: Recipe) -> str:
 
     def literal(cast: Cast) -> tuple[str, Block, int | str | float | Tensor]:
         index = [i for i, each in enumerate(fixed) if each is cast]
-        return _FORMAT_NAMES[cast.dtype], cast.block, index[0] if index else cast.scale
+        return str(cast.dtype).removeprefix("torch."), cast.block, index[0] if index else cast.scale
 
     casts = tuple(None if cast is None else literal(cast) for cast in recipe.casts)
     return f"{(casts, recipe.margin, recipe.recast_weight, recipe.fast_accum)}"

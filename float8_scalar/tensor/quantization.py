@@ -111,6 +111,7 @@ def _quantize_shards(
 
 class _Quantize(torch.autograd.Function):
     @staticmethod
+    @compat.never_traced
     def forward(ctx: compat.Context, x: Tensor, cast: Cast, pow2: bool) -> Tensor:
         return new(overflow.quantize(x.detach(), cast), x.dtype, pow2)
 

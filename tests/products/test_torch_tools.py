@@ -126,3 +126,24 @@ def test_delayed_scaling_trains_in_a_compiled_step():
         fast(layer, x), fast(layer, 4 * x)
     step(twin, x), step(twin, 4 * x)
     assert_same(layer.weight.grad, twin.weight.grad)
+
+
+@pytest.mark.parametrize(
+    "transform", [torch.vmap, lambda f: torch.func.grad(lambda x: f(x).square().sum())]
+)
+def test_torch_func_in_compiled_code_runs_eagerly(transform):
+    function, x = transform(f8.nn.Linear(16, 8, recipe="rowwise")), varied(3, 5, 16)
+    assert torch.equal(torch.compile(lambda x: function(x), backend="aot_eager")(x), function(x))
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="compile without fullgraph"):
+        torch.compile(lambda x: function(x), backend="aot_eager", fullgraph=True)(x)
+
+
+def test_a_nested_compile_region_is_used_twice():
+    layer, x = f8.nn.Linear(16, 16), varied(5, 16)
+    region = torch.compiler.nested_compile_region(lambda layer, x: layer(x))
+    twice = torch.compile(lambda x: region(layer, region(layer, x)), backend="aot_eager")
+    found = [
+        torch.autograd.grad(f(x).sum(), layer.weight) for f in (twice, lambda x: layer(layer(x)))
+    ]
+    torch.testing.assert_close(*found)

@@ -54,7 +54,8 @@ def _is_fresh(node: object) -> bool:
         return False
     whole = node.args[0] if node.target is operator.getitem else None
     if isinstance(whole, Node) and _function(whole) in (Tensor.chunk, torch.chunk):
-        return _is_fresh(whole.args[0]) and len(whole.users) == len(_value(whole)) == 2
+        source = whole.args[0] if whole.args else whole.kwargs["input"]
+        return _is_fresh(source) and len(whole.users) == len(_value(whole)) == 2
     return _product_of(node) is not None
 
 

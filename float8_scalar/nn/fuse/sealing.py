@@ -7,6 +7,7 @@ one cast, and its activation can wait for the cast of the next product.
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -57,8 +58,8 @@ def context_of(device: torch.device) -> tuple[object, ...]:
 class Seal:
     """One piece of memory. `compact` is None for an input, and else that of a gated MLP.
 
-    C++ code and DLPack take an address with no word to a tensor's class. So while anything depends
-    on the values, the memory is *armed*: it is copy-on-write, which taking an address undoes.
+    C++ code and DLPack take an address with no word to a tensor's class. So between our own reads
+    the memory is *armed*: it is copy-on-write, which taking an address undoes. That ends the seal.
     """
 
     def __init__(self, tensors: list[Tensor], owner: object, compact: bool | None) -> None:
@@ -69,8 +70,9 @@ class Seal:
         self.readers: list[weakref.ref[GatedValue]] = []
         self.casts: SharedCasts = {}
         self.copy: Tensor | None = None  # of gate or up, to tell a write from a read
-        self.is_armed = self.is_lifted = self.was_written = False
+        self.is_armed = self.is_lifted = self.was_reached = self.was_written = False
         self.adopt(tensors)
+        self.arm()
 
     def __del__(self) -> None:
         """Autograd may keep the memory, and `record_stream` ignores it while it is armed."""
@@ -79,7 +81,6 @@ class Seal:
             self.memory.data_ptr()
 
     def adopt(self, tensors: list[Tensor]) -> None:
-        self.state = compat.sharing_state(self.memory)
         for x in tensors:
             x.__class__, vars(x)["seal"] = Sealed, self
             self.members.append(weakref.ref(x))
@@ -92,17 +93,19 @@ class Seal:
     def arm(self) -> None:
         """Take the memory as it is now for what the casts or the readers stand for."""
         self.state = compat.sharing_state(self.memory)
-        if self.is_lifted or not (self.casts or self.waiting()):
+        if self.is_lifted:
             return None
-        if (copy := compat.lazy_copy(self.memory)) is None:
+        if self.was_reached or (copy := compat.lazy_copy(self.memory)) is None:
             return self.lift()
-        self.is_armed, self.copy = True, None if self.compact is None else copy
+        self.is_armed, self.copy = True, copy if self.waiting() else None
 
     def disarm(self) -> None:
-        """Before any read of ours, which would count as a write, and copy gate or up."""
+        """Before any read of ours, which would count as taking the address, and copy gate or up."""
         if self.is_armed:
             if not compat.is_untouched(self.memory):
-                self.was_written |= self.copy is None or not _same_bits(self.memory, self.copy)
+                self.was_reached = True
+                if self.copy is not None and self.waiting():
+                    self.was_written = not _same_bits(self.memory, self.copy)
             self.is_armed, self.copy = False, None
             self.memory.data_ptr()
 
@@ -110,7 +113,7 @@ class Seal:
         """Whether the casts of an input still stand for it. This disarms it."""
         self.disarm()
         users, version = compat.sharing_state(self.memory)
-        is_alone = users <= self.state[0] and version == self.state[1] and not self.was_written
+        is_alone = users <= self.state[0] and version == self.state[1] and not self.was_reached
         return is_alone and self.context == context_of(self.memory.device)
 
     def lift(self) -> None:
@@ -135,8 +138,7 @@ def reading(seals: list[Seal]) -> Iterator[None]:
     seals = [*dict.fromkeys(seals)]
     for seal in seals:
         seal.disarm()
-        seal.was_written = seal.was_written and bool(seal.waiting())
-    if any(seal.was_written for seal in seals):
+    if any(seal.was_written and seal.waiting() for seal in seals):
         raise RuntimeError(
             "TorchScript or an extension wrote to the gate or the up of a fused MLP before its "
             "activation was computed; write to a clone, or leave the MLP out of f8.fuse"
@@ -188,7 +190,19 @@ def _multiplied(value: object, up: object) -> object:
         return NotImplemented
     value.is_consumed = True
     with reading(seals := [*value.seals, up.seal]):
-        return _watched(gated.multiplied(value, value.gate, up), seals, None)
+        hidden = _watched(gated.multiplied(value, value.gate, up), seals, None)
+        if hidden.grad_fn is not None:
+            hidden.grad_fn.register_prehook(partial(_lift_each, [*map(weakref.ref, seals)]))
+        return hidden
+
+
+@compat.outside_graphs
+def _lift_each(seals: list[weakref.ref[Seal]], _: object) -> None:
+    """A seal lasts until backward if the model has kept a value. Backward's kernels take the
+    addresses of gate and up, which would copy both."""
+    for seal in filter(None, (each() for each in seals)):
+        with LOCK:
+            seal.lift()
 
 
 def _watched(value: Deferred, seals: list[Seal], gate: gated.Gate | None) -> "GatedValue":
@@ -278,9 +292,11 @@ def seal(x: object, owner: Module) -> None:
     """Seal an input, if it is the only way to its memory. The base of a view is sealed too.
 
     A selective checkpoint counts its ops, so there nothing may depend on who else holds `x`.
+    Torch's tracers take no subclass that they do not know.
     """
     with LOCK:
-        if isinstance(x, Tensor) and can_watch(x) and not compat.in_selective_checkpoint():
+        is_traced = compat.in_selective_checkpoint() or compat.is_traced_by_a_mode()
+        if isinstance(x, Tensor) and can_watch(x) and not is_traced:
             _seal_if_alone(x, owner)
 
 

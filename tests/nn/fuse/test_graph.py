@@ -142,3 +142,21 @@ def test_an_unmarked_mlp_is_fused_where_inductor_would_store_its_activation(reci
         assert_alike(model, twin, X, call)
     is_fused = recipe in ("delayed", "speculative", "blockwise", "mxfp8")
     assert products == ([("", 2), ("silu", 1)] if is_fused else [("", 1)] * 3)
+
+
+def test_a_chunk_by_keyword():
+    def middle(_, gate, up):
+        return torch.chunk(input=up, chunks=1, dim=-1)[0] * F.silu(gate)
+
+    fused, unfused = twins(MLP(middle))
+    assert_alike(fused, unfused, X, compiled(fused)[0])
+
+
+def test_the_eager_back_end_still_gives_second_derivatives():
+    def penalty(function):
+        x = X.clone().requires_grad_()
+        (grad,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), x)[0]
+
+    model = f8.convert(MLP(), "blockwise")
+    assert_close(penalty(torch.compile(model, backend="eager")), penalty(model))

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import float8_scalar as f8
@@ -154,6 +155,28 @@ class TestCodeThatTakesTheAddress:
             assert_same(*(model(varied(7, 16)) for model in twins(Siblings(between))))
 
     @pytest.mark.parametrize("which", [0, 1])
+    def test_an_address_from_before_the_activation_stays_good(self, reach, mode, which):
+        def middle(_, *pair):
+            early = reach(pair[which])
+            hidden = swiglu(_, *pair)
+            assert reach(pair[which]).data_ptr() == early.data_ptr()
+            early.mul_(2)
+            return hidden
+
+        models = twins(MLP(middle).requires_grad_(False))
+        with mode():
+            assert_same(*(model(X) for model in models))
+
+    def test_so_does_one_from_before_the_first_sibling(self, reach, mode):
+        class Early(Siblings):
+            def forward(self, x):
+                self.between = lambda x, early=reach(x): [early.mul_(2), x][1]  # noqa: B008
+                return super().forward(x)
+
+        with mode():
+            assert_same(*(model(varied(7, 16)) for model in twins(Early())))
+
+    @pytest.mark.parametrize("which", [0, 1])
     def test_its_write_to_what_is_still_to_be_read_is_refused(self, reach, mode, which):
         def middle(_, *pair):
             hidden = swiglu(_, *pair)
@@ -193,6 +216,26 @@ def test_watching_for_addresses_copies_nothing_and_ends_with_the_call(kind, comp
     assert not any(compat.is_untouched(t) for t, _ in saved)
     loss.backward()
     assert all(t.data_ptr() == before for t, before in saved)
+
+
+def test_a_kept_activation_makes_backward_copy_nothing():
+    (fused, unfused), kept, moved = twins(MLP()), [], []
+    for model in (fused, unfused):
+        model.w2.register_forward_hook(lambda _, inputs, y: kept.append(inputs[0]))
+    hooks = (
+        (lambda t: (t, t.data_ptr())),
+        lambda p: [moved.append(p[0].data_ptr() != p[1]), p[0]][1],
+    )
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        assert_alike(fused, unfused, X)
+    assert moved and not any(moved)
+    assert_same(kept[0] + 0, kept[1])
+
+
+def test_a_real_input_under_a_fake_mode():
+    fused = twins(MLP())[0]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert fused(X).shape == X.shape
 
 
 def test_memory_that_other_processes_share_is_cast_by_each_sibling(monkeypatch):
