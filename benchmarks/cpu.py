@@ -136,7 +136,7 @@ def around(size: int, compiled: bool) -> None:
     def stub(a: Tensor, b: Tensor) -> Tensor:
         return a.new_ones(len(a), b.shape[1])
 
-    table("Time outside torch's bfloat16 products", "work", "ms", "over all of float32's")
+    table("Time outside torch's bfloat16 products", "work", "ms", "share of float32's whole time")
     plain, tokens = layers(1, size, torch.float32), size // 2
     x = torch.randn(size // 4, size)
     served = f8.quantize_(layers(1, size, torch.bfloat16)).requires_grad_(False)
@@ -158,7 +158,7 @@ def around(size: int, compiled: bool) -> None:
     ):
         t = race(works)
     for name in list(works)[2:]:
-        row(name, t[name], ratio(t, name, name.split()[0]))
+        row(name, t[name], f"{t[name] / t[name.split()[0]]:.1%}")
 
 
 def each_of(stack: torch.nn.Sequential, x: Tensor) -> list[Tensor]:
