@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -168,12 +169,22 @@ def test_a_non_finite_value_reaches_only_its_own_results(name, bad):
     assert not grad_weight[5].isfinite().any() and grad_weight[:5, :3].isfinite().all()
 
 
+@torch.library.custom_op("tests::opaque_product", mutates_args=())
+def opaque_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+    """One op, as `_scaled_mm` is. The partitioner would fuse a cast into the checker's many."""
+    return ((a.float() * a_scale) @ (b.float() * b_scale)).bfloat16()
+
+
+opaque_product.register_fake(lambda a, b, *_: a.new_empty(len(a), b.shape[1], dtype=torch.bfloat16))
+
+
 @pytest.mark.parametrize("name", [name for name in NAMED if NAMED[name].grad_weight])
 @pytest.mark.parametrize("backend", [None, "aot_eager_decomp_partition"])
 def test_the_input_is_kept_as_float8(name, backend, monkeypatch):
-    def scaled_mm(a, *rest, checked=kernels.compat.scaled_mm, **options):
-        """The partitioner would take the checker's ops for some that it can fuse a cast into."""
-        return (torch._scaled_mm if compat.is_traced(a) else checked)(a, *rest, **options)
+    def scaled_mm(a, b, *scales, checked=kernels.compat.scaled_mm, **options):
+        if compat.is_traced(a):
+            return opaque_product(a, b, *scales)
+        return checked(a, b, *scales, **options)
 
     monkeypatch.setattr(kernels.compat, "scaled_mm", scaled_mm)
     layer, saved = layer_for(name, 256, 16, bias=False, dtype=torch.bfloat16), {}
