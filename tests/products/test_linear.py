@@ -306,3 +306,30 @@ def test_a_repeated_step_works_out_no_signature(name, monkeypatch):
     for work in (casts, operands, product):
         monkeypatch.setattr(work, "run", None)
     torch.testing.assert_close(products(layer, layer, x, grad), expected, rtol=0, atol=0)
+
+
+def test_backward_casts_the_weight_with_the_scale_that_forward_found(monkeypatch):
+    layer, rules, prepare_each = layer_for("tensorwise"), [], kernels.prepare_each
+
+    def listing(x, rows, columns, *states):
+        rules.extend(cast.scaling for cast in (rows, columns) if cast and x.shape == (50, 160))
+        return prepare_each(x, rows, columns, *states)
+
+    monkeypatch.setattr(kernels, "prepare_each", listing)
+    products(layer, layer, varied(7, 160), varied(7, 50))
+    assert rules == ["amax", "fixed"]
+
+
+def test_a_float8_input_is_cast_along_its_columns_for_the_weights_gradient():
+    layer, x, grad = layer_for("rowwise"), f8.quantize(varied(7, 160)), varied(7, 50, seed=2)
+    (actual,) = torch.autograd.grad(layer(x), layer.weight, grad)
+    expected = oracle.linear(x.dequantize(), layer.weight, grad, layer.recipe)[2]
+    assert relative_error(actual, expected) < 1e-5
+
+
+def test_the_weights_gradient_has_a_derivative_by_the_input():
+    layer, x, grad = layer_for("tensorwise"), varied(7, 160).requires_grad_(), varied(7, 50, seed=2)
+    (of_weight,) = torch.autograd.grad(layer(x), layer.weight, grad, create_graph=True)
+    (actual,) = torch.autograd.grad(of_weight.sum(), x)
+    rounded = f8.quantize(grad, E5M2).dequantize()
+    assert relative_error(actual, rounded.sum(1, keepdim=True).expand_as(x)) < 1e-5
