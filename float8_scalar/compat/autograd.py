@@ -129,7 +129,7 @@ def is_watched_by_a_mode() -> bool:
 
 
 def is_traced_by_a_mode() -> bool:
-    """Whether there is one of those."""
+    """Whether there is a dispatch mode by which torch traces."""
     modes = _get_current_dispatch_mode_stack() if count_dispatch_modes() else ()
     return any(mode.is_infra_mode() for mode in modes)
 

@@ -49,7 +49,7 @@ def lazy_copy(x: Tensor) -> Tensor | None:
     may write to. Only then, and only if both are alive, is anything copied. No mode sees this."""
     with torch._C._DisableTorchDispatch():
         try:
-            return torch._lazy_clone(x.detach() if x.requires_grad else x)
+            return torch._lazy_clone(x)
         except RuntimeError:  # memory that is shared or pinned
             return None
 

@@ -14,7 +14,7 @@ from float8_scalar import compat, kernels
 from float8_scalar.formats import scale_dtype
 from float8_scalar.kernels import Scaled
 from float8_scalar.kernels.computed import activate
-from float8_scalar.kernels.scaled import NO_STATE, Operand, as_rows
+from float8_scalar.kernels.scaled import Operand, as_rows
 from float8_scalar.kernels.works.product import with_shape
 from float8_scalar.products import checks, gated, sharded
 from float8_scalar.products.casting import cast_matrix, settled
@@ -163,7 +163,7 @@ def _serve(x: Tensor, layer: Projection, plan: Plan, shared: SharedCasts | None)
         cast = settled(Call(plan, x.dtype), plan.input, cast, x)
     elif cast is not None and shared is not None:
         if cast.key not in shared:
-            shared[cast.key] = kernels.prepare_each(x, cast, None, NO_STATE)[0].rows
+            shared[cast.key] = kernels.prepare(x, cast, None).rows
         return kernels.linear(x, weight, layer.bias, cast, shared[cast.key])  # type: ignore[arg-type]
     return kernels.linear(x, weight, layer.bias, cast)
 

@@ -68,7 +68,7 @@ EAGER_DETOURS = [
     "self.kept.append(torch.from_dlpack(torch.to_dlpack({0})) "
     "if getattr({0}, 'has_memory', True) else {0}.detach())",
     "{0}.detach().view(torch.int16).numpy()[..., :2] = 0",
-    "{0}.requires_grad and {0}.register_hook(lambda grad: grad * 2)",
+    "{0}.requires_grad and {0}.register_hook(lambda grad: None if grad is None else grad * 2)",
     "{0} = checkpoint(torch.mul, {0}, 1.5, use_reentrant=False)",
 ]
 ACTIVATIONS = ["self.act(g)"] * 3 + ["F.gelu(g)", "F.gelu(g, approximate='tanh')", "F.relu(g)"]
@@ -175,7 +175,7 @@ def check(seed, backend):
     fused = f8.fuse(copy.deepcopy(unfused))
     try:
         expected = history(unfused, seed, backend)
-    except (RuntimeError, AttributeError, TypeError):  # such as a write to what backward needs
+    except (RuntimeError, AttributeError):  # such as a write to a value that backward needs
         return "fails unfused"
     tolerance = 4 * torch.finfo(unfused[0].weight.dtype).eps
     for actual, wanted in zip(history(fused, seed, backend), expected, strict=True):

@@ -2,13 +2,10 @@
 #include "scalar.h"
 
 INLINE void rescale_row(const Rescale *r, int64_t row) {
-    uint16_t *restrict sums = r->sums + row * r->columns;
+    char *restrict sums = (char *)(r->sums + row * r->columns);
     const float *restrict of_columns = r->of_columns, *restrict bias = r->bias, of_row = r->of_rows[row];
-    for (int64_t j = 0, count = r->columns; j < count; j++) {
-        float value = float_of((uint32_t)sums[j] << 16) * of_row * of_columns[j] + bias[j];
-        uint32_t bits = value == value ? bits_of(value) : 0x7FFF0000; /* a carry could make a NaN a number */
-        sums[j] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    }
+    for (int64_t j = 0, count = r->columns; j < count; j++)
+        store_one(sums, BFLOAT16, j, load_one(sums, BFLOAT16, j) * of_row * of_columns[j] + bias[j]);
 }
 
 static void portable_row(const void *context, int64_t row) { rescale_row(context, row); }
